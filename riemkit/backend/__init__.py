@@ -1,0 +1,17 @@
+"""What `keras.ops` leaves out, for the backend that Keras runs on. Private to riemkit."""
+
+import importlib
+
+import keras
+
+from riemkit.backend._interface import Backend, SparseRows, Tensor, Variable
+
+_name = keras.backend.backend()
+if _name not in ("tensorflow", "jax", "torch"):
+    raise ImportError(
+        f"riemkit needs KERAS_BACKEND to be 'tensorflow', 'jax' or 'torch'; got {_name!r}."
+    )
+
+native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
+
+__all__ = ["SparseRows", "Tensor", "Variable", "native"]

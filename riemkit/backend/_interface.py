@@ -1,0 +1,154 @@
+"""The operations that each backend supplies."""
+
+import abc
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import keras
+from keras import ops
+
+Tensor: TypeAlias = Any
+Variable: TypeAlias = Any
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class SparseRows(NamedTuple):
+    """The gradient of a table that is zero except in a few rows, on any backend.
+
+    `values[i]` is a contribution to row `indices[i]`. Repeated ids are summed, and an id outside
+    the table touches no row.
+
+    Example:
+        >>> grad = SparseRows([1, 4, 1], keras.ops.ones((3, 8)))
+    """
+
+    indices: Tensor
+    values: Tensor
+
+
+class Backend(abc.ABC):
+    """A method has a body here where at least two backends share it."""
+
+    # Precision and derivatives
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a @ b` at the dtype's full precision, also where an accelerator defaults to TF32."""
+        return a @ b
+
+    @abc.abstractmethod
+    def with_derivative(
+        self,
+        function: Callable[[Tensor], Tensor],
+        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor], Tensor]:
+        """`y = function(x)` with the first derivative `derivative(x, y, dx)`.
+
+        The derivative must be self-adjoint in `dx`, as it serves forward and reverse mode alike.
+        """
+
+    def repeat(
+        self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
+    ) -> Tensor:
+        """Run `value = body(i, value)` for `i < count`, differentiably. `count <= limit`.
+
+        A backend may go on up to `limit`, so `body` must change nothing from `count` on.
+        """
+        for i in range(int(count)):
+            value = body(i, value)
+        return value
+
+    # Compiling
+
+    def untransformed(self, function: F) -> F:
+        """Keep the backend from rewriting the source of `function` and of what it calls."""
+        return function
+
+    def staged(self, function: F) -> F:
+        """Cache the loops in `function`, where an eager call would compile them anew."""
+        return function
+
+    def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
+        """A context whose work happens once and now, even while a function is being traced."""
+        return contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile `step(state, *args) -> state`, leaving the given state intact."""
+
+    def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
+        """Compile `step` to a function of `*args` that overwrites the nest `variables`."""
+
+        def update(*args: Any) -> None:
+            before = keras.tree.map_structure(self.read, variables)
+            after = step(before, *args)
+            flat = map(keras.tree.flatten, (variables, before, after))
+            for variable, old, new in zip(*flat, strict=True):
+                if new is not old:
+                    variable.assign(new)
+
+        return update
+
+    def when(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+        """`function(state)` if `condition` holds, else `state` without a copy."""
+        return ops.cond(condition, lambda: function(state), lambda: state)
+
+    # Variables
+
+    def is_variable(self, candidate: object) -> bool:
+        """Whether a Keras optimizer can train `candidate`."""
+        return isinstance(candidate, keras.Variable)
+
+    def aliases(self, variable: Variable) -> list[Variable]:
+        """The objects by which a user can name `variable`, itself first."""
+        return [variable]
+
+    def read(self, value: Any) -> Tensor:
+        """The tensor that a variable holds; any other tensor as it is."""
+        return value.value if isinstance(value, keras.Variable) else value
+
+    def replicas(self) -> int:
+        """The number of copies of the model whose gradients an optimizer would have to sum."""
+        return 1
+
+    # Rows of a table. Ids are int32, and the table's length stands for "no row".
+
+    @abc.abstractmethod
+    def as_rows(self, gradient: Any) -> SparseRows | None:
+        """The backend's own sparse gradient as rows, or None for anything else."""
+
+    @abc.abstractmethod
+    def row_ids(self, ids: Tensor, count: int) -> Tensor:
+        """`ids` as int32, with `count` in place of each one outside `range(count)`."""
+
+    @abc.abstractmethod
+    def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Distinct ids that cover `ids`, and the position of each of `ids` among them.
+
+        Where steps are compiled, the shapes do not depend on the values: spare places hold
+        `count` or rows that no position points to.
+        """
+
+    def lookup(self, table: Variable, ids: Tensor) -> Tensor:
+        """Rows of a variable; zeros, with no gradient, for an id outside it."""
+        count = table.shape[0]
+        ids = self.row_ids(ids, count)
+        rows = self.take_rows(table, ops.minimum(ids, count - 1))
+        inside = (ids < count)[(..., *[None] * (len(table.shape) - 1))]
+        return ops.where(inside, rows, ops.zeros((), rows.dtype))
+
+    def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
+        """`table[ids]` for ids inside the table."""
+        return ops.take(table, ids, axis=0)
+
+    @abc.abstractmethod
+    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        """`table` with the distinct rows `ids` replaced. May reuse the memory of `table`."""
+
+    def padded_length(self, length: Any) -> Any:
+        """The length to pad `length` rows to, so that a step compiles for few shapes."""
+        return next(size for size in PADDED_LENGTHS if size >= length)
+
+
+# Four lengths to each doubling: padding adds at most a quarter to a sparse step.
+PADDED_LENGTHS = tuple(quarters << shift for shift in range(4, 29) for quarters in (4, 5, 6, 7))

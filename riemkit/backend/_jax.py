@@ -1,0 +1,93 @@
+"""The JAX backend: steps are compiled by `jax.jit`, and reuse the memory of what they replace."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from riemkit.backend._interface import Backend, F, SparseRows, Tensor, Variable
+
+
+class Native(Backend):
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return jnp.matmul(a, b, precision="highest")
+
+    def with_derivative(
+        self,
+        function: Callable[[Tensor], Tensor],
+        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor], Tensor]:
+        differentiable = jax.custom_jvp(function)
+        differentiable.defjvps(lambda dx, y, x: derivative(x, y, dx))
+        return jax.jit(differentiable)
+
+    def repeat(
+        self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
+    ) -> Tensor:
+        def once(i: Tensor, value: Tensor) -> Tensor:
+            return jax.lax.cond(i < count, lambda: body(i, value), lambda: value)
+
+        # Only a loop of fixed length has a reverse derivative.
+        return jax.lax.fori_loop(0, limit, once, value)
+
+    def staged(self, function: F) -> F:
+        return jax.jit(function)
+
+    def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(step)
+
+    def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
+        donating = jax.jit(step, donate_argnums=0)
+        flat, structure = jax.tree.flatten(variables)
+
+        def update(*args: Any) -> None:
+            before = structure.unflatten([_own_value(variable) for variable in flat])
+            after = jax.tree.leaves(donating(before, *args))
+            for variable, value in zip(flat, after, strict=True):
+                variable.assign(value)
+
+        return update
+
+    def as_rows(self, gradient: Any) -> SparseRows | None:
+        return None
+
+    def row_ids(self, ids: Tensor, count: int) -> Tensor:
+        if ids.dtype.itemsize < 4:
+            ids = ids.astype("int32")
+        return jnp.where((ids >= 0) & (ids < count), ids, count).astype("int32")
+
+    def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        if len(ids) >= count:
+            return jnp.arange(count, dtype="int32"), ids
+        return jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=count)
+
+    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        return table.at[ids].set(rows, mode="drop")
+
+
+def _own_value(variable: Variable) -> Tensor:
+    """An array of the variable's value that nothing else refers to.
+
+    Donation keeps a sparse step from copying its table, but deletes the donated array. One that
+    the user still holds (`start = variable.value`) is therefore copied, once.
+    """
+    if sys.getrefcount(variable.value) > _UNSHARED:
+        return jnp.copy(variable.value)
+    return variable.value
+
+
+class _Holder:
+    """Holds an object as a variable holds its array, to count the references that this makes."""
+
+    def __init__(self) -> None:
+        self._value = object()
+
+    @property
+    def value(self) -> object:
+        return self._value
+
+
+_holder = _Holder()
+_UNSHARED = sys.getrefcount(_holder.value)

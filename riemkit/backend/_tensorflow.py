@@ -1,0 +1,115 @@
+"""The TensorFlow backend: steps are compiled by XLA, whatever the caller's `jit_compile`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from riemkit.backend._interface import PADDED_LENGTHS, Backend, F, SparseRows, Tensor, Variable
+from riemkit.backend.keras_internals import is_deferred
+
+
+class Native(Backend):
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        # TF32 can only be turned off for the whole process, and does not touch float64.
+        if (
+            a.dtype == tf.float32
+            and tf.config.experimental.tensor_float_32_execution_enabled()
+            and tf.config.get_visible_devices("GPU")
+        ):
+            return tf.cast(tf.cast(a, tf.float64) @ tf.cast(b, tf.float64), tf.float32)
+        return a @ b
+
+    def with_derivative(
+        self,
+        function: Callable[[Tensor], Tensor],
+        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor], Tensor]:
+        @tf.custom_gradient
+        def differentiable(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            y = tf.stop_gradient(function(tf.stop_gradient(x)))
+            return y, lambda dy: derivative(x, y, tf.convert_to_tensor(dy))
+
+        return differentiable
+
+    def repeat(
+        self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
+    ) -> Tensor:
+        # Unrolled in a graph: the gradient of a loop cannot leave an XLA function.
+        return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
+
+    def untransformed(self, function: F) -> F:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
+
+    def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
+        return self.compile_pure(super().compile_in_place(step, variables))
+
+    def is_variable(self, candidate: object) -> bool:
+        return isinstance(candidate, keras.Variable | tf.Variable)
+
+    def aliases(self, variable: Variable) -> list[Variable]:
+        if isinstance(variable, keras.Variable) and not is_deferred(variable):
+            inner = variable.value
+            if isinstance(inner, tf.Variable):
+                return [variable, inner]
+        return [variable]
+
+    def read(self, value: Any) -> Tensor:
+        return tf.convert_to_tensor(value) if self.is_variable(value) else value
+
+    def replicas(self) -> int:
+        return tf.distribute.get_strategy().num_replicas_in_sync
+
+    def as_rows(self, gradient: Any) -> SparseRows | None:
+        if isinstance(gradient, tf.IndexedSlices):
+            return SparseRows(gradient.indices, gradient.values)
+        return None
+
+    def row_ids(self, ids: Tensor, count: int) -> Tensor:
+        ids = tf.cast(ids, tf.int64)
+        inside = (ids >= 0) & (ids < count)
+        return tf.cast(tf.where(inside, ids, tf.constant(count, tf.int64)), tf.int32)
+
+    def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        # Not tf.unique, which would recompile the step for each new number of distinct rows.
+        length = keras.ops.shape(ids)[0]
+        size = min(length, count) if isinstance(length, int) else tf.minimum(length, count)
+
+        def by_sorting() -> tuple[Tensor, Tensor]:
+            order = tf.argsort(ids)
+            ordered = tf.gather(ids, order)
+            is_new = tf.cast(ordered[1:] != ordered[:-1], tf.int32)
+            runs = tf.minimum(tf.cumsum(tf.pad(is_new, [[1, 0]])), size - 1)
+            distinct = tf.tensor_scatter_nd_update(tf.fill([size], count), runs[:, None], ordered)
+            return distinct, tf.scatter_nd(order[:, None], runs, [length])
+
+        return keras.ops.cond(length >= count, lambda: (tf.range(size), ids), by_sorting)
+
+    def lookup(self, table: Variable, ids: Tensor) -> Tensor:
+        if isinstance(ids, tf.RaggedTensor):
+            return ids.with_flat_values(super().lookup(table, ids.flat_values))
+        return super().lookup(table, ids)
+
+    def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
+        # Gathering from the tf.Variable itself reads those rows only.
+        return tf.gather(table.value if isinstance(table, keras.Variable) else table, ids)
+
+    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        if tf.executing_eagerly():  # XLA drops a write outside the table; the eager kernel raises.
+            inside = ids < table.shape[0]
+            ids, rows = ids[inside], rows[inside]
+        return tf.tensor_scatter_nd_update(table, ids[:, None], rows)
+
+    def padded_length(self, length: Any) -> Any:
+        if isinstance(length, int):
+            return super().padded_length(length)
+        sizes = tf.constant(PADDED_LENGTHS)
+        return tf.reduce_min(tf.where(sizes >= length, sizes, sizes[-1]))

@@ -1,0 +1,70 @@
+"""The PyTorch backend: steps run eagerly, as `torch.compile` needs a C++ compiler at run time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import torch
+
+from riemkit.backend._interface import Backend, SparseRows, Tensor
+
+
+class Native(Backend):
+    def with_derivative(
+        self,
+        function: Callable[[Tensor], Tensor],
+        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ) -> Callable[[Tensor], Tensor]:
+        class Differentiable(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(x: Tensor) -> Tensor:
+                # Keras infers shapes with tensors that have no values to iterate on.
+                return torch.empty_like(x) if x.is_meta else function(x)
+
+            @staticmethod
+            def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+                ctx.save_for_backward(*inputs, output)
+                ctx.save_for_forward(*inputs, output)
+
+            @staticmethod
+            def backward(ctx: Any, change: Tensor) -> Tensor:
+                x, y = ctx.saved_tensors
+                return derivative(x, y, change)
+
+            jvp = backward
+
+        return Differentiable.apply
+
+    def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        @torch.no_grad()
+        def update(state: Any, *args: Any) -> Any:
+            return step(keras.tree.map_structure(torch.clone, state), *args)
+
+        return update
+
+    def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
+        return torch.compiler.disable(torch.no_grad()(super().compile_in_place(step, variables)))
+
+    def as_rows(self, gradient: Any) -> SparseRows | None:
+        if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
+            return None
+        if not (gradient.is_sparse and gradient.sparse_dim() == 1):
+            gradient = gradient.to_dense().to_sparse(1)
+        gradient = gradient.coalesce()
+        return SparseRows(gradient.indices()[0], gradient.values())
+
+    def row_ids(self, ids: Tensor, count: int) -> Tensor:
+        ids = ids.long()
+        return torch.where((ids >= 0) & (ids < count), ids, count).int()
+
+    def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        return torch.unique(ids, return_inverse=True)
+
+    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        inside = ids < len(table)
+        return table.index_copy_(0, ids[inside].long(), rows[inside])
+
+    def padded_length(self, length: Any) -> Any:
+        return length

@@ -1,0 +1,60 @@
+"""Float types: their limits, exact constants, and conversion that never loses bits unnoticed."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from riemkit.backend._interface import Tensor
+
+
+def dtype_of(value: Any) -> str:
+    """The name of the dtype of a tensor, variable or array."""
+    return keras.backend.standardize_dtype(value.dtype)
+
+
+def working_dtype(dtype: str) -> str:
+    """The type in which values of `dtype` are computed: never less than float32."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def epsilon(dtype: str) -> float:
+    """The distance from 1 to the next larger number of a float type."""
+    return 2.0**-7 if dtype == "bfloat16" else float(np.finfo(dtype).eps)
+
+
+def constant(value: Any, like: Tensor) -> Tensor:
+    """A number or array at the full precision of `like`.
+
+    JAX rounds a bare Python float to float32 even beside a float64 tensor, and so do some
+    `keras.ops` on the other backends. Formulas use bare numbers only where float32 is exact.
+    """
+    dtype = dtype_of(like)
+    return ops.convert_to_tensor(np.asarray(value, dtype), dtype)
+
+
+def require_float(dtype: Any, subject: str) -> str:
+    """The name of `dtype`, which must be a float type that Keras will not narrow."""
+    name = keras.backend.standardize_dtype(dtype)
+    if name not in ("float16", "bfloat16", "float32", "float64"):
+        raise ValueError(f"{subject} must be of a real float type; got {name}.")
+    if name == "float64" and keras.config.x64_mode() == "off":
+        raise ValueError(
+            f"{subject} is float64, which Keras turns into float32 on the "
+            f"{keras.backend.backend()} backend. Call keras.config.set_x64_mode('explicit_x64') "
+            "or set KERAS_X64_MODE=explicit_x64 first, or use float32."
+        )
+    return name
+
+
+def as_tensor(value: Any, dtype: str) -> Tensor:
+    """A tensor, variable, array, list or number as a dense tensor of `dtype`."""
+    if isinstance(value, keras.Variable):
+        value = value.value
+    if not ops.is_tensor(value):
+        parts = keras.tree.flatten(value) if isinstance(value, list | tuple) else []
+        if any(ops.is_tensor(part) or isinstance(part, keras.Variable) for part in parts):
+            return ops.stack([as_tensor(part, dtype) for part in value])
+        value = np.asarray(value, dtype)
+    return ops.convert_to_tensor(value, dtype, sparse=False)

@@ -1,0 +1,53 @@
+"""Every use of a private part of Keras. `tests/backend/test_keras_internals.py` watches each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from riemkit.backend._interface import Tensor, Variable
+
+
+def is_deferred(variable: Variable) -> bool:
+    """Whether Keras made `variable` while inferring shapes, and has yet to give it a value."""
+    return isinstance(variable, keras.Variable) and variable._value is None
+
+
+def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor]) -> None:
+    """Pass the value that a deferred variable will start with through `function`."""
+    initializer = variable._initializer
+    variable._initializer = lambda shape, dtype=None: function(initializer(shape, dtype=dtype))
+
+
+class OptimizerInternals(keras.optimizers.Optimizer):
+    """Access to the state that Keras's base optimizer keeps, for one that has its own `apply`."""
+
+    def _built_variables(self) -> list[Variable]:
+        return list(self._trainable_variables)
+
+    def _positions(self, variables: list[Variable]) -> list[int]:
+        """The index of each variable among those built; ValueError for a stranger."""
+        self._check_variables_are_known(variables)
+        return [self._get_variable_index(variable) for variable in variables]
+
+    def _call_counter(self) -> Variable:
+        """Calls of `apply`; unlike `iterations`, a variable under gradient accumulation too."""
+        return self._iterations
+
+    def _decays(self, variable: Variable) -> bool:
+        return self._use_weight_decay(variable)
+
+    def _option_variables(self, index: int) -> dict[str, Any]:
+        """The moving average and the gradient accumulator of a variable, where they exist."""
+        found = {}
+        if self.use_ema and self._model_variables_moving_average[index] is not None:
+            found["average"] = self._model_variables_moving_average[index]
+        if self.gradient_accumulation_steps:
+            found["accumulated"] = self._accumulated_gradients[index]
+        return found
+
+    def _add_state(self, variable: Variable, name: str, shape: tuple[int, ...], dtype: str) -> Any:
+        """Add zeroed state for `variable`, laid out like it across devices if of its shape."""
+        owner = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
+        layout = getattr(variable, "_layout", None) if shape == tuple(variable.shape) else None
+        return self.add_variable(shape, dtype=dtype, name=f"{owner}_{name}", layout=layout)

@@ -1,0 +1,156 @@
+"""An embedding table on a manifold."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import keras
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import as_tensor, dtype_of, require_float
+from riemkit.manifolds import Euclidean, Manifold
+from riemkit.manifolds._manifold import as_manifold
+from riemkit.variable import ManifoldInitializer, OnManifold, _mark_table, _onto
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class ManifoldEmbedding(keras.layers.Embedding):
+    """A `keras.layers.Embedding` whose table starts and stays on a manifold.
+
+    A Riemannian optimizer moves only the rows that a batch touches, on every backend. An id
+    outside the table reads zeros and trains no row. Under a mixed-precision policy the table and
+    the output stay in float32.
+
+    Args:
+        input_dim: The number of ids.
+        output_dim: The length of each id's vector, or a tuple for the shape of its matrix. With an
+            integer and a matrix manifold, the whole table is one point.
+        manifold: A manifold or its serialized config; `Euclidean()` by default.
+        embeddings_initializer: Its values are projected on the manifold. By default the table
+            starts at `manifold.random`.
+        weights: A table to start from, which is projected likewise.
+
+    The other arguments are those of `keras.layers.Embedding`, except that constraints, LoRA and
+    quantization would leave the manifold and are refused.
+
+    Example:
+        >>> from riemkit.manifolds import Stiefel
+        >>> frames = ManifoldEmbedding(1000, (8, 3), manifold=Stiefel())
+        >>> tuple(frames(keras.ops.array([4, 7])).shape)
+        (2, 8, 3)
+    """
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int | Sequence[int],
+        manifold: Manifold | dict[str, Any] | None = None,
+        *,
+        embeddings_initializer: Any = None,
+        weights: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        manifold = Euclidean() if manifold is None else as_manifold(manifold)
+        row_shape = _row_shape(output_dim)
+        for name, feature in _REFUSED.items():
+            if kwargs.get(name) is not None:
+                raise ValueError(_refusal(feature, manifold) + f" Remove `{name}`.")
+        policy = keras.dtype_policies.get(kwargs.pop("dtype", None))
+        if policy.quantization_mode:
+            raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")
+        if embeddings_initializer is None:
+            embeddings_initializer = ManifoldInitializer(manifold)
+        super().__init__(
+            input_dim,
+            row_shape[-1],
+            embeddings_initializer,
+            dtype=require_float(policy.variable_dtype, "`dtype`"),
+            **kwargs,
+        )
+        self.manifold = manifold
+        self.output_dim = row_shape[0] if isinstance(output_dim, numbers.Integral) else row_shape
+        self._row_shape = row_shape
+        manifold._require_shape(
+            (self.input_dim, *row_shape), "the table (`input_dim`, `output_dim`)"
+        )
+        if weights is not None:
+            table = self._checked_table(weights)
+            self.build()
+            self.embeddings.assign(_onto(manifold, table))
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        self._embeddings = self.add_weight(
+            name="embeddings",
+            shape=(self.input_dim, *self._row_shape),
+            initializer=self._initial_table,
+            regularizer=self.embeddings_regularizer,
+            constraint=OnManifold(self.manifold),
+            autocast=False,
+        )
+        _mark_table(self._embeddings)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return native.lookup(
+            self.embeddings, inputs if "int" in dtype_of(inputs) else ops.cast(inputs, "int32")
+        )
+
+    def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
+        return (*input_shape, *self._row_shape)
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: a low-rank term would leave the manifold."""
+        raise ValueError(_refusal("LoRA", self.manifold))
+
+    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused, in the way that makes `model.quantize` skip this layer and say so."""
+        raise NotImplementedError(_refusal("quantization", self.manifold))
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "manifold": keras.saving.serialize_keras_object(self.manifold)
+        }
+
+    def _initial_table(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        table = as_tensor(self.embeddings_initializer(shape, dtype=dtype), dtype)
+        return _onto(self.manifold, table)
+
+    def _checked_table(self, weights: Any) -> Tensor:
+        shape = (self.input_dim, *self._row_shape)
+        if (
+            isinstance(weights, list | tuple)
+            and len(weights) == 1
+            and np.ndim(weights[0]) == len(shape)
+        ):
+            weights = weights[0]
+        table = as_tensor(weights, self.variable_dtype)
+        if tuple(table.shape) != shape:
+            raise ValueError(f"`weights` must have shape {shape}; got {tuple(table.shape)}.")
+        if not ops.all(ops.isfinite(table)):
+            raise ValueError("`weights` must be finite; got NaN or infinity.")
+        return table
+
+
+_REFUSED = {
+    "embeddings_constraint": "another constraint",
+    "lora_rank": "LoRA",
+    "lora_alpha": "LoRA",
+    "quantization_config": "quantization",
+}
+
+
+def _refusal(feature: str, manifold: Manifold) -> str:
+    return f"ManifoldEmbedding refuses {feature}, which would take its table off {manifold!r}."
+
+
+def _row_shape(output_dim: Any) -> tuple[int, ...]:
+    sizes = tuple(output_dim) if isinstance(output_dim, list | tuple) else (output_dim,)
+    valid = (isinstance(n, numbers.Integral) and not isinstance(n, bool) and n >= 1 for n in sizes)
+    if not sizes or not all(valid):
+        raise ValueError(
+            f"`output_dim` must be a positive integer or a tuple of them; got {output_dim!r}."
+        )
+    return tuple(map(int, sizes))

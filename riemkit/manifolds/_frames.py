@@ -1,0 +1,56 @@
+"""What the Stiefel manifold and the Grassmannian share: points that are orthonormal frames."""
+
+from typing import Any
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._boundary import shape_of
+from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
+from riemkit.numerics._norms import clip_length, every
+from riemkit.numerics._orthonormal import polar_factor
+
+
+class Frames(Manifold):
+    """A manifold whose points are `n x p` matrices with orthonormal columns."""
+
+    ndims = 2
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The nearest matrix with orthonormal columns: the polar factor."""
+        return polar_factor(x)
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        if not super().check_shape(shape_or_tensor):
+            return False
+        n, p = shape_of(shape_or_tensor)[-2:]
+        return n is None or p is None or n >= p
+
+    @property
+    def _shape_rule(self) -> str:
+        return "a shape [..., n, p] with n >= p >= 1 (p orthonormal columns of length n)"
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
+
+
+def resolvable(u: Tensor) -> Tensor:
+    """`u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
+    return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), 2)
+
+
+def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
+    """The frame `[x q] expm([[turn, −bᵀ], [b, 0]]) [I; 0]`, where `across = q b`.
+
+    `turn` is skew and `across` is orthogonal to `x`. The factor `q` has no derivative where
+    `across` loses rank, so it is held constant: a third block row integrates the first, and
+    `across` times that integral is the part along `q`.
+    """
+    p = x.shape[-1]
+    b = tmatmul(ops.stop_gradient(polar_factor(ops.stop_gradient(across))), across)
+    zero = ops.zeros_like(b)
+    blocks = [[turn, -transpose(b), zero], [b, zero, zero], [identity(b) + zero, zero, zero]]
+    flow = expm(ops.concatenate([ops.concatenate(row, axis=-1) for row in blocks], axis=-2))
+    return matmul(x, flow[..., :p, :p]) + matmul(across, flow[..., 2 * p :, :p])

@@ -1,0 +1,265 @@
+"""The methods that every geometry has, with defaults for one embedded in Euclidean space."""
+
+import abc
+import inspect
+import math
+from typing import Any, NoReturn, TypeAlias
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import dtype_of, epsilon, require_float, working_dtype
+from riemkit.manifolds._boundary import Operation, Shape, convert, require_compatible, shape_of
+from riemkit.manifolds._value import Value
+from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
+from riemkit.numerics._scalar import nonzero, safe_sqrt
+
+Seed: TypeAlias = int | keras.random.SeedGenerator | None
+
+_OPERATIONS = {
+    "projx": Operation("p", gives_point=True),
+    "proju": Operation("pp"),
+    "egrad2rgrad": Operation("pp"),
+    "inner": Operation("ppp"),
+    "norm": Operation("pp"),
+    "retr": Operation("pp", gives_point=True),
+    "transp": Operation("ppp"),
+    "retr_transp": Operation("ppp", gives_point=True),
+    "exp": Operation("pp", gives_point=True),
+    "log": Operation("pp"),
+    "ptransp": Operation("ppp"),
+    "geodesic": Operation("ppn", gives_point=True),
+    "pairmean": Operation("pp", gives_point=True),
+    "dist": Operation("pp"),
+    "dist2": Operation("pp"),
+    "pairwise_dist": Operation("tt"),
+    "random_tangent": Operation("p"),
+}
+
+
+def _add_boundary(cls: type) -> None:
+    for name, operation in _OPERATIONS.items():
+        if inspect.isfunction(method := vars(cls).get(name)):
+            setattr(cls, name, operation(method))
+
+
+class Manifold(Value, abc.ABC):
+    """A Riemannian manifold whose points and tangent vectors are in ambient coordinates.
+
+    The last `ndims` axes of a tensor are one point. Leading axes are a batch, and broadcast
+    between arguments. Methods take tensors, variables, NumPy arrays or lists, and return backend
+    tensors of the input's float type.
+
+    A subclass trains with every optimizer once it has `ndims`, `projx` and `proju`, and also
+    `inner` and `egrad2rgrad` if its metric is not the ambient one. Its methods receive tensors of
+    one dtype whose shapes have been checked.
+    """
+
+    ndims: int
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _add_boundary(cls)
+
+    # Projections and the metric
+
+    @abc.abstractmethod
+    def projx(self, x: Tensor) -> Tensor:
+        """A point of the manifold near `x`: `x` itself if it is on it."""
+
+    @abc.abstractmethod
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The projection of `u` on the tangent space at `x`."""
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """The tangent `r` with `inner(x, r, v) == sum(g * v)` for every tangent `v`."""
+        return self.proju(x, g)
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """The inner product of two tangents at `x`."""
+        return self._per_point(dot(u, v, self.ndims), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of a tangent at `x`. Its gradient at 0 is 0."""
+        scale = range_scale(u, self.ndims)
+        u = u * scale
+        return self._per_point(safe_sqrt(self.inner(x, u, u, keepdims=True)) / scale, keepdims)
+
+    # Cheap steps
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """A point that agrees with `exp(x, u)` to first order, for a step of any length."""
+        return self.projx(x + u)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Carry the tangent `v` from `x` to `y`, by a cheap linear map."""
+        return self.proju(y, v)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`y = retr(x, u)` and `transp(x, y, v)`, sharing their work."""
+        y = self.retr(x, u)
+        return y, self.transp(x, y, v)
+
+    # Exact geometry
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic that leaves `x` with velocity `u`."""
+        self._lacks("exp", "retr(x, u)")
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """A shortest tangent that `exp` takes from `x` to `y`."""
+        self._lacks("log, nor for dist and pairmean, which need it", "proju(x, y - x) for near y")
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport of `v` along the geodesic of `log(x, y)`."""
+        self._lacks("ptransp", "transp(x, y, v)")
+
+    def geodesic(self, x: Tensor, u: Tensor, t: Tensor) -> Tensor:
+        """`exp(x, t * u)`, where `t` is a number or a batch of numbers."""
+        return self.exp(x, t * u)
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The midpoint of a shortest geodesic between `x` and `y`."""
+        return self.exp(x, self.log(x, y) / 2)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The geodesic distance. Its gradient at `x == y` is 0."""
+        return self.norm(x, self.log(x, y), keepdims=keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The squared distance, which is smooth at `x == y`."""
+        u = self.log(x, y)
+        return self.inner(x, u, u, keepdims=keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances between `n` points and `m` points."""
+        return self.dist(ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2))
+
+    # Random points and tangents
+
+    @native.untransformed
+    def random(self, shape: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
+        """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere."""
+        shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        static = tuple(None if ops.is_tensor(size) else size for size in shape)
+        self._require_shape(static, "the result of `random(shape)`")
+        dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
+        points = self._from_noise(_noise(shape, working_dtype(dtype), seed))
+        return self._round_point(points, dtype)
+
+    def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
+        """A tangent of length 1 at each point, or 0 where the manifold has dimension zero."""
+        # The first draw is what `random` made the point from, if it had the same seed.
+        once = self.proju(x, _noise((2, *ops.shape(x)), dtype_of(x), seed)[1])
+        u = self.proju(x, once)
+        size = self.norm(x, u, keepdims=True)
+        # A tangent survives a second projection; rounding noise does not.
+        zero = size <= self.norm(x, once, keepdims=True) / 2
+        return ops.where(zero, ops.zeros_like(u), u / nonzero(size, zero))
+
+    # Checks
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether a tensor of this shape holds points of the manifold."""
+        shape = shape_of(shape_or_tensor)
+        return len(shape) >= self.ndims and 0 not in shape[len(shape) - self.ndims :]
+
+    @native.untransformed
+    def check_point_on_manifold(
+        self, x: Tensor, atol: float | None = None, rtol: float | None = None
+    ) -> Tensor:
+        """Whether every point of `x` is on the manifold, as one boolean.
+
+        The default tolerances allow for rounding at the dtype and size of a point. If only one
+        tolerance is given, the other is 0.
+        """
+        return ops.all(self._members(x, atol, rtol))
+
+    @native.untransformed
+    def check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, atol: float | None = None, rtol: float | None = None
+    ) -> Tensor:
+        """Whether `|proju(x, u) − u| <= atol + rtol |u|` at every point, as one boolean."""
+        (x, u), dtype = convert(self, {"x": x, "u": u}, "pp")
+        try:
+            require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")
+        except ValueError:
+            return ops.zeros((), "bool")
+        return ops.all(self._close(self.proju(x, u), u, *self._tolerances(x, dtype, atol, rtol)))
+
+    # What a built-in geometry may override
+
+    @property
+    def _shape_rule(self) -> str:
+        return f"at least {self.ndims} axes, of which the last {self.ndims} hold one point"
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        """Random points, from standard normal numbers of their shape."""
+        return self.projx(noise)
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        """Whether each point is on the manifold, with the point's axes kept."""
+        return self._close(self.projx(x), x, atol, rtol)
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        """A point in a type that may be narrower than the one it was computed in."""
+        return ops.cast(x, dtype)
+
+    # Shared helpers
+
+    def _members(self, x: Tensor, atol: float | None = None, rtol: float | None = None) -> Tensor:
+        (x,), dtype = convert(self, {"x": x}, "p")
+        if not self.check_shape(shape_of(x)):
+            return ops.zeros((), "bool")
+        return self._contains(x, *self._tolerances(x, dtype, atol, rtol))
+
+    def _tolerances(
+        self, x: Tensor, dtype: str, atol: float | None, rtol: float | None
+    ) -> tuple[float, float]:
+        if atol is not None or rtol is not None:
+            return atol or 0.0, rtol or 0.0
+        terms = max((shape_of(x)[axis] or 1 for axis in last_axes(self.ndims)), default=1)
+        # Rounding in storage, and in sums along the longest axis of a point.
+        default = epsilon(dtype) + 8 * epsilon(dtype_of(x)) * (4 + math.sqrt(terms))
+        return default, default
+
+    def _close(self, a: Tensor, b: Tensor, atol: float, rtol: float) -> Tensor:
+        near = length(a - b, self.ndims) <= atol + rtol * length(b, self.ndims)
+        return near & every(ops.isfinite(b), self.ndims)
+
+    def _per_point(self, values: Tensor, keepdims: bool) -> Tensor:
+        if keepdims or not self.ndims:
+            return values
+        return values[(..., *[0] * self.ndims)]
+
+    def _require_shape(self, shape: Shape, subject: str) -> None:
+        if not self.check_shape(shape):
+            raise ValueError(
+                f"{self!r}: {subject} has shape {shape}, but needs {self._shape_rule}."
+            )
+
+    def _lacks(self, operation: str, alternative: str) -> NoReturn:
+        raise NotImplementedError(f"{self!r} has no algorithm for {operation}. Use {alternative}.")
+
+
+_add_boundary(Manifold)
+
+
+def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:
+    # Drawn in float32: Keras cannot draw float64 on JAX, and a seed means the same in both types.
+    return ops.cast(keras.random.normal(shape, dtype="float32", seed=seed), dtype)
+
+
+def as_manifold(manifold: Any) -> Manifold:
+    """The argument `manifold`, given as an object or as the config that Keras saves for it."""
+    if isinstance(manifold, dict) and "class_name" in manifold:
+        manifold = keras.saving.deserialize_keras_object(manifold)
+    if not isinstance(manifold, Manifold):
+        raise TypeError(
+            "`manifold` must be a Manifold object, such as Poincare(), or the result of "
+            f"keras.saving.serialize_keras_object for one; got {manifold!r}."
+        )
+    if not isinstance(getattr(manifold, "ndims", None), int):
+        raise TypeError(f"{manifold!r} must set `ndims`, the number of axes of one point.")
+    return manifold

@@ -1,0 +1,198 @@
+"""Hyperbolic space, as the Poincaré ball."""
+
+import dataclasses
+import math
+import numbers
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._boundary import Operation
+from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._ball import pairwise_length2, rim_gap
+from riemkit.numerics._matrix import matmul, transpose
+from riemkit.numerics._norms import clip_length, dot, length
+from riemkit.numerics._scalar import asinhc_sqrt, safe_sqrt, sech2_sqrt, tanhc_sqrt
+
+# Points saturate at |x| = (1 − margin) radius. A wider margin costs embeddings their depth, and a
+# narrower one leaves too few numbers between a point and the rim for it to move.
+_MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-14}
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Poincare(Manifold):
+    """The open ball of radius `1/√c`, with curvature `−c` and conformal factor `2 / (1 − c|x|²)`.
+
+    The operations are those of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018),
+    rearranged around the gap `1 − c|x|²` and the offset `y − x` so that no sum cancels at the rim.
+    Results saturate at `1 − 1e-5` of the radius in float32, and `1 − 1e-14` in float64.
+
+    Args:
+        curvature: A negative number.
+
+    Example:
+        >>> ball = Poincare()
+        >>> round(float(ball.dist([0.0, 0.0], ball.exp0([0.0, 1.5]))), 4)
+        3.0
+    """
+
+    curvature: float = -1.0
+    ndims = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.curvature, numbers.Real):
+            raise TypeError(f"`curvature` must be a negative number; got {self.curvature!r}.")
+        if not -math.inf < self.curvature < 0:
+            raise ValueError(f"`curvature` must be negative and finite; got {self.curvature!r}.")
+        object.__setattr__(self, "curvature", float(self.curvature))
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self._saturate(x, dtype_of(x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        return ops.square(self._gap(x) / 2) * g
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(ops.square(2 / self._gap(x)) * dot(u, v), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(2 / self._gap(x) * length(u), keepdims)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Rescale `v` to keep its length: parallel transport without its rotation."""
+        return self._gap(y) / self._gap(x) * v
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """x ⊕ exp0(u / gap(x))."""
+        gap = self._gap(x)
+        w, w_gap = self._from_origin(u, gap)
+        return self._add(x, gap, w, w_gap)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        x_gap, y_gap, offset2 = self._gap(x), self._gap(y), self._c_dot(y - x, y - x)
+        sinh2 = offset2 / (x_gap * y_gap)
+        return asinhc_sqrt(sinh2) * ops.rsqrt(1 + sinh2) / y_gap * (x_gap * (y - x) - offset2 * x)
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Rescale the gyration gyr[y, −x] v, which is a rotation in the plane of `x` and `y`."""
+        x_gap, y_gap, offset = self._gap(x), self._gap(y), y - x
+        offset2 = self._c_dot(offset, offset)
+        # The shorter of y ∓ x spans the same plane with x, and does so without cancellation.
+        side = ops.where(dot(x, y) < 0, y + x, offset)
+
+        def turn(w: Tensor) -> Tensor:
+            return self._c_dot(x, w) * side - self._c_dot(side, w) * x
+
+        turned = turn(v)
+        change = (2 * turn(turned) - (x_gap + y_gap + offset2) * turned) / (x_gap * y_gap + offset2)
+        return y_gap / x_gap * (v + change)
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The normalised sum of the two points on the hyperboloid, brought back to the ball."""
+        x_gap, y_gap = self._gap(x), self._gap(y)
+        gaps = x_gap * y_gap
+        weight = x_gap + y_gap - gaps + ops.sqrt(gaps * (gaps + self._c_dot(y - x, y - x)))
+        return self.projx((y_gap * x + x_gap * y) / weight)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(self._dist(length(y - x), self._gap(x) * self._gap(y)), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
+        ratio = asinhc_sqrt(constant(-self.curvature, x) * chord2)
+        return self._per_point(4 * chord2 * ops.square(ratio), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        offsets = safe_sqrt(pairwise_length2(xs, ys, -1 / self.curvature))
+        return self._dist(offsets, self._gap(xs) * transpose(self._gap(ys)))
+
+    @Operation("p", gives_point=True)
+    def exp0(self, u: Tensor) -> Tensor:
+        """`exp` at the origin: tanh(√c|u|) u / (√c|u|)."""
+        return self.projx(self._from_origin(u, constant(1, u))[0])
+
+    @Operation("p")
+    def log0(self, y: Tensor) -> Tensor:
+        """`log` at the origin: artanh(√c|y|) y / (√c|y|)."""
+        gap = self._gap(y)
+        return asinhc_sqrt(self._c_dot(y, y) / gap) * ops.rsqrt(gap) * y
+
+    @Operation("pp")
+    def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport of `v` from the origin to `y`."""
+        return self._gap(y) * v
+
+    @Operation("pp", gives_point=True)
+    def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x ⊕ y: the image of `y` under the translation that takes the origin to `x`."""
+        return self._add(x, self._gap(x), y, self._gap(y))
+
+    @Operation("np", gives_point=True)
+    def mobius_scalar_mul(self, r: Tensor, x: Tensor) -> Tensor:
+        """r ⊗ x = exp0(r log0(x)), where `r` is a number or a batch of numbers."""
+        return self.exp0(r * self.log0(x))
+
+    @Operation("mp", gives_point=True)
+    def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
+        """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
+        if m.shape[-1] != x.shape[-1]:
+            raise ValueError(
+                f"{self!r}: `m` has shape {tuple(m.shape)} and `x` has shape {tuple(x.shape)}, "
+                "but their last axes must be equal."
+            )
+        return self.exp0(matmul(self.log0(x)[..., None, :], transpose(m))[..., 0, :])
+
+    @Operation("p")
+    def to_hyperboloid(self, x: Tensor) -> Tensor:
+        """The same point on the hyperboloid `t² − |s|² = 1/c`, as `(t, s)`."""
+        factor = 2 / self._gap(x)
+        return ops.concatenate([(factor - 1) * constant(self._radius, x), factor * x], axis=-1)
+
+    @property
+    def _radius(self) -> float:
+        return (-self.curvature) ** -0.5
+
+    def _c_dot(self, u: Tensor, v: Tensor) -> Tensor:
+        return constant(-self.curvature, u) * dot(u, v)
+
+    def _gap(self, x: Tensor) -> Tensor:
+        """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
+        floor = constant(epsilon(dtype_of(x)) / 2, x)
+        gap = rim_gap(x, -1 / self.curvature)
+        return ops.where(gap < floor, floor, gap)
+
+    def _dist(self, offset: Tensor, gaps: Tensor) -> Tensor:
+        radius = constant(self._radius, offset)
+        return 2 * radius * ops.arcsinh(offset * ops.rsqrt(gaps) / radius)
+
+    def _from_origin(self, u: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+        """exp0(u / divisor) and its gap, which stays accurate where the point rounds to the rim."""
+        # Half a diameter of the saturated ball is under 17 radii; the cut keeps squares finite.
+        u = clip_length(u, constant(40 * self._radius, u) * divisor) / divisor
+        t2 = self._c_dot(u, u)
+        return tanhc_sqrt(t2) * u, sech2_sqrt(t2)
+
+    def _add(self, x: Tensor, x_gap: Tensor, y: Tensor, y_gap: Tensor) -> Tensor:
+        total = x + y
+        change = x_gap * (total - y_gap * x) / (x_gap * y_gap + self._c_dot(total, total))
+        return self.projx(x + change)
+
+    def _saturate(self, x: Tensor, dtype: str) -> Tensor:
+        limit = constant((1 - _MARGIN[dtype]) * self._radius, x)
+        # With slack, a point that has been clipped once is not clipped again by rounding.
+        return clip_length(x, limit, slack=4 * epsilon(dtype_of(x)))
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self.exp0(noise * (min(self._radius, 1) / 8 / math.sqrt(noise.shape[-1])))
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return rim_gap(x, -1 / self.curvature) > 0  # An open set: no tolerance reaches its rim.
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        return x if dtype == dtype_of(x) else ops.cast(self._saturate(x, dtype), dtype)

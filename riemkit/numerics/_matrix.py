@@ -1,0 +1,70 @@
+"""Batched matrix algebra by products alone, which every backend compiles and differentiates."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._norms import dot, length
+
+matmul = native.matmul
+
+
+def transpose(a: Tensor) -> Tensor:
+    return ops.swapaxes(a, -1, -2)
+
+
+def tmatmul(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀ b."""
+    return matmul(transpose(a), b)
+
+
+def sym(a: Tensor) -> Tensor:
+    return (a + transpose(a)) / 2
+
+
+def skew(a: Tensor) -> Tensor:
+    return (a - transpose(a)) / 2
+
+
+def identity(a: Tensor) -> Tensor:
+    """The identity with as many columns as `a`."""
+    return ops.eye(a.shape[-1], dtype=dtype_of(a))
+
+
+def pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    """The table of `(a[0][i] − a[1][j]) · (b[0][i] − b[1][j])`, for pairs of stacks of vectors."""
+    a_b = matmul(a[0], transpose(b[1]))
+    b_a = a_b if a is b else matmul(b[0], transpose(a[1]))
+    return (dot(a[0], b[0]) - a_b) + (transpose(dot(a[1], b[1])) - b_a)
+
+
+def polynomial(coefficients: Sequence[float], a: Tensor) -> Tensor:
+    """Σ coefficients[k] aᵏ, by Horner's rule."""
+    eye = identity(a)
+    total = constant(coefficients[-1], a) * a
+    for coefficient in coefficients[-2:0:-1]:
+        total = matmul(a, total + constant(coefficient, a) * eye)
+    return total + constant(coefficients[0], a) * eye
+
+
+@native.staged
+def expm(a: Tensor) -> Tensor:
+    """The matrix exponential, by scaling and squaring, for norms up to 4 / epsilon."""
+    limit = np.finfo(dtype_of(a)).nmant + 2
+    powers = 2.0 ** np.arange(limit + 1)
+    exceeded = length(ops.stop_gradient(a), 2) > constant(powers[:-1], a)
+    halvings = ops.sum(ops.cast(exceeded, "int32"), axis=-1, keepdims=True)
+    # The first term left out is below rounding for a norm up to 1.
+    terms = 19 if dtype_of(a) == "float64" else 11
+    taylor = [1 / math.factorial(k) for k in range(terms)]
+    root = polynomial(taylor, a * ops.take(constant(1 / powers, a), halvings, axis=0))
+
+    def square(i: Any, power: Tensor) -> Tensor:
+        return ops.where(i < halvings, matmul(power, power), power)
+
+    return native.repeat(square, root, ops.max(halvings, initial=0), limit)

@@ -1,0 +1,58 @@
+"""Euclidean inner products and lengths over the last `ndims` axes, which are kept with size 1."""
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._scalar import nonzero, safe_sqrt
+
+
+def last_axes(ndims: int) -> tuple[int, ...]:
+    return tuple(range(-ndims, 0))
+
+
+def dot(u: Tensor, v: Tensor, ndims: int = 1) -> Tensor:
+    return ops.sum(u * v, axis=last_axes(ndims), keepdims=True) if ndims else u * v
+
+
+def every(condition: Tensor, ndims: int = 1) -> Tensor:
+    """Whether `condition` holds on all of the last `ndims` axes."""
+    return ops.all(condition, axis=last_axes(ndims), keepdims=True) if ndims else condition
+
+
+def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
+    """A power of two that brings `u` to where its squares neither overflow nor underflow.
+
+    It is 1 for all but extreme lengths (below 1e-12 or above 1e15 in float32).
+    """
+    exponent = np.finfo(dtype_of(u)).maxexp
+    near, far = 2.0 ** (exponent * 20 // 32), 2.0 ** (exponent * 25 // 32)
+    u = ops.stop_gradient(u)
+    length2 = dot(u, u, ndims)
+    up = ops.where(length2 < constant(1 / near, u), constant(far, u), constant(1, u))
+    return ops.where(length2 > constant(far, u), constant(1 / near, u), up)
+
+
+def length(u: Tensor, ndims: int = 1) -> Tensor:
+    """|u|, accurate over the dtype's whole range, with gradient 0 at 0."""
+    scale = range_scale(u, ndims)
+    u = u * scale
+    return safe_sqrt(dot(u, u, ndims)) / scale
+
+
+def normalize(u: Tensor, ndims: int = 1, *, default: Tensor) -> Tensor:
+    """u / |u| for every finite `u`, and `default` for 0."""
+    u = u * range_scale(u, ndims)
+    length2 = dot(u, u, ndims)
+    zero = ops.equal(length2, 0)
+    return ops.where(zero, default, u * ops.rsqrt(nonzero(length2, zero)))
+
+
+def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0) -> Tensor:
+    """`u` shortened to `limit` where it is longer by more than the fraction `slack`."""
+    scale = range_scale(u, ndims)
+    scaled = u * scale
+    length2 = dot(scaled, scaled, ndims)
+    short = ops.sqrt(ops.stop_gradient(length2)) <= limit * scale * constant(1 + slack, u)
+    return ops.where(short, u, scaled * (limit * ops.rsqrt(nonzero(length2, short))))

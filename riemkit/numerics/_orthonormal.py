@@ -1,0 +1,97 @@
+"""Orthonormal factors of `n x p` matrices, `n >= p`, for every finite input.
+
+Nothing here factorises the tall matrix: XLA's QR and SVD are several times slower than products,
+and form an `n x n` matrix on TensorFlow.
+"""
+
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.numerics._matrix import identity, matmul, skew, sym, tmatmul, transpose
+from riemkit.numerics._norms import dot, normalize, range_scale
+from riemkit.numerics._scalar import nonzero
+
+
+def _newton_schulz(a: Tensor) -> Tensor:
+    """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
+
+    One round serves a point a short step from the manifold. A small singular value grows by half
+    each round; one that has not arrived after `patience` rounds was zero to working precision, and
+    its direction is filled in.
+    """
+    n, p = a.shape[-2:]
+    dtype = dtype_of(a)
+    eye = identity(a)
+    eps = epsilon(dtype)
+    patience = 12 + math.ceil(math.log(1 / eps, 1.5))
+    # A round squares the defect, which rounding keeps above a few p eps.
+    tolerance2 = max(eps, (8 * p * eps) ** 2)
+
+    def iterate(q: Tensor, rounds: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q = native.when(ops.equal(rounds % patience, patience - 1), _fill_null_space, q)
+        gram = tmatmul(q, q)
+        defect2 = dot(gram - eye, gram - eye, 2)
+        # The iteration needs eigenvalues below 3; 1 + |defect| bounds them, and later rounds keep
+        # them at most 1.
+        shrink = nonzero(2 / (1 + ops.sqrt(defect2)), (rounds > 0) | (defect2 <= 1))
+        q = (q - matmul(q, (gram * shrink - eye) / 2)) * ops.sqrt(shrink)
+        return q, rounds + 1, ops.any(defect2 > tolerance2)
+
+    start = normalize(a, 2, default=ops.eye(n, p, dtype=dtype) / math.sqrt(p)) * math.sqrt(p)
+    return ops.while_loop(
+        lambda _, rounds, unfinished: unfinished & (rounds < 4 * patience),
+        iterate,
+        (start, ops.zeros((), "int32"), ops.ones((), "bool")),
+    )[0]
+
+
+def _fill_null_space(q: Tensor) -> Tensor:
+    """Map the null space of a partial isometry to fixed generic directions outside its range."""
+    n, p = q.shape[-2:]
+    generic = keras.random.uniform((n, p), -1.0, 1.0, dtype="float32", seed=0) / math.sqrt(n * p)
+    fill = matmul(ops.cast(generic, dtype_of(q)), identity(q) - tmatmul(q, q))
+    return q + fill - matmul(q, tmatmul(q, fill))
+
+
+def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
+    """With `a = q h`: `dq = q Ω + (I − q qᵀ) da h⁻¹`, where `h Ω + Ω h = qᵀ da − daᵀ q`.
+
+    It divides by sums of singular values, never by differences, so repeated ones are harmless.
+    Directions in which the factor is not unique get derivative 0.
+    """
+    scale = range_scale(a, 2)
+    h = sym(tmatmul(q, a * scale))
+    # eigh raises on NaN, and would take the rest of the batch with it.
+    values, basis = ops.eigh(ops.where(ops.isfinite(h), h, ops.zeros_like(h)))
+    values = values[..., None, :]
+    noise = values[..., -1:] * epsilon(dtype_of(a))
+
+    def inverse(t: Tensor) -> Tensor:
+        return ops.where(t <= noise, ops.zeros_like(t), scale / nonzero(t, t <= noise))
+
+    along = tmatmul(q, da)
+    turn = matmul(tmatmul(basis, 2 * skew(along)), basis) * inverse(values + transpose(values))
+    dq = matmul(q, matmul(basis, matmul(turn, transpose(basis))))
+    if a.shape[-2] == a.shape[-1]:
+        return dq
+    return dq + matmul(da - matmul(q, along), matmul(basis * inverse(values), transpose(basis)))
+
+
+_polar = native.with_derivative(_newton_schulz, _polar_derivative)
+
+
+def polar_factor(a: Tensor) -> Tensor:
+    """The nearest matrix with orthonormal columns; one of the nearest if `a` is rank-deficient."""
+    return _polar(a)
+
+
+def qr_factor(a: Tensor) -> Tensor:
+    """The `q` of `a = q r`, with the signs that make the diagonal of `r` non-negative."""
+    basis = polar_factor(a)
+    q, r = ops.qr(tmatmul(basis, a * range_scale(a, 2)))
+    flipped = ops.sum(r * identity(r), axis=-2, keepdims=True) < 0
+    return matmul(basis, ops.where(flipped, -q, q))

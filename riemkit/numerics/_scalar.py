@@ -1,0 +1,59 @@
+"""Elementwise functions whose values and derivatives are right at zero.
+
+Those named `*_sqrt` take the square `t` of their argument. They are even functions, so smooth in
+`t`, and a squared length can be passed without taking a root that has no derivative at 0.
+"""
+
+from collections.abc import Callable
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import dtype_of, epsilon
+
+
+def safe_sqrt(t: Tensor) -> Tensor:
+    """√t, with value and derivative 0 for `t <= 0`. NaN stays NaN."""
+    zero = t <= 0
+    return ops.where(zero, ops.zeros_like(t), ops.sqrt(nonzero(t, zero)))
+
+
+def nonzero(t: Tensor, unused: Tensor) -> Tensor:
+    """`t` with 1 where `unused`: the branch that `where` discards must have a finite gradient."""
+    return ops.where(unused, ops.ones_like(t), t)
+
+
+def cos_sqrt(t: Tensor) -> Tensor:
+    """cos(√t)."""
+    return _even(ops.cos, t, 2)
+
+
+def sinc_sqrt(t: Tensor) -> Tensor:
+    """sin(√t) / √t."""
+    return _even(lambda r: ops.sin(r) / r, t, 6)
+
+
+def atanc_sqrt(t: Tensor) -> Tensor:
+    """atan(√t) / √t."""
+    return _even(lambda r: ops.arctan(r) / r, t, 3)
+
+
+def tanhc_sqrt(t: Tensor) -> Tensor:
+    """tanh(√t) / √t."""
+    return _even(lambda r: ops.tanh(r) / r, t, 3)
+
+
+def asinhc_sqrt(t: Tensor) -> Tensor:
+    """asinh(√t) / √t."""
+    return _even(lambda r: ops.arcsinh(r) / r, t, 6)
+
+
+def sech2_sqrt(t: Tensor) -> Tensor:
+    """1 − tanh²(√t), without its cancellation for large `t`."""
+    return _even(lambda r: 4 * ops.exp(-2 * r) / ops.square(1 + ops.exp(-2 * r)), t, 1)
+
+
+def _even(function: Callable[[Tensor], Tensor], t: Tensor, divisor: int) -> Tensor:
+    """`function(√t)`, or its series `1 − t / divisor` where the next term is below rounding."""
+    small = t < epsilon(dtype_of(t)) ** 0.5
+    return ops.where(small, 1 - t / divisor, function(ops.sqrt(nonzero(t, small))))

@@ -1,0 +1,130 @@
+"""From the gradients that a user hands over to those that a rule sees."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend.dtypes import as_tensor, constant, dtype_of, working_dtype
+from riemkit.numerics._norms import clip_length, every, length
+from riemkit.optimizers._plan import Options, Weight
+
+
+def checked(gradient: Any, weight: Weight) -> Tensor | SparseRows:
+    """A gradient as tensors of the working type, with sparse rows padded to a common length."""
+    dtype = working_dtype(weight.dtype)
+    rows = gradient if isinstance(gradient, SparseRows) else native.as_rows(gradient)
+    if rows is None:
+        gradient = native.read(as_tensor(gradient, dtype))
+        _require_shape(weight, "The gradient", tuple(gradient.shape), weight.shape)
+        return ops.reshape(gradient, weight.shape) if None in tuple(gradient.shape) else gradient
+    if not weight.shape:
+        raise ValueError(f"Variable {weight.name!r} is a scalar, so its gradient has no rows.")
+    if len(getattr(gradient, "shape", ()) or ()):  # A backend's sparse type may know its table.
+        _require_shape(weight, "The gradient", tuple(gradient.shape), weight.shape)
+    count, row_shape = weight.shape[0], weight.shape[1:]
+    ids, values = _integer_ids(rows.indices, weight), native.read(as_tensor(rows.values, dtype))
+    _require_shape(weight, "The sparse rows", tuple(values.shape), (*ids.shape, *row_shape))
+    if len(ids.shape) != 1 or tuple(values.shape[1:]) != row_shape:
+        ids, values = ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *row_shape))
+    return _padded(SparseRows(ids, values), count)
+
+
+def _integer_ids(ids: Any, weight: Weight) -> Tensor:
+    is_tensor = ops.is_tensor(ids)
+    ids = ids if is_tensor else np.asarray(ids, None if np.size(ids) else "int32")
+    if "int" not in dtype_of(ids):
+        raise ValueError(
+            f"The row indices for variable {weight.name!r} must be integers; got {dtype_of(ids)}."
+        )
+    if is_tensor:
+        return ids
+    # Clipped first, or an id beyond int32 would wrap round into the table.
+    return ops.convert_to_tensor(np.clip(ids.astype("int64"), -1, weight.shape[0]), "int32")
+
+
+def _require_shape(
+    weight: Weight, subject: str, shape: tuple[Any, ...], expected: tuple[Any, ...]
+) -> None:
+    sizes = zip(shape, expected, strict=False)
+    if len(shape) != len(expected) or any(None not in (a, b) and a != b for a, b in sizes):
+        raise ValueError(
+            f"{subject} for variable {weight.name!r} of shape {weight.shape} must have shape "
+            f"{expected}; got {shape}."
+        )
+
+
+def _padded(rows: SparseRows, count: int) -> SparseRows:
+    ids, values = rows
+    given = ids.shape[0] if ids.shape[0] is not None else ops.shape(ids)[0]
+    spare = native.padded_length(given) - given
+    if isinstance(spare, int) and not spare:
+        return rows
+    ids = ops.concatenate([native.row_ids(ids, count), ops.full((spare,), count, "int32")])
+    zeros = ops.zeros((spare, *values.shape[1:]), dtype_of(values))
+    return SparseRows(ids, ops.concatenate([values, zeros]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """The Euclidean gradient of a variable, or of its distinct rows `ids`.
+
+    Attributes:
+        is_lazy: Whether a row whose gradient is all zero counts as untouched.
+    """
+
+    values: Tensor
+    ids: Tensor | None
+    is_lazy: bool
+
+
+def summed(gradient: Tensor | SparseRows, weight: Weight, *, dense: bool) -> Gradient:
+    """Add up repeated rows and drop those outside the table; into a whole table if need be."""
+    if not isinstance(gradient, SparseRows):
+        return Gradient(gradient, None, weight.is_table and weight.has_rows)
+    count = weight.shape[0]
+    given = native.row_ids(gradient.indices, count)
+    if dense or not weight.has_rows:
+        ids, positions, size = None, given, count
+    else:
+        ids, positions = native.distinct_rows(given, count)
+        size = ops.shape(ids)[0]
+    positions = ops.where(given < count, positions, -1)
+    return Gradient(ops.segment_sum(gradient.values, positions, size), ids, weight.has_rows)
+
+
+def clipped(
+    values: dict[int, Tensor], weights: list[Weight], options: Options
+) -> dict[int, Tensor]:
+    """Apply Keras's clipping option, if any.
+
+    Points that the guard will skip stay as they are, and count for nothing in a norm.
+    """
+    limit = options.clipnorm or options.global_clipnorm or options.clipvalue
+    if not limit or limit < 0 or not values:
+        return values
+    sound = {
+        i: every(ops.isfinite(g), weights[i].geometry.ndims)
+        for i, g in values.items()
+        if weights[i].manifold
+    }
+    clean = values | {
+        i: ops.where(ok, values[i], constant(0, values[i])) for i, ok in sound.items()
+    }
+    if options.clipnorm:
+        clean = {i: clip_length(g, constant(limit, g), len(g.shape)) for i, g in clean.items()}
+    elif options.global_clipnorm:
+        clean = _clip_together(clean, limit)
+    else:
+        clean = {i: ops.clip(g, constant(-limit, g), constant(limit, g)) for i, g in clean.items()}
+    return clean | {i: ops.where(ok, clean[i], values[i]) for i, ok in sound.items()}
+
+
+def _clip_together(values: dict[int, Tensor], limit: float) -> dict[int, Tensor]:
+    dtype = max(map(dtype_of, values.values()))
+    lengths = [ops.cast(length(ops.reshape(g, (-1,))), dtype) for g in values.values()]
+    total = length(ops.concatenate(lengths))[0]
+    excess = ops.maximum(total / constant(limit, total), constant(1, total))
+    return {i: g / ops.cast(excess, dtype_of(g)) for i, g in values.items()}

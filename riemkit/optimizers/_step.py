@@ -1,0 +1,111 @@
+"""One whole optimizer step, as a pure function that a backend compiles."""
+
+import dataclasses
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, working_dtype
+from riemkit.optimizers._gradients import Gradient, clipped, summed
+from riemkit.optimizers._move import move, stabilized
+from riemkit.optimizers._plan import Plan, Weight
+from riemkit.optimizers._rule import State
+
+# {"calls": ..., "skipped": ..., "weights": {index: State}}. The state of a weight has its "value",
+# the rule's slots and, under the Keras options that need them, "average" and "accumulated".
+Store: TypeAlias = dict[str, Any]
+
+
+def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: Tensor) -> Store:
+    """The store after one call of `apply`."""
+    period = plan.options.gradient_accumulation_steps
+    calls = store["calls"] + 1
+    count = store["calls"] // (period or 1) + 1
+    gradients = {
+        i: _unscaled(plan, i, summed(grad, plan.weights[i], dense=bool(period)))
+        for i, grad in grads.items()
+    }
+    if period:
+        store = _accumulate(plan, store, gradients)
+        store = native.when(
+            ops.equal(calls % period, 0),
+            lambda store: _descend(plan, *_release(plan, store, gradients, period), rate, count),
+            store,
+        )
+    else:
+        store = _descend(plan, store, gradients, rate, count)
+    weights = {i: _averaged(plan, plan.weights[i], s, count) for i, s in store["weights"].items()}
+    return store | {"calls": calls, "weights": weights}
+
+
+def _unscaled(plan: Plan, index: int, gradient: Gradient) -> Gradient:
+    scale, values = plan.options.loss_scale_factor, gradient.values
+    if scale is None or plan.weights[index].is_overwritten:
+        return gradient
+    return dataclasses.replace(gradient, values=values / constant(scale, values))
+
+
+def _descend(
+    plan: Plan, store: Store, gradients: dict[int, Gradient], rate: Tensor, count: Tensor
+) -> Store:
+    weights, skipped = dict(store["weights"]), store["skipped"]
+    trained = {i: g.values for i, g in gradients.items() if not plan.weights[i].is_overwritten}
+    for i in gradients.keys() - trained.keys():
+        weights[i] = weights[i] | {"value": ops.cast(gradients[i].values, plan.weights[i].dtype)}
+    for i, values in clipped(trained, plan.weights, plan.options).items():
+        gradient = dataclasses.replace(gradients[i], values=values)
+        weights[i], points = move(plan, plan.weights[i], weights[i], gradient, rate, count)
+        skipped = skipped + ops.cast(points, dtype_of(skipped))
+
+    curved = {i: manifold for i in trained if (manifold := plan.weights[i].manifold)}
+    if plan.options.stabilize and curved:
+        weights |= native.when(
+            ops.equal(count % plan.options.stabilize, 0),
+            lambda states: {i: stabilized(plan, curved[i], states[i]) for i in curved},
+            {i: weights[i] for i in curved},
+        )
+    return store | {"weights": weights, "skipped": skipped}
+
+
+def _accumulate(plan: Plan, store: Store, gradients: dict[int, Gradient]) -> Store:
+    weights = dict(store["weights"])
+    for i, gradient in gradients.items():
+        combine = ops.maximum if plan.weights[i].is_overwritten else ops.add
+        total = combine(weights[i]["accumulated"], gradient.values)
+        weights[i] = weights[i] | {"accumulated": ops.cast(total, plan.weights[i].dtype)}
+    return store | {"weights": weights}
+
+
+def _release(
+    plan: Plan, store: Store, gradients: dict[int, Gradient], period: int
+) -> tuple[Store, dict[int, Gradient]]:
+    """The store with emptied accumulators, and the mean gradients that they held."""
+    weights, means = dict(store["weights"]), {}
+    for i, gradient in gradients.items():
+        total = weights[i]["accumulated"]
+        weights[i] = weights[i] | {"accumulated": ops.zeros_like(total)}
+        divisor = 1 if plan.weights[i].is_overwritten else period
+        mean = ops.cast(total, dtype_of(gradient.values)) / divisor
+        means[i] = dataclasses.replace(gradient, values=mean)
+    return store | {"weights": weights}, means
+
+
+def _averaged(plan: Plan, weight: Weight, stored: State, count: Tensor) -> State:
+    """Update the moving average. It is kept on the manifold, as callbacks swap it in directly."""
+    if "average" not in stored:
+        return stored
+    dtype = working_dtype(weight.dtype)
+    x, average = ops.cast(stored["value"], dtype), ops.cast(stored["average"], dtype)
+    average = ops.where(count > 1, x + (average - x) * constant(plan.options.ema_momentum, x), x)
+    average = weight.geometry._round_point(weight.geometry.projx(average), weight.dtype)
+    value = stored["value"]
+    if period := plan.options.ema_overwrite_frequency:
+        due = ops.equal(count % period, 0)
+        value = ops.where(due, average, value)
+        if weight.manifold:
+            stored = stored | {
+                name: ops.where(due, weight.manifold.proju(value, stored[name]), stored[name])
+                for name in plan.tangent_slots
+            }
+    return stored | {"value": value, "average": average}
