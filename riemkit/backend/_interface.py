@@ -145,10 +145,21 @@ class Backend(abc.ABC):
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         """`table` with the distinct rows `ids` replaced. May reuse the memory of `table`."""
 
+    @abc.abstractmethod
+    def block_size(self) -> int | None:
+        """How many numbers of a table to update at a time, or None for all of them."""
+
+    def put_block(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+        """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
+        return ops.slice_update(table, [start] + [0] * (len(table.shape) - 1), rows)
+
     def padded_length(self, length: Any) -> Any:
         """The length to pad `length` rows to, so that a step compiles for few shapes."""
         return next(size for size in PADDED_LENGTHS if size >= length)
 
+
+# XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
+XLA_CPU_BLOCK = 2**14
 
 # Four lengths to each doubling: padding adds at most a quarter to a sparse step.
 PADDED_LENGTHS = tuple(quarters << shift for shift in range(4, 29) for quarters in (4, 5, 6, 7))

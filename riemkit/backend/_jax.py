@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 
-from riemkit.backend._interface import Backend, F, SparseRows, Tensor, Variable
+from riemkit.backend._interface import XLA_CPU_BLOCK, Backend, F, SparseRows, Tensor, Variable
 
 
 class Native(Backend):
@@ -65,6 +66,10 @@ class Native(Backend):
 
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         return table.at[ids].set(rows, mode="drop")
+
+    def block_size(self) -> int | None:
+        on_one_cpu = jax.default_backend() == "cpu" and keras.distribution.distribution() is None
+        return XLA_CPU_BLOCK if on_one_cpu else None
 
 
 def _own_value(variable: Variable) -> Tensor:

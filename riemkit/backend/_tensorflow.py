@@ -7,7 +7,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from riemkit.backend._interface import PADDED_LENGTHS, Backend, F, SparseRows, Tensor, Variable
+from riemkit.backend._interface import (
+    PADDED_LENGTHS,
+    XLA_CPU_BLOCK,
+    Backend,
+    F,
+    SparseRows,
+    Tensor,
+    Variable,
+)
 from riemkit.backend.keras_internals import is_deferred
 
 
@@ -107,6 +115,10 @@ class Native(Backend):
             inside = ids < table.shape[0]
             ids, rows = ids[inside], rows[inside]
         return tf.tensor_scatter_nd_update(table, ids[:, None], rows)
+
+    def block_size(self) -> int | None:
+        on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+        return XLA_CPU_BLOCK if on_cpu and not tf.executing_eagerly() else None
 
     def padded_length(self, length: Any) -> Any:
         if isinstance(length, int):

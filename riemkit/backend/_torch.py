@@ -66,5 +66,13 @@ class Native(Backend):
         inside = ids < len(table)
         return table.index_copy_(0, ids[inside].long(), rows[inside])
 
+    def block_size(self) -> int | None:
+        # Larger than XLA's, as each block costs a hundred Python calls.
+        return 2**19 if keras.ops.zeros(()).is_cpu else None
+
+    def put_block(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+        table[start : start + len(rows)] = rows
+        return table
+
     def padded_length(self, length: Any) -> Any:
         return length

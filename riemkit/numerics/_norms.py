@@ -12,8 +12,12 @@ def last_axes(ndims: int) -> tuple[int, ...]:
     return tuple(range(-ndims, 0))
 
 
+def total(u: Tensor, ndims: int = 1) -> Tensor:
+    return ops.sum(u, axis=last_axes(ndims), keepdims=True) if ndims else u
+
+
 def dot(u: Tensor, v: Tensor, ndims: int = 1) -> Tensor:
-    return ops.sum(u * v, axis=last_axes(ndims), keepdims=True) if ndims else u * v
+    return total(u * v, ndims)
 
 
 def every(condition: Tensor, ndims: int = 1) -> Tensor:

@@ -8,7 +8,8 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
-from riemkit.numerics._norms import every
+from riemkit.numerics._norms import total
+from riemkit.optimizers._blocks import at_once, in_blocks
 from riemkit.optimizers._gradients import Gradient
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import Context, State
@@ -22,30 +23,34 @@ def move(
     Args:
         stored: The variable under the key `"value"`, and the rule's slots.
     """
-    ids, grad = gradient.ids, gradient.values
-    old = {name: stored[name] for name in ("value", *plan.slots)}
+    ids = gradient.ids
+    state = {name: stored[name] for name in ("value", *plan.slots)}
+    rate, count = (ops.cast(number, dtype_of(gradient.values)) for number in (rate, count))
+    is_selective = weight.manifold is not None or gradient.is_lazy
+
+    def update(old: State, grad: Tensor, touched: Tensor) -> tuple[State, Tensor]:
+        new, grad_norm2 = _proposal(plan, weight, old, grad, rate, count)
+        if not is_selective:
+            return new, ops.zeros((), "int32")
+        if gradient.is_lazy:
+            touched = touched & ops.not_equal(total(ops.abs(grad), len(weight.shape) - 1), 0)
+        skipped = ops.zeros((), "bool")
+        if weight.manifold:
+            skipped = touched & ~_all_finite(
+                [grad, grad_norm2, *new.values()], weight.manifold.ndims
+            )
+        new = {name: ops.where(touched & ~skipped, new[name], old[name]) for name in old}
+        return new, ops.sum(ops.cast(skipped, "int32"))
+
     if ids is not None:
         inside = ops.minimum(ids, weight.shape[0] - 1)
-        old = {name: native.take_rows(table, inside) for name, table in old.items()}
-
-    dtype = dtype_of(grad)
-    new, grad_norm2 = _proposal(
-        plan, weight, old, grad, *(ops.cast(t, dtype) for t in (rate, count))
-    )
-
-    touched = ops.ones((), "bool")
-    if gradient.is_lazy:
-        touched = ~every(ops.equal(grad, 0), len(weight.shape) - 1)
-    accepted, skipped = touched, ops.zeros((), "int32")
-    if weight.manifold:
-        sound = _all_finite([grad, grad_norm2, *new.values()], weight.manifold.ndims)
-        accepted, skipped = touched & sound, ops.sum(ops.cast(touched & ~sound, "int32"))
-    if weight.manifold or gradient.is_lazy:
-        new = {name: ops.where(accepted, new[name], old[name]) for name in old}
-
+        state = {name: native.take_rows(table, inside) for name, table in state.items()}
+    # Plain arithmetic is one fused pass already, and has nothing to gain from blocks.
+    run = in_blocks if weight.has_rows and is_selective else at_once
+    state, skipped = run(update, state, gradient.values)
     if ids is not None:
-        new = {name: native.put_rows(stored[name], ids, rows) for name, rows in new.items()}
-    return stored | new, skipped
+        state = {name: native.put_rows(stored[name], ids, rows) for name, rows in state.items()}
+    return stored | state, skipped
 
 
 def stabilized(plan: Plan, manifold: Manifold, stored: State) -> State:
@@ -84,10 +89,13 @@ def _proposal(
 
 
 def _all_finite(tensors: list[Tensor], ndims: int) -> Tensor:
-    """For each point, whether all of `tensors` are finite there; one pass for each shape."""
+    """For each point, whether all of `tensors` are finite there.
+
+    A sum carries NaN and infinity along, and compiles to one pass where `all(isfinite)` is three.
+    """
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for tensor in tensors:
         point_shape = tuple(tensor.shape)[len(tensor.shape) - ndims :]
-        by_shape.setdefault(point_shape, []).append(ops.isfinite(tensor))
-    both = functools.partial(functools.reduce, operator.and_)
-    return both(every(both(flags), ndims) for flags in by_shape.values())
+        by_shape.setdefault(point_shape, []).append(ops.cast(tensor, dtype_of(tensors[0])))
+    add = functools.partial(functools.reduce, operator.add)
+    return ops.isfinite(add(total(add(group), ndims) for group in by_shape.values()))
