@@ -1,0 +1,1 @@
+"""Read a hierarchy, embed it in the Poincaré ball, score the embedding and draw it."""

@@ -1,0 +1,130 @@
+"""Draw an embedded hierarchy in the disc."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle
+from matplotlib.patheffects import withStroke
+from matplotlib.transforms import Bbox
+from numpy.typing import ArrayLike, NDArray
+from scipy.cluster.hierarchy import leaves_list, linkage
+
+from hierarchy.graph import Hierarchy, Ids
+
+MOST_NODES = 3000
+MOST_LABELS = 70
+OUTERMOST = 0.96
+COLOURS = [colormaps["tab10"](i) for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
+GREY = (0.45, 0.45, 0.45, 1.0)
+
+Places = NDArray[np.complex128]
+
+
+def draw(hierarchy: Hierarchy, points: ArrayLike, title: str, path: Path) -> None:
+    """Save a picture of the nodes with the largest subtrees, their links and their names."""
+    points = np.asarray(points, np.float64)
+    sizes = hierarchy.descendant_counts
+    # An ancestor is larger than its descendants, so each node that is shown has its parents too.
+    shown = np.argsort(-sizes, kind="stable")[:MOST_NODES]
+    links = hierarchy.links[np.isin(hierarchy.links[:, 0], shown)]
+    places = np.zeros(len(points), complex)
+    places[shown] = flatten(points[shown])
+    colours = _branch_colours(hierarchy)
+
+    figure = Figure(figsize=(11, 11.6), dpi=130)
+    FigureCanvasAgg(figure)
+    axes = figure.add_axes((0.02, 0.04, 0.96, 0.91), xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
+    axes.set_axis_off()
+    axes.add_patch(Circle((0, 0), 1, facecolor="#fafaf7", edgecolor="0.3"))
+    arcs = _geodesics(places[links[:, 0]], places[links[:, 1]])
+    widths = 0.5 + 0.25 * np.log1p(sizes[links[:, 0]])
+    lines = list(np.stack([arcs.real, arcs.imag], axis=-1))
+    axes.add_collection(LineCollection(lines, colors=colours[links[:, 0]], lw=widths, alpha=0.45))
+    areas = 5 + 200 / np.sqrt(len(shown)) + 3 * np.sqrt(np.minimum(sizes[shown], 1000))
+    axes.scatter(places[shown].real, places[shown].imag, areas, colours[shown], lw=0, zorder=3)
+    _label(axes, hierarchy, shown, places)
+    figure.suptitle(title, fontsize=14, parse_math=False)
+    caption = _caption(points.shape[1], len(shown), len(points))
+    figure.text(0.5, 0.015, caption, ha="center", fontsize=9.5, color="0.3")
+    figure.savefig(path)
+
+
+def flatten(points: NDArray[np.float64]) -> Places:
+    """Places in the unit disc, as complex numbers, for points of a unit ball.
+
+    Nearly all points are too close to the rim to tell apart, so hyperbolic distances from the
+    centre are shrunk by one factor. Above two dimensions no plane keeps branches apart; there the
+    directions are clustered, and spread evenly round the circle in the order of the clusters.
+    """
+    norms = np.linalg.norm(points, axis=1)
+    depths = np.arctanh(norms)
+    radii = np.tanh(depths * np.arctanh(OUTERMOST) / max(depths.max(), 1e-12))
+    if points.shape[1] == 2:
+        return radii * np.exp(1j * np.arctan2(points[:, 1], points[:, 0]))
+    directions = points / np.maximum(norms, 1e-12)[:, None]
+    order = leaves_list(linkage(directions, "average", optimal_ordering=True))
+    return radii * np.exp(2j * np.pi * np.argsort(order) / len(points))
+
+
+def _geodesics(starts: Places, ends: Places) -> Places:
+    """Move each start to the centre, where its geodesic is straight, and move the line back."""
+    starts, ends = starts[:, None], ends[:, None]
+    straight = np.linspace(0, 1, 32) * (ends - starts) / (1 - starts.conj() * ends)
+    return (straight + starts) / (1 + starts.conj() * straight)
+
+
+def _branch_colours(hierarchy: Hierarchy) -> NDArray[np.float64]:
+    """A colour for each of the largest separate subtrees, of at most 2/5 of the nodes."""
+    sizes, (nodes, ancestors) = hierarchy.descendant_counts, hierarchy.pairs.T
+    colours = np.tile(GREY, (len(sizes), 1))
+    taken, palette = np.zeros(len(sizes), bool), list(COLOURS)
+    for top in np.argsort(-sizes, kind="stable"):
+        if not palette or not sizes[top]:
+            break
+        if not taken[top] and sizes[top] <= 0.4 * len(sizes):
+            branch = np.append(nodes[ancestors == top], top)
+            colours[branch], taken[branch] = palette.pop(0), True
+    return colours
+
+
+def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places) -> None:
+    """Name nodes in turn, above or below their dots, wherever that covers no other name."""
+    boxes: list[Bbox] = []
+    sizes = hierarchy.descendant_counts
+    for node in largest_first[: 5 * MOST_LABELS]:
+        name = re.sub(r"\.n\.\d+$", "", hierarchy.names[node]).replace("_", " ")
+        for lift, side in ((4, "bottom"), (-4, "top")):
+            text = axes.annotate(
+                name if len(name) <= 28 else f"{name[:27]}…",
+                (places[node].real, places[node].imag),
+                (0, lift),
+                textcoords="offset points",
+                ha="center",
+                va=side,
+                fontsize=9 + 5 * np.sqrt(sizes[node] / sizes.max()),
+                path_effects=[withStroke(linewidth=3, foreground="white")],
+                parse_math=False,
+                zorder=4,
+            )
+            box = text.get_window_extent().padded(2)
+            if not box.count_overlaps(boxes):
+                boxes.append(box)
+                break
+            text.remove()
+        if len(boxes) == MOST_LABELS:
+            return
+
+
+def _caption(dim: int, shown: int, nodes: int) -> str:
+    angle = "as learned" if dim == 2 else f"neighbours in {dim} dimensions side by side"
+    part = f" The {shown:,} nodes with the largest subtrees are shown." if shown < nodes else ""
+    return (
+        f"Radius: learned distance from the centre, scaled down. Angle: {angle}.\n"
+        f"Lines join children to parents; colours mark the largest branches.{part}"
+    )

@@ -1,0 +1,37 @@
+"""How well distances in the ball reconstruct a hierarchy (Nickel and Kiela, 2017)."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.spatial.distance import cdist
+
+from hierarchy.graph import Ids
+
+
+class Scores(NamedTuple):
+    mean_rank: float
+    mean_average_precision: float
+
+
+def score(points: ArrayLike, pairs: Ids) -> Scores:
+    """Score points of the unit ball against (node, ancestor) pairs sorted by node.
+
+    The rank of a pair is 1 plus the number of non-ancestors, the node itself left out, that are
+    nearer to the node than the ancestor is. Mean rank averages over pairs, and MAP over the nodes
+    that have an ancestor.
+    """
+    points = np.asarray(points, np.float64)
+    gaps = 1 - np.square(points).sum(axis=1)
+    nodes, starts = np.unique(pairs[:, 0], return_index=True)
+    rank_sum, precisions = 0, []
+    for node, ancestors in zip(nodes, np.split(pairs[:, 1], starts[1:]), strict=True):
+        # For one node, this increases with the hyperbolic distance.
+        away = cdist(points[node, None], points, "sqeuclidean")[0] / gaps
+        wanted = np.sort(away[ancestors])
+        away[ancestors] = away[node] = np.inf
+        intruders = np.searchsorted(np.sort(away[away < wanted[-1]]), wanted)
+        found = np.arange(1, len(wanted) + 1)
+        rank_sum += int(np.sum(1 + intruders))
+        precisions.append(np.mean(found / (found + intruders)))
+    return Scores(rank_sum / len(pairs), float(np.mean(precisions)))

@@ -1,0 +1,100 @@
+"""Embed WordNet's mammals, or a hierarchy of your own, in the Poincaré ball."""
+
+import argparse
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hierarchy.edge_file import read_edges
+from hierarchy.graph import Hierarchy, HierarchyError
+from hierarchy.wordnet_files import read_wordnet
+
+MAMMALS = Path(__file__).parent / "data" / "mammals.tsv"
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("out"), metavar="DIR", help="where to write (out)")
+    add("--dim", type=integer(2), default=5, help="dimensions of the ball (5)")
+    add("--epochs", type=integer(1), default=200, help="passes over the pairs (200)")
+    add("--seed", type=integer(0), default=0, help="seed of the start and the samples (0)")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--wordnet", type=Path, metavar="DIR", help="an installed WordNet, with data.noun")
+    source("--edges", type=Path, metavar="FILE", help="a CSV or TSV file of child, parent rows")
+    add("--root", metavar="NAME", help="embed only this subtree (with --wordnet: mammal)")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the first row of --edges names its columns (detected)",
+    )
+    return parser.parse_args(argv)
+
+
+def integer(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"must be an integer from {least} to 2^31; got {text}")
+        return int(text)
+
+    return parse
+
+
+def load(arguments: argparse.Namespace) -> Hierarchy:
+    if arguments.wordnet:
+        return read_wordnet(arguments.wordnet, arguments.root or "mammal")
+    with warnings.catch_warnings(record=True) as doubts:
+        whole = (
+            read_edges(arguments.edges, arguments.header)
+            if arguments.edges
+            else read_edges(MAMMALS)
+        )
+    for doubt in doubts:
+        print(f"warning: {arguments.edges}: {doubt.message}", file=sys.stderr)
+    return whole.subtree(arguments.root) if arguments.root else whole
+
+
+def embed(hierarchy: Hierarchy, arguments: argparse.Namespace, folder: Path) -> None:
+    """Train, score, and write the three results to `folder`."""
+    # Imported late: Keras takes seconds to load, which `--help` and a bad file need not wait for.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    from hierarchy.picture import draw
+    from hierarchy.scores import score
+    from hierarchy.training import train
+
+    model = train(hierarchy, dim=arguments.dim, epochs=arguments.epochs, seed=arguments.seed)
+    points = model.get_layer("points").embeddings.numpy()
+    model.save(folder / "model.keras")
+    np.savez(folder / "embedding.npz", points=points, names=hierarchy.names, edges=hierarchy.pairs)
+    rank, precision = score(points, hierarchy.pairs)
+    result = f"mean rank {rank:.3f}, MAP {precision:.3f}"
+    print(result, flush=True)
+    title = f"{len(points):,} nodes in {arguments.dim} dimensions: {result}"
+    draw(hierarchy, points, title, folder / "embedding.png")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    try:
+        hierarchy = load(arguments)
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        # An interrupted run leaves the results of the last one whole.
+        staging = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=arguments.out)
+    except HierarchyError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        sys.exit(f"error: cannot write to --out {arguments.out}: {error.strerror}")
+    print(f"{len(hierarchy.names):,} nodes, {len(hierarchy.pairs):,} pairs", flush=True)
+    with staging as folder:
+        embed(hierarchy, arguments, Path(folder))
+        for path in sorted(Path(folder).iterdir()):
+            print(f"wrote {path.replace(arguments.out / path.name)}")
+
+
+if __name__ == "__main__":
+    main()
