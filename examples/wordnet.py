@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-
 from hierarchy.edge_file import read_edges
 from hierarchy.graph import Hierarchy, HierarchyError
 from hierarchy.wordnet_files import read_wordnet

@@ -17,10 +17,18 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 
 from hierarchy.graph import Hierarchy, Ids
 
-MOST_NODES = 3000
+MOST_NODES = 1500  # Ordering the directions takes cubic time.
 MOST_LABELS = 70
 OUTERMOST = 0.96
 COLOURS = [colormaps["tab10"](i) for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]
+# Where a name may stand: its offset from the dot, in points, and the side that faces the dot.
+SIDES = [
+    ((0, 4), "center", "bottom"),
+    ((0, -4), "center", "top"),
+    ((6, 0), "left", "top"),
+    ((-6, 0), "right", "top"),
+    ((0, 18), "center", "bottom"),
+]
 GREY = (0.45, 0.45, 0.45, 1.0)
 
 Places = NDArray[np.complex128]
@@ -94,19 +102,19 @@ def _branch_colours(hierarchy: Hierarchy) -> NDArray[np.float64]:
 
 
 def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places) -> None:
-    """Name nodes in turn, above or below their dots, wherever that covers no other name."""
+    """Name nodes in turn where that covers no other name, trying hardest for the first few."""
     boxes: list[Bbox] = []
     sizes = hierarchy.descendant_counts
     for node in largest_first[: 5 * MOST_LABELS]:
         name = re.sub(r"\.n\.\d+$", "", hierarchy.names[node]).replace("_", " ")
-        for lift, side in ((4, "bottom"), (-4, "top")):
+        for offset, horizontal, vertical in SIDES if len(boxes) < 15 else SIDES[:2]:
             text = axes.annotate(
                 name if len(name) <= 28 else f"{name[:27]}…",
                 (places[node].real, places[node].imag),
-                (0, lift),
+                offset,
                 textcoords="offset points",
-                ha="center",
-                va=side,
+                ha=horizontal,
+                va=vertical,
                 fontsize=9 + 5 * np.sqrt(sizes[node] / sizes.max()),
                 path_effects=[withStroke(linewidth=3, foreground="white")],
                 parse_math=False,

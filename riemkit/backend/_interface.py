@@ -129,6 +129,10 @@ class Backend(abc.ABC):
         `count` or rows that no position points to.
         """
 
+    def sum_rows(self, rows: Tensor, positions: Tensor, size: Any) -> Tensor:
+        """`size` rows, each the sum of the `rows` at its position. Position −1 is dropped."""
+        return ops.segment_sum(rows, positions, size)
+
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
         """Rows of a variable; zeros, with no gradient, for an id outside it."""
         count = table.shape[0]

@@ -62,6 +62,11 @@ class Native(Backend):
     def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
         return torch.unique(ids, return_inverse=True)
 
+    def sum_rows(self, rows: Tensor, positions: Tensor, size: Any) -> Tensor:
+        # Keras's segment_sum goes through float32 here, and fails on an empty batch.
+        sums = rows.new_zeros((size + 1, *rows.shape[1:]))
+        return sums.index_add_(0, positions + 1, rows)[1:]
+
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         inside = ids < len(table)
         return table.index_copy_(0, ids[inside].long(), rows[inside])

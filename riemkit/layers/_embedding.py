@@ -57,18 +57,10 @@ class ManifoldEmbedding(keras.layers.Embedding):
         for name, feature in _REFUSED.items():
             if kwargs.get(name) is not None:
                 raise ValueError(_refusal(feature, manifold) + f" Remove `{name}`.")
-        policy = keras.dtype_policies.get(kwargs.pop("dtype", None))
-        if policy.quantization_mode:
-            raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")
+        kwargs["dtype"] = _table_dtype(kwargs.get("dtype"), manifold)
         if embeddings_initializer is None:
             embeddings_initializer = ManifoldInitializer(manifold)
-        super().__init__(
-            input_dim,
-            row_shape[-1],
-            embeddings_initializer,
-            dtype=require_float(policy.variable_dtype, "`dtype`"),
-            **kwargs,
-        )
+        super().__init__(input_dim, row_shape[-1], embeddings_initializer, **kwargs)
         self.manifold = manifold
         self.output_dim = row_shape[0] if isinstance(output_dim, numbers.Integral) else row_shape
         self._row_shape = row_shape
@@ -100,6 +92,15 @@ class ManifoldEmbedding(keras.layers.Embedding):
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*input_shape, *self._row_shape)
+
+    @property
+    def dtype_policy(self) -> keras.DTypePolicy:
+        """Always computes in the table's own type: a narrower output would leave the manifold."""
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, value: Any) -> None:
+        keras.layers.Embedding.dtype_policy.fset(self, _table_dtype(value, self.manifold))
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Refused: a low-rank term would leave the manifold."""
@@ -144,6 +145,13 @@ _REFUSED = {
 
 def _refusal(feature: str, manifold: Manifold) -> str:
     return f"ManifoldEmbedding refuses {feature}, which would take its table off {manifold!r}."
+
+
+def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
+    policy = keras.dtype_policies.get(dtype_or_policy)
+    if policy.quantization_mode:
+        raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")
+    return require_float(policy.variable_dtype, "`dtype`")
 
 
 def _row_shape(output_dim: Any) -> tuple[int, ...]:

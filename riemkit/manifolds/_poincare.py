@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+from fractions import Fraction
 
 import keras
 from keras import ops
@@ -109,7 +110,7 @@ class Poincare(Manifold):
         return self._per_point(4 * chord2 * ops.square(ratio), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        offsets = safe_sqrt(pairwise_length2(xs, ys, -1 / self.curvature))
+        offsets = safe_sqrt(pairwise_length2(xs, ys, self._radius2))
         return self._dist(offsets, self._gap(xs) * transpose(self._gap(ys)))
 
     @Operation("p", gives_point=True)
@@ -158,13 +159,17 @@ class Poincare(Manifold):
     def _radius(self) -> float:
         return (-self.curvature) ** -0.5
 
+    @property
+    def _radius2(self) -> Fraction:
+        return -1 / Fraction(self.curvature)  # Exact, as its rounding would move the rim.
+
     def _c_dot(self, u: Tensor, v: Tensor) -> Tensor:
         return constant(-self.curvature, u) * dot(u, v)
 
     def _gap(self, x: Tensor) -> Tensor:
         """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
         floor = constant(epsilon(dtype_of(x)) / 2, x)
-        gap = rim_gap(x, -1 / self.curvature)
+        gap = rim_gap(x, self._radius2)
         return ops.where(gap < floor, floor, gap)
 
     def _dist(self, offset: Tensor, gaps: Tensor) -> Tensor:
@@ -192,7 +197,7 @@ class Poincare(Manifold):
         return self.exp0(noise * (min(self._radius, 1) / 8 / math.sqrt(noise.shape[-1])))
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
-        return rim_gap(x, -1 / self.curvature) > 0  # An open set: no tolerance reaches its rim.
+        return rim_gap(x, self._radius2) > 0  # An open set: no tolerance reaches its rim.
 
     def _round_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else ops.cast(self._saturate(x, dtype), dtype)

@@ -6,6 +6,7 @@ grid so coarse that products of heads, and their sums, are exact, and a small ta
 """
 
 import math
+from fractions import Fraction
 
 import numpy as np
 from keras import ops
@@ -16,17 +17,17 @@ from riemkit.numerics._matrix import pairwise_dot
 from riemkit.numerics._norms import dot
 
 
-def rim_gap(x: Tensor, radius2: float) -> Tensor:
+def rim_gap(x: Tensor, radius2: Fraction) -> Tensor:
     """1 − |x|² / radius2, with about 11 more correct bits than the plain sum in float32."""
     grid = _grid(x, radius2, level=1)
     head, tail = _split(x, grid)
-    radius2_head = round(radius2 / grid**2) * grid**2
-    exact = constant(radius2_head, x) - dot(head, head)
-    rest = dot(tail, x + head) - constant(radius2 - radius2_head, x)
-    return (exact - rest) * constant(1 / radius2, x)
+    radius2_head = round(radius2 / grid**2) * Fraction(grid**2)
+    exact = constant(float(radius2_head), x) - dot(head, head)
+    rest = dot(tail, x + head) - constant(float(radius2 - radius2_head), x)
+    return (exact - rest) * constant(float(1 / radius2), x)
 
 
-def pairwise_length2(xs: Tensor, ys: Tensor, radius2: float) -> Tensor:
+def pairwise_length2(xs: Tensor, ys: Tensor, radius2: Fraction) -> Tensor:
     """The table of |x − y|² from matrix products, with about 22 more bits in float32."""
     heads, tails = zip(*(_split(z, _grid(z, radius2, level=1)) for z in (xs, ys)), strict=True)
     mids, rests = zip(*(_split(z, _grid(z, radius2, level=2)) for z in tails), strict=True)
@@ -34,7 +35,7 @@ def pairwise_length2(xs: Tensor, ys: Tensor, radius2: float) -> Tensor:
     return exact + (2 * pairwise_dot(heads, rests) + pairwise_dot(tails, tails))
 
 
-def _grid(x: Tensor, radius2: float, level: int) -> float:
+def _grid(x: Tensor, radius2: Fraction, level: int) -> float:
     bits = (np.finfo(dtype_of(x)).nmant - 1) // 2
     return 2.0 ** (math.ceil(math.log2(radius2) / 2) - level * bits)
 

@@ -13,14 +13,24 @@ from riemkit.numerics._norms import dot, length
 
 matmul = native.matmul
 
+_RUN = 2048
+
 
 def transpose(a: Tensor) -> Tensor:
     return ops.swapaxes(a, -1, -2)
 
 
 def tmatmul(a: Tensor, b: Tensor) -> Tensor:
-    """aᵀ b."""
-    return matmul(transpose(a), b)
+    """aᵀ b. Long sums go in runs: one run of 400,000 float32 terms is off by 1e-4."""
+    n = a.shape[-2]
+    if n is None or n <= 4 * _RUN:
+        return matmul(transpose(a), b)
+    whole = n - n % _RUN
+    runs = [
+        ops.reshape(z[..., :whole, :], (*ops.shape(z)[:-2], n // _RUN, _RUN, z.shape[-1]))
+        for z in (a, b)
+    ]
+    return ops.sum(tmatmul(*runs), axis=-3) + tmatmul(a[..., whole:, :], b[..., whole:, :])
 
 
 def sym(a: Tensor) -> Tensor:

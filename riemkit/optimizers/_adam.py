@@ -25,7 +25,7 @@ class RiemannianAdam(RiemannianOptimizer):
     Bécigneul and Ganea, "Riemannian adaptive optimization methods" (2019).
 
     Args:
-        stabilize: Project each manifold variable and its momentum on every so-manyth step.
+        stabilize: Project each manifold variable and its momentum once in this many steps.
 
     The other arguments are those of `keras.optimizers.Adam`.
 
@@ -42,11 +42,35 @@ class RiemannianAdam(RiemannianOptimizer):
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
-        *args: Any,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
         stabilize: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, *args, stabilize=stabilize, **kwargs)
+        super().__init__(
+            learning_rate,
+            weight_decay=weight_decay,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+            ema_overwrite_frequency=ema_overwrite_frequency,
+            loss_scale_factor=loss_scale_factor,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            name=name,
+            stabilize=stabilize,
+            **kwargs,
+        )
         self.beta_1 = require_in_range("beta_1", beta_1, 0, 1)
         self.beta_2 = require_in_range("beta_2", beta_2, 0, 1)
         self.epsilon = require_in_range("epsilon", epsilon, 0, math.inf)

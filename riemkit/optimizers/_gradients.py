@@ -92,7 +92,7 @@ def summed(gradient: Tensor | SparseRows, weight: Weight, *, dense: bool) -> Gra
         ids, positions = native.distinct_rows(given, count)
         size = ops.shape(ids)[0]
     positions = ops.where(given < count, positions, -1)
-    return Gradient(ops.segment_sum(gradient.values, positions, size), ids, weight.has_rows)
+    return Gradient(native.sum_rows(gradient.values, positions, size), ids, weight.has_rows)
 
 
 def clipped(

@@ -47,9 +47,7 @@ class RiemannianOptimizer(OptimizerInternals):
     # The attributes that `_rule` reads. They go into the config, and changing one recompiles.
     _hyperparameters: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(
-        self, learning_rate: Any, *args: Any, stabilize: int | None = None, **kwargs: Any
-    ) -> None:
+    def __init__(self, learning_rate: Any, *, stabilize: int | None = None, **kwargs: Any) -> None:
         if isinstance(learning_rate, numbers.Real):
             learning_rate = require_in_range("learning_rate", learning_rate, 0, math.inf)
         if stabilize is not None and (
@@ -58,7 +56,7 @@ class RiemannianOptimizer(OptimizerInternals):
             or stabilize < 1
         ):
             raise ValueError(f"`stabilize` must be a positive integer or None; got {stabilize!r}.")
-        super().__init__(learning_rate, *args, **kwargs)
+        super().__init__(learning_rate, **kwargs)
         self.stabilize = None if stabilize is None else int(stabilize)
         self.skipped_points = self.add_variable(
             (), dtype="int", aggregation="only_first_replica", name="skipped_points"

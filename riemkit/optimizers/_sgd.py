@@ -22,7 +22,7 @@ class RiemannianSGD(RiemannianOptimizer):
     Riemannian manifolds" (2013).
 
     Args:
-        stabilize: Project each manifold variable and its momentum on every so-manyth step.
+        stabilize: Project each manifold variable and its momentum once in this many steps.
 
     The other arguments are those of `keras.optimizers.SGD`.
 
@@ -37,11 +37,35 @@ class RiemannianSGD(RiemannianOptimizer):
         learning_rate: Any = 0.01,
         momentum: float = 0.0,
         nesterov: bool = False,
-        *args: Any,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
         stabilize: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(learning_rate, *args, stabilize=stabilize, **kwargs)
+        super().__init__(
+            learning_rate,
+            weight_decay=weight_decay,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+            ema_overwrite_frequency=ema_overwrite_frequency,
+            loss_scale_factor=loss_scale_factor,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            name=name,
+            stabilize=stabilize,
+            **kwargs,
+        )
         self.momentum = require_in_range("momentum", momentum, 0, 1, closed=True)
         self.nesterov = nesterov
 

@@ -1,0 +1,57 @@
+"""These fail when Keras changes a private part that `riemkit.backend.keras_internals` uses."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+
+from riemkit.backend.keras_internals import OptimizerInternals, is_deferred, map_deferred_value
+from riemkit.layers import ManifoldEmbedding
+from tests.support import assert_close
+
+
+def test_deferred_variables():
+    with keras.StatelessScope():
+        w = keras.Variable("ones", shape=(2,))
+        assert is_deferred(w)
+        map_deferred_value(w, lambda value: 3 * value)
+    assert not is_deferred(w)
+    assert_close(w.numpy(), 3)
+
+
+def test_optimizer_state():
+    a, b = keras.Variable(np.ones(2, "float32")), keras.Variable(np.ones(3, "float32"))
+    optimizer = OptimizerInternals(0.1, use_ema=True, gradient_accumulation_steps=2)
+    optimizer.exclude_from_weight_decay([a])
+    optimizer.build([a, b])
+    assert list(map(id, optimizer._built_variables())) == [id(a), id(b)]
+    assert optimizer._positions([b, a]) == [1, 0]
+    with pytest.raises(ValueError, match="Unknown variable"):
+        optimizer._positions([keras.Variable(1.0)])
+    assert (optimizer._decays(a), optimizer._decays(b)) == (False, True)
+    optimizer._call_counter().assign(5)
+    assert int(optimizer.iterations) == 2
+    state = optimizer._option_variables(1)
+    assert {name: tuple(v.shape) for name, v in state.items()} == {
+        "average": (3,),
+        "accumulated": (3,),
+    }
+    state["average"].assign(np.full(3, 7))
+    optimizer.finalize_variable_values([a, b])
+    assert_close(b.numpy(), 7)
+    assert hasattr(b, "_layout")
+
+
+def test_keras_has_no_optimizer_option_that_the_engine_would_ignore():
+    base = next(c for c in keras.optimizers.Optimizer.__mro__ if c.__name__ == "BaseOptimizer")
+    assert " ".join(inspect.signature(base.__init__).parameters) == (
+        "self learning_rate weight_decay clipnorm clipvalue global_clipnorm use_ema ema_momentum "
+        "ema_overwrite_frequency loss_scale_factor gradient_accumulation_steps name kwargs"
+    )
+
+
+def test_an_embedding_serves_the_table_that_it_is_given():
+    layer = ManifoldEmbedding(2, 3)
+    layer.build()
+    assert layer.embeddings is layer.weights[0]

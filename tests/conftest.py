@@ -1,0 +1,28 @@
+import os
+
+import hypothesis
+import keras
+import pytest
+
+keras.config.set_x64_mode("explicit_x64")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("EXAMPLES", 8)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+    phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(params=["float32", "float64"], scope="session")
+def dtype(request):
+    return request.param

@@ -1,0 +1,89 @@
+import re
+
+import keras
+import matplotlib.image
+import numpy as np
+import pytest
+import wordnet
+from hierarchy.edge_file import read_edges
+from hierarchy.scores import score
+from hierarchy.training import batches
+
+import riemkit
+from tests import oracles
+from tests.support import assert_close, assert_same, only_on, run_python
+
+
+def scores_by_definition(points, pairs):
+    ball, ranks, precisions = oracles.Poincare(-1.0), [], []
+    for node in set(pairs[:, 0]):
+        ancestors = set(pairs[pairs[:, 0] == node, 1])
+        others = sorted(
+            set(range(len(points))) - {node}, key=lambda i: ball.dist(points[node], points[i])
+        )
+        places = [i + 1 for i, other in enumerate(others) if other in ancestors]
+        ranks += [place - k for k, place in enumerate(places)]
+        precisions.append(np.mean([(k + 1) / place for k, place in enumerate(places)]))
+    return np.mean(ranks), np.mean(precisions)
+
+
+@pytest.fixture(scope="module")
+def bears():
+    return read_edges(wordnet.MAMMALS).subtree("bear")
+
+
+def test_scores_follow_their_definition(bears):
+    points = oracles.BY_NAME["Poincare-1.0"].points(np.random.default_rng(0), len(bears.names))
+    assert_close(list(score(points, bears.pairs)), scores_by_definition(points, bears.pairs), 1e-12)
+
+
+def test_samples_never_count_a_node_or_its_ancestors(bears):
+    related = set(map(tuple, bears.pairs))
+    stream = batches(bears, burn_in=1, rng=np.random.default_rng(0))
+    for _ in range(2):
+        (ids, counts), _ = next(stream)
+        for (node, ancestor, *sampled), row in zip(ids, counts, strict=True):
+            assert (node, ancestor) in related
+            assert row.tolist() == [True] + [
+                s != node and (node, s) not in related for s in sampled
+            ]
+
+
+@only_on("tensorflow")
+def test_the_demo_reaches_its_targets(tmp_path):
+    result = run_python("examples/wordnet.py", "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
+    printed = re.search(r"mean rank (\S+), MAP (\S+)", result.stdout).groups()
+    saved = np.load(tmp_path / "embedding.npz")
+    assert (saved["points"].shape, saved["points"].dtype) == ((1182, 5), np.float32)
+    rank, precision = score(saved["points"], saved["edges"])
+    assert_close([rank, precision], np.array(printed, float), 1e-3)
+    assert rank <= 1.26
+    assert precision >= 0.95
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim):
+    edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"
+    edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\n")
+    wordnet.main([*f"--dim {dim} --epochs 30".split(), "--edges", str(edges), "--out", str(out)])
+    assert "epoch   30/30" in capsys.readouterr().out
+    assert {p.name for p in out.iterdir()} == {"model.keras", "embedding.npz", "embedding.png"}
+    saved = np.load(out / "embedding.npz")
+    assert saved["names"].tolist() == ["$x^$", "a", "b", "c", "d", "f", "g"]
+    assert saved["edges"].tolist() == [[0, 1], [0, 2], [2, 1], [3, 1], [4, 1], [4, 2], [5, 6]]
+    assert score(saved["points"], saved["edges"]).mean_average_precision > 0.9
+    table = keras.saving.load_model(out / "model.keras").get_layer("points").embeddings
+    assert riemkit.get_manifold(table) == riemkit.manifolds.Poincare()
+    assert_same(table.numpy(), saved["points"])
+    assert matplotlib.image.imread(out / "embedding.png")[..., :3].std() > 0.02
+
+
+def test_bad_input_ends_with_a_message_and_writes_nothing(tmp_path, capsys):
+    out = ["--out", str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match=r"error: .*missing\.csv: No such file"):
+        wordnet.main(["--edges", str(tmp_path / "missing.csv"), *out])
+    with pytest.raises(SystemExit):
+        wordnet.main(["--dim", "0", *out])
+    assert "--dim: must be an integer" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())

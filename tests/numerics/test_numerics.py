@@ -1,0 +1,74 @@
+import mpmath
+import numpy as np
+import pytest
+import scipy.linalg
+from scipy.stats import ortho_group
+
+from riemkit.numerics import _scalar
+from riemkit.numerics._matrix import expm
+from riemkit.numerics._orthonormal import polar_factor, qr_factor
+from tests.support import array, assert_close, compiled, eps, gradient, tensor
+
+EVEN_FUNCTIONS = {
+    "cos_sqrt": mpmath.cos,
+    "sinc_sqrt": mpmath.sinc,
+    "atanc_sqrt": lambda r: mpmath.atan(r) / r,
+    "tanhc_sqrt": lambda r: mpmath.tanh(r) / r,
+    "asinhc_sqrt": lambda r: mpmath.asinh(r) / r,
+    "sech2_sqrt": lambda r: mpmath.sech(r) ** 2,
+}
+
+
+@pytest.mark.parametrize("name", EVEN_FUNCTIONS)
+def test_even_functions_on_both_sides_of_their_series(name, dtype):
+    function, exact = getattr(_scalar, name), EVEN_FUNCTIONS[name]
+    r = np.geomspace(1e-12, 1.2, 60).astype(dtype)
+    with mpmath.workdps(50):
+        values = [float(exact(mpmath.mpf(float(x)))) for x in r]
+        slopes = [float(mpmath.diff(exact, mpmath.mpf(float(x)))) for x in r]
+    assert_close(function(tensor(r * r)), values, 4 * eps(dtype))
+    assert_close(gradient(lambda r: function(r * r), r)[0], slopes, 4 * eps(dtype) ** 0.75)
+    assert_close(function(tensor(0, dtype)), 1)
+
+
+def test_expm_of_a_batch_of_mixed_sizes(dtype):
+    a = np.random.default_rng(0).standard_normal((4, 5, 5))
+    a = ((a - a.mT + np.eye(5) / 100).T * [0, 1e-4, 1, 20]).T.astype(dtype)
+    assert_close(expm(tensor(a)), scipy.linalg.expm(a.astype("float64")), 300 * eps(dtype))
+
+
+def with_singular_values(values, n):
+    left, right = (ortho_group.rvs(size, random_state=0) for size in (n, len(values)))
+    return left[:, : len(values)] * values @ right
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (4, 4), (300, 130)], ids=str)
+@pytest.mark.parametrize("condition", [1, 1.5, 1e2, 1e4])
+def test_polar_factor_equals_scipy(shape, condition, dtype):
+    a = with_singular_values(np.geomspace(1, condition, shape[1]), shape[0]).astype(dtype)
+    expected = scipy.linalg.polar(a.astype("float64"))[0]
+    assert_close(polar_factor(tensor(a)), expected, 10 * eps(dtype) * condition)
+
+
+@pytest.mark.parametrize("factor", [polar_factor, qr_factor])
+@pytest.mark.parametrize("n", [3, 6])
+@pytest.mark.parametrize("run", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_rank_deficient_matrices_get_orthonormal_factors(factor, n, dtype, run):
+    spectra = [[1, 1, 0], [1, 0, 0], [1, 1e-7, 1e-16], [1e10, 1, 1e-10]]
+    a = [np.zeros((n, 3)), np.ones((n, 3)), np.eye(n, 3) * [1, 0, 1], np.eye(n, 3)[:, [0, 0, 1]]]
+    a = np.array(a + [with_singular_values(values, n) for values in spectra], dtype)
+    q = array(run(factor)(tensor(a))).astype("float64")
+    assert_close(q.mT @ q - np.eye(3), 0, 10 * eps(dtype))
+    a = a / np.maximum(np.abs(a).max(axis=(1, 2), keepdims=True), 1)
+    h = q.mT @ a
+    assert_close(q @ h, a, 30 * eps(dtype))
+    assert_close(h - h.mT if factor is polar_factor else np.tril(h, -1), 0, 30 * eps(dtype))
+
+
+@pytest.mark.parametrize("values", [[2, 2, 2], [3, 1, 1], [5, 1, 0.2]], ids=str)
+def test_polar_derivative_at_repeated_singular_values(values):
+    a = with_singular_values(values, 5)
+    w, da = np.random.default_rng(0).standard_normal((2, 5, 3))
+    [grad] = gradient(lambda a: polar_factor(a) * tensor(w), a)
+    change = scipy.linalg.polar(a + 1e-6 * da)[0] - scipy.linalg.polar(a - 1e-6 * da)[0]
+    assert_close(np.sum(grad * da), np.sum(w * change) / 2e-6, 1e-7)

@@ -1,0 +1,101 @@
+"""Helpers for tests that run on all three backends."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import riemkit
+
+BACKEND = keras.backend.backend()
+ROOT = Path(__file__).parent.parent
+
+
+def only_on(*backends):
+    return pytest.mark.skipif(BACKEND not in backends, reason=f"a feature of {backends}")
+
+
+def tensor(value, dtype=None):
+    value = np.array(value, dtype)
+    return ops.convert_to_tensor(value, value.dtype.name)
+
+
+def array(value):
+    return ops.convert_to_numpy(value)
+
+
+def dtype_of(value):
+    return keras.backend.standardize_dtype(value.dtype)
+
+
+def eps(dtype):
+    return float(np.finfo(dtype).eps)
+
+
+def assert_close(actual, expected, atol=0.0, rtol=0.0):
+    """Unlike NumPy's, this wants equal shapes and accepts no NaN."""
+    actual, expected = (
+        array(actual),
+        np.asarray(array(expected) if ops.is_tensor(expected) else expected),
+    )
+    assert expected.shape in (actual.shape, ())
+    np.testing.assert_allclose(actual.astype("float64"), expected, rtol, atol, equal_nan=False)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(array(actual), array(expected), strict=True)
+
+
+def gradient(function, *args):
+    """The gradients of `sum(function(*args))`, as arrays."""
+
+    def total(*args):
+        # PyTorch will not differentiate a result that ignores its arguments.
+        return ops.sum(function(*args)) + 0 * ops.sum(args[0])
+
+    return [array(grad) for grad in ops.grad(total, tuple(range(len(args))))(*map(tensor, args))]
+
+
+def hessian_product(function, x, v):
+    if BACKEND == "torch":  # There `ops.grad` cannot be nested.
+        import torch
+
+        return array(torch.autograd.functional.vhp(function, x, v)[1])
+    return array(ops.grad(lambda y: ops.sum(ops.grad(function)(y) * v))(x))
+
+
+def variable(value, manifold=None, dtype=None):
+    value = np.array(value, dtype)
+    result = keras.Variable(tensor(value), dtype=value.dtype.name)
+    if manifold is not None:
+        riemkit.assign_to_manifold(result, manifold)
+    return result
+
+
+def sparse(ids, values):
+    return riemkit.SparseRows(tensor(ids, "int32"), tensor(values))
+
+
+def compiled(function):
+    """`function` as the backend's compiler sees it."""
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.function(function, jit_compile=True)
+    if BACKEND == "jax":
+        import jax
+
+        return jax.jit(function)
+    return function
+
+
+def run_python(*args, **environment):
+    """Run Python in a new process, on this backend unless told otherwise."""
+    environment = os.environ | {"KERAS_BACKEND": BACKEND} | environment
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -1,0 +1,151 @@
+import keras
+import numpy as np
+import pytest
+
+from riemkit import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
+from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
+from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from tests.oracles import GEOMETRIES
+from tests.support import array, assert_close, assert_same, eps, only_on, variable
+
+every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
+
+
+def fit(layer, optimizer):
+    model = keras.Sequential([keras.Input((5,)), layer])
+    model.compile(optimizer, "mse")
+    rng = np.random.default_rng(0)
+    model.fit(rng.standard_normal((16, 5)), rng.standard_normal((16, 3)), 8, verbose=0)
+    return model
+
+
+@every_geometry
+def test_only_points_off_the_manifold_are_projected(geometry, dtype):
+    points = geometry.points(np.random.default_rng(0), 3).astype(dtype)
+    points[0] *= 20
+    w = variable(points, geometry.manifold)
+    assert get_manifold(w) == geometry.manifold
+    assert geometry.contains(w.numpy(), 10 * eps(dtype))
+    assert_same(w.numpy()[1:], points[1:])
+
+
+def test_plain_unprojected_and_integer_variables():
+    w, ids = variable([3.0, 4.0]), keras.Variable([3, 4], dtype="int32", trainable=False)
+    assert get_manifold(w) == Euclidean()
+    assign_to_manifold(w, Sphere(), project=False)
+    assign_to_manifold(ids, Sphere())
+    RiemannianAdam().build([w])
+    assert get_manifold(w) == get_manifold(ids) == Sphere()
+    assert_close([w.numpy(), ids.numpy()], [[3, 4], [3, 4]])
+
+
+def test_a_variable_can_be_tagged_again():
+    w = variable([3.0, 4.0], Sphere())
+    assign_to_manifold(w, Poincare(-0.25))
+    assert get_manifold(w) == w.constraint.manifold == Poincare(-0.25)
+
+
+def test_a_shape_that_does_not_fit():
+    assign_to_manifold(keras.Variable(np.ones((2, 1), "float32")), Grassmannian())
+    w = keras.Variable(np.ones((1, 2), "float32"), name="wide")
+    with pytest.raises(ValueError, match=r"Grassmannian.*'wide' has shape \(1, 2\).*n >= p"):
+        assign_to_manifold(w, Grassmannian())
+    assert get_manifold(w) == Euclidean()
+    layer = keras.layers.Dense(3, kernel_constraint=OnManifold(Stiefel()))
+    layer.build((None, 2))
+    with pytest.raises(ValueError, match=r"kernel' has shape \(2, 3\).*n >= p"):
+        RiemannianAdam().build(layer.weights)
+
+
+def test_other_refusals_change_nothing():
+    broken, constrained = variable([np.nan, 2.0]), variable([3.0, 4.0])
+    constrained.constraint = keras.constraints.NonNeg()
+    for w, message in [(broken, "NaN or infinity"), (constrained, "Remove the constraint")]:
+        before = w.numpy()
+        with pytest.raises(ValueError, match=message):
+            assign_to_manifold(w, Sphere())
+        assert get_manifold(w) == Euclidean()
+        assert_same(w.numpy(), before)
+    with pytest.raises(TypeError, match="`manifold` must be a Manifold object"):
+        assign_to_manifold(broken, Sphere)
+    with pytest.raises(TypeError, match=r"`var` must be a keras\.Variable"):
+        assign_to_manifold(np.ones(2), Sphere())
+
+
+def test_a_built_optimizer_fixes_the_manifold_while_it_lives():
+    w, optimizer = keras.Variable([3.0, 4.0], name="late"), RiemannianAdam()
+    optimizer.apply([np.zeros(2)], [w])
+    with pytest.raises(ValueError, match="already built its state for variable 'late'"):
+        assign_to_manifold(w, Sphere())
+    del optimizer
+    assign_to_manifold(w, Sphere())
+    assert_close(w.value, [0.6, 0.8], 1e-7)
+
+
+@only_on("tensorflow")
+def test_tf_variables():
+    import tensorflow as tf
+
+    raw, wrapped = tf.Variable([3.0, 4.0]), keras.Variable([3.0, 4.0])
+    assign_to_manifold(raw, Sphere())
+    assign_to_manifold(wrapped, Sphere())
+    assert get_manifold(raw) == get_manifold(wrapped.value) == Sphere()
+    RiemannianSGD(1.0).apply([np.array([-0.8, 0.6])] * 2, [raw, wrapped.value])
+    assert_close([raw.numpy(), wrapped.numpy()], [np.array([1.4, 0.2]) / 2**0.5] * 2, 1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [keras.optimizers.Adam, RiemannianAdam])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_any_optimizer_keeps_a_tagged_weight_on_its_manifold(optimizer, by_hand):
+    layer = keras.layers.Dense(3, kernel_constraint=None if by_hand else OnManifold(Stiefel()))
+    layer.build((None, 5))
+    if by_hand:
+        assign_to_manifold(layer.kernel, Stiefel())
+    before = array(Stiefel().projx(layer.kernel))
+    fit(layer, optimizer(0.1))
+    assert_close(layer.kernel.numpy().T @ layer.kernel.numpy(), np.eye(3), 1e-6)
+    assert np.abs(layer.kernel.numpy() - before).max() > 0.01
+
+
+def test_a_riemannian_optimizer_projects_when_it_builds_and_never_calls_the_constraint(monkeypatch):
+    monkeypatch.setattr(OnManifold, "__call__", lambda *_: pytest.fail("projected after a step"))
+    layer = keras.layers.Dense(3, kernel_constraint=OnManifold(Stiefel()))
+    layer.build((None, 5))
+    optimizer = RiemannianAdam()
+    optimizer.build(layer.weights)
+    assert Stiefel().check_point_on_manifold(layer.kernel)
+    optimizer.apply([np.ones(w.shape) for w in layer.weights])
+
+
+def test_tagging_in_the_build_of_a_nested_layer():
+    class Inner(keras.layers.Layer):
+        def build(self, shape):
+            self.kernel = self.add_weight(shape=(shape[-1], 3))
+            assign_to_manifold(self.kernel, Stiefel())
+
+        def call(self, x):
+            return keras.ops.matmul(x, self.kernel)
+
+    class Outer(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def call(self, x):
+            return self.inner(x)
+
+    outer = Outer()
+    outer(keras.Input((5,)))  # Keras builds `inner` while it infers shapes, without values.
+    assert get_manifold(outer.inner.kernel) == Stiefel()
+    assert Stiefel().check_point_on_manifold(outer.inner.kernel)
+
+
+@every_geometry
+def test_initializer(geometry, dtype):
+    initializer, shape = ManifoldInitializer(geometry.manifold, seed=3), (3, *geometry.shape)
+    points = array(initializer(shape, dtype))
+    assert geometry.contains(points, 10 * eps(dtype))
+    twin = keras.initializers.get(keras.initializers.serialize(initializer))
+    assert_same(twin(shape, dtype), points)
+    unseeded = [array(ManifoldInitializer(geometry.manifold)(shape, dtype)) for _ in range(2)]
+    assert not np.array_equal(*unseeded)
