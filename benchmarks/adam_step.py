@@ -61,12 +61,12 @@ class Contestant:
             raise SystemExit(f"{self.name}: the points did not move, or left the ball.")
 
 
-def noise(rows: int, seed: int) -> Array:
-    return np.random.default_rng(seed).standard_normal((rows, WIDTH), np.float32)
+def noise(rows: int, seed: int, size: float = 1) -> Array:
+    return np.random.default_rng(seed).normal(0, size, (rows, WIDTH)).astype(np.float32)
 
 
 def with_riemkit(rows: int, batch: int | None = None) -> Contestant:
-    start = noise(rows, seed=0) / 16
+    start = noise(rows, seed=0, size=1 / 16)
     table = keras.Variable(start.copy())
     riemkit.assign_to_manifold(table, Poincare())
     optimizer = RiemannianAdam()
@@ -90,7 +90,7 @@ def with_riemkit(rows: int, batch: int | None = None) -> Contestant:
 
 
 def with_geoopt(rows: int) -> Contestant:
-    start = noise(rows, seed=0) / 16
+    start = noise(rows, seed=0, size=1 / 16)
     table = geoopt.ManifoldParameter(torch.tensor(start), manifold=geoopt.PoincareBall())
     optimizer = geoopt.optim.RiemannianAdam([table])
     values = torch.tensor(noise(rows, seed=1))

@@ -266,3 +266,7 @@ GEOMETRIES = [
 ]
 WITH_LOG = [geometry for geometry in GEOMETRIES if geometry.has_log]
 BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
+# Compiling takes seconds, and a curvature changes only the constants in what is compiled.
+DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
+# For what the engine does alike on every manifold.
+ONE_OF_EACH = [g for g in DISTINCT_CODE if getattr(g.manifold, "retraction", "polar") == "polar"]

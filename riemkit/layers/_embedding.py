@@ -156,7 +156,9 @@ def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
 
 def _row_shape(output_dim: Any) -> tuple[int, ...]:
     sizes = tuple(output_dim) if isinstance(output_dim, list | tuple) else (output_dim,)
-    valid = (isinstance(n, numbers.Integral) and not isinstance(n, bool) and n >= 1 for n in sizes)
+    valid = (
+        isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 1 for n in sizes
+    )
     if not sizes or not all(valid):
         raise ValueError(
             f"`output_dim` must be a positive integer or a tuple of them; got {output_dim!r}."

@@ -9,7 +9,15 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds._frames import Frames, resolvable, sweep
-from riemkit.numerics._matrix import identity, matmul, polynomial, sym, tmatmul, transpose
+from riemkit.numerics._matrix import (
+    identity,
+    matmul,
+    polynomial,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
 from riemkit.numerics._norms import dot, length
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import safe_sqrt
@@ -50,7 +58,7 @@ class Grassmannian(Frames):
         alignment = _alignment(x, y)
         y = matmul(y, alignment)
         system = identity(x) + sym(tmatmul(x, y))
-        moved = v - matmul(x + y, matmul(ops.inv(system), tmatmul(y, v)))
+        moved = v - matmul(x + y, matmul(ops.inv(without_nan(system)), tmatmul(y, v)))
         return matmul(moved, transpose(alignment))
 
     # A distance is stationary in the alignment, whose derivative blows up at the cut locus.

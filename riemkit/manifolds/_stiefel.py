@@ -8,7 +8,16 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._frames import Frames, resolvable, sweep
-from riemkit.numerics._matrix import expm, identity, matmul, skew, sym, tmatmul, transpose
+from riemkit.numerics._matrix import (
+    expm,
+    identity,
+    matmul,
+    skew,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
 from riemkit.numerics._norms import clip_length, dot
 from riemkit.numerics._orthonormal import polar_factor, qr_factor
 
@@ -80,4 +89,4 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     # The system adds I to the square of the step, and is singular once rounding swallows I.
     turn, across = _split(x, clip_length(u, constant(epsilon(dtype_of(u)) ** -0.5 / 2, u), 2))
     system = identity(x) - turn / 2 + tmatmul(across, across) / 4
-    return transpose(ops.solve(transpose(system), transpose(2 * x + across))) - x
+    return transpose(ops.solve(transpose(without_nan(system)), transpose(2 * x + across))) - x

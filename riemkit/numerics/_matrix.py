@@ -9,7 +9,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.numerics._norms import dot, length
+from riemkit.numerics._norms import dot, every, length
 
 matmul = native.matmul
 
@@ -44,6 +44,15 @@ def skew(a: Tensor) -> Tensor:
 def identity(a: Tensor) -> Tensor:
     """The identity with as many columns as `a`."""
     return ops.eye(a.shape[-1], dtype=dtype_of(a))
+
+
+def without_nan(a: Tensor) -> Tensor:
+    """`a` with I for each matrix that is not finite.
+
+    Some backends' factorisations raise on NaN, and would take the rest of the batch with it. The
+    caller's other factors carry the NaN on.
+    """
+    return ops.where(every(ops.isfinite(a), 2), a, identity(a))
 
 
 def pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon
-from riemkit.numerics._matrix import identity, matmul, skew, sym, tmatmul, transpose
+from riemkit.numerics._matrix import identity, matmul, skew, sym, tmatmul, transpose, without_nan
 from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
 
@@ -64,21 +64,26 @@ def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
     Directions in which the factor is not unique get derivative 0.
     """
     scale = range_scale(a, 2)
-    h = sym(tmatmul(q, a * scale))
-    # eigh raises on NaN, and would take the rest of the batch with it.
-    values, basis = ops.eigh(ops.where(ops.isfinite(h), h, ops.zeros_like(h)))
+    h = without_nan(sym(tmatmul(q, a * scale)))
+    values, basis = ops.eigh(h)
     values = values[..., None, :]
-    noise = values[..., -1:] * epsilon(dtype_of(a))
+    sums = values + transpose(values)
+    unique = sums > values[..., -1:] * epsilon(dtype_of(a))
+    weights = ops.where(unique, 1 / nonzero(sums, ~unique), ops.zeros_like(sums))
 
-    def inverse(t: Tensor) -> Tensor:
-        return ops.where(t <= noise, ops.zeros_like(t), scale / nonzero(t, t <= noise))
+    def roughly(b: Tensor) -> Tensor:
+        return matmul(matmul(basis, matmul(tmatmul(basis, b), basis) * weights), transpose(basis))
+
+    def sylvester(b: Tensor) -> Tensor:
+        """The `z` with `h z + z h = b`. Refined once, as XLA's `eigh` stops at 1e-6."""
+        z = roughly(b)
+        return z + roughly(b - matmul(h, z) - matmul(z, h))
 
     along = tmatmul(q, da)
-    turn = matmul(tmatmul(basis, 2 * skew(along)), basis) * inverse(values + transpose(values))
-    dq = matmul(q, matmul(basis, matmul(turn, transpose(basis))))
-    if a.shape[-2] == a.shape[-1]:
-        return dq
-    return dq + matmul(da - matmul(q, along), matmul(basis * inverse(values), transpose(basis)))
+    dq = matmul(q, sylvester(2 * skew(along)))
+    if a.shape[-2] != a.shape[-1]:
+        dq = dq + matmul(da - matmul(q, along), sylvester(2 * identity(h)))
+    return dq * scale
 
 
 _polar = native.with_derivative(_newton_schulz, _polar_derivative)

@@ -11,7 +11,7 @@ from keras import ops
 
 from riemkit import manifolds
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
-from tests.oracles import GEOMETRIES
+from tests.oracles import DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH
 from tests.support import array, assert_close, compiled, dtype_of, eps, only_on, tensor, variable
 
 every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
@@ -90,8 +90,10 @@ def test_a_nan_point_does_not_spread_through_its_batch(geometry):
 
 
 @only_on("tensorflow", "jax")
-@every_geometry
-def test_compiled_values_and_gradients_equal_eager_ones(geometry, dtype):
+@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+def test_compiled_values_and_gradients_equal_eager_ones(geometry):
+    dtype = "float64"  # Where a compiler's shortcuts show most.
+
     def everything(*args):
         def total(*args):
             return sum(ops.sum(values) for values in whole_table(geometry, *args).values())
@@ -105,8 +107,11 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry, dtype):
 
 
 @only_on("tensorflow")
-@every_geometry
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(
+    ("geometry", "jit_compile"),
+    [(g, False) for g in DISTINCT_CODE] + [(g, True) for g in ONE_OF_EACH],
+    ids=repr,
+)
 def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
     import tensorflow as tf
 

@@ -11,13 +11,13 @@ from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
 from tests.optimizers.table import CASES, each_class, every_optimizer, slots_of
-from tests.oracles import GEOMETRIES
+from tests.oracles import GEOMETRIES, ONE_OF_EACH
 from tests.support import array, assert_close, assert_same, eps, tensor, variable
 
 
-def start(rng, dtype="float32", count=4):
+def start(rng, dtype="float32", geometries=GEOMETRIES):
     """A variable on each manifold, so that one compiled step serves them all."""
-    return [variable(g.points(rng, count), g.manifold, dtype) for g in GEOMETRIES]
+    return [variable(g.points(rng, 4), g.manifold, dtype) for g in geometries]
 
 
 def noise(rng, variables):
@@ -53,24 +53,25 @@ def test_second_moments_are_one_number_for_each_point():
 @each_class
 @pytest.mark.parametrize("options", [{}, {"clipvalue": 0.5}, {"global_clipnorm": 1.0}], ids=str)
 def test_a_bad_gradient_skips_its_point_only(case, options):
-    runs = []
-    for fill in ([np.nan, -np.inf], [0, 0]):
-        rng = np.random.default_rng(0)
-        variables, optimizer = start(rng), case.make(**options)
-        optimizer.apply(noise(rng, variables), variables)
-        before = [v.numpy() for v in variables] + slots_of(optimizer)
-        grads = noise(rng, variables)
+    rng = np.random.default_rng(0)
+    variables = start(rng, geometries=ONE_OF_EACH if options else GEOMETRIES)
+    optimizer = case.make(**options)
+    optimizer.apply(noise(rng, variables), variables)
+    everything, grads, ends = variables + optimizer.variables, noise(rng, variables), []
+    before = [v.numpy() for v in everything]
+    for fill, skipped in [([np.nan, -np.inf], 2 * len(variables)), ([0, 0], 0)]:
+        for v, value in zip(everything, before, strict=True):
+            v.assign(value)
         for grad in grads:
             grad[:2] = 0
             grad.reshape(4, -1)[:2, -1] = fill
         optimizer.apply(grads, variables)
-        after = [v.numpy() for v in variables] + slots_of(optimizer)
-        runs.append((before, after, int(optimizer.skipped_points)))
-    (before, after, skipped), (_, undisturbed, none_skipped) = runs
-    assert (skipped, none_skipped) == (2 * len(GEOMETRIES), 0)
-    for old, new, expected in zip(before, after, undisturbed, strict=True):
-        assert_same(new[:2], old[:2])
-        assert_close(new[2:], expected[2:], 1e-7, 1e-5)
+        assert int(optimizer.skipped_points) == skipped
+        ends.append([v.numpy() for v in everything])
+    for old, new, undisturbed in zip(before, *ends, strict=True):
+        if old.ndim:
+            assert_same(new[:2], old[:2])
+            assert_close(new[2:], undisturbed[2:], 1e-7, 1e-5)
 
 
 @every_optimizer

@@ -8,7 +8,7 @@ from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
 from tests.optimizers.table import each_class, every_optimizer, slots_of
-from tests.oracles import GEOMETRIES
+from tests.oracles import ONE_OF_EACH
 from tests.support import BACKEND, assert_close, assert_same, only_on, sparse, tensor, variable
 
 BALL = oracles.BY_NAME["Poincare-1.0"]
@@ -31,7 +31,7 @@ def everything(variables, optimizer):
 @every_optimizer
 def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     rng, ids, rows = np.random.default_rng(0), [1, 4, 1, 99, 0], 100
-    starts = [(g.points(rng, rows), g.manifold) for g in GEOMETRIES] + [(np.ones((rows, 2)), None)]
+    starts = [(g.points(rng, rows), g.manifold) for g in ONE_OF_EACH] + [(np.ones((rows, 2)), None)]
     warm = [rng.standard_normal(x.shape).astype("float32") for x, _ in starts]
     values = [rng.standard_normal((len(ids), *x.shape[1:])).astype("float32") for x, _ in starts]
     results = []

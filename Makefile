@@ -1,0 +1,37 @@
+# Each target installs what it needs into .venv. KERAS_BACKEND=jax or torch picks the backend, and
+# ARGS passes options on, as in: make demo ARGS="--dim 2".
+PYTHON ?= python3
+KERAS_BACKEND ?= tensorflow
+export KERAS_BACKEND
+
+BIN := .venv/bin
+BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
+
+.PHONY: demo test lint bench
+.PRECIOUS: .venv/has-%
+
+demo: .venv/has-examples $(BACKEND)
+	$(BIN)/python examples/wordnet.py $(ARGS)
+
+test: .venv/has-dev $(BACKEND)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/has-torch .venv/has-bench $(BACKEND)
+	$(BIN)/python benchmarks/adam_step.py $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+# The version that the tests and the figures in docs/ were run with.
+.venv/has-torch: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	touch $@
