@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import numbers
 import random
 import weakref
 from collections.abc import Iterable
@@ -12,13 +13,14 @@ from keras import ops
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float
-from riemkit.backend.keras_internals import is_deferred, map_deferred_value
+from riemkit.backend.keras_internals import in_stateless_scope, is_deferred, map_deferred_value
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds._manifold import as_manifold
 
 __all__ = ["ManifoldInitializer", "OnManifold", "assign_to_manifold", "get_manifold"]
 
 _TAG = "_riemkit_manifold"
+_SETTLED = "_riemkit_is_settled"  # Already projected, or not to be.
 _TABLE = "_riemkit_is_table"
 
 # For each live optimizer, the ids of the variables whose state it has built.
@@ -60,11 +62,11 @@ class ManifoldInitializer(keras.initializers.Initializer):
     """
 
     def __init__(self, manifold: Manifold | dict[str, Any], *, seed: int | None = None) -> None:
-        if seed is not None and not isinstance(seed, int):
+        if seed is not None and not isinstance(seed, numbers.Integral):
             raise TypeError(f"`seed` must be an integer or None; got {seed!r}.")
         self.manifold = as_manifold(manifold)
-        self.seed = seed
-        self._seed = random.randrange(2**30) if seed is None else seed
+        self.seed = None if seed is None else int(seed)
+        self._seed = random.randrange(2**30) if self.seed is None else self.seed
 
     def __call__(self, shape: Any, dtype: Any = None) -> Tensor:
         return self.manifold.random(shape, dtype=dtype, seed=self._seed)
@@ -101,9 +103,12 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
             f"{_describe(var)} has the constraint {var.constraint!r}, which would take it off "
             f"{manifold!r}. Remove the constraint first."
         )
-    if project and keras.backend.is_float_dtype(dtype_of(var)):
+    pending = project and keras.backend.is_float_dtype(dtype_of(var))
+    # While Keras infers shapes it discards assignments; the optimizer projects when it builds.
+    if pending and (is_deferred(var) or not in_stateless_scope()):
         _project([(var, manifold)])
-    _tag(var, manifold)
+        pending = False
+    _tag(var, manifold, settled=not pending)
 
 
 def get_manifold(var: Variable) -> Manifold:
@@ -115,9 +120,10 @@ def get_manifold(var: Variable) -> Manifold:
 # What follows serves riemkit's optimizers and layers.
 
 
-def _tag(var: Variable, manifold: Manifold) -> None:
+def _tag(var: Variable, manifold: Manifold, *, settled: bool = False) -> None:
     for alias in native.aliases(var):
         setattr(alias, _TAG, manifold)
+        setattr(alias, _SETTLED, settled)
     is_float = keras.backend.is_float_dtype(dtype_of(var))
     if is_float and isinstance(var, keras.Variable) and not _other_constraint(var):
         var.constraint = OnManifold(manifold)  # For stock optimizers.
@@ -149,11 +155,11 @@ def _other_constraint(var: Variable) -> Any:
 
 
 def _claim(optimizer: Any, variables: list[Variable]) -> None:
-    """Put `OnManifold` weights on their manifolds, and fix the manifold of every variable."""
+    """Project the variables that still await it, and fix the manifold of every variable."""
     declared = [
         (var, manifold)
         for var in variables
-        if (manifold := _tagged_manifold(var)) and not _assigned_manifold(var)
+        if (manifold := _tagged_manifold(var)) and not getattr(var, _SETTLED, False)
     ]
     for var, manifold in declared:
         _require_fit(var, manifold)

@@ -117,10 +117,17 @@ def test_a_riemannian_optimizer_projects_when_it_builds_and_never_calls_the_cons
     optimizer.apply([np.ones(w.shape) for w in layer.weights])
 
 
-def test_tagging_in_the_build_of_a_nested_layer():
+@pytest.mark.parametrize("made_in_build", [True, False])
+def test_tagging_in_the_build_of_a_nested_layer(made_in_build):
     class Inner(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            if not made_in_build:
+                self.kernel = self.add_weight(shape=(5, 3))
+
         def build(self, shape):
-            self.kernel = self.add_weight(shape=(shape[-1], 3))
+            if made_in_build:
+                self.kernel = self.add_weight(shape=(5, 3))
             assign_to_manifold(self.kernel, Stiefel())
 
         def call(self, x):
@@ -137,6 +144,8 @@ def test_tagging_in_the_build_of_a_nested_layer():
     outer = Outer()
     outer(keras.Input((5,)))  # Keras builds `inner` while it infers shapes, without values.
     assert get_manifold(outer.inner.kernel) == Stiefel()
+    if not made_in_build:
+        RiemannianAdam().build(outer.weights)
     assert Stiefel().check_point_on_manifold(outer.inner.kernel)
 
 

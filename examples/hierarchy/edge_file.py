@@ -39,8 +39,9 @@ class Row(NamedTuple):
 def read_edges(path: Path, header: bool | None = None) -> Hierarchy:
     """The hierarchy in a file. `header` says whether the first row names the columns."""
     try:
-        rows = _rows(_decode(path.read_bytes()))
-        return Hierarchy.from_links(_links(rows, header))
+        links = _links(_rows(_decode(path.read_bytes())), header)
+        _warn_of_lookalikes(links)
+        return Hierarchy.from_links(links)
     except OSError as error:
         raise HierarchyError(f"{path}: {error.strerror}") from None
     except HierarchyError as error:
@@ -130,6 +131,18 @@ def _without_root_rows(links: list[Link]) -> list[Link]:
             missing = "parent" if child else "child"
             raise HierarchyError(f"line {line}: ragged row: {child or parent!r} has no {missing}")
     return whole
+
+
+def _warn_of_lookalikes(links: list[Link]) -> None:
+    """A slip in typing a name silently splits a tree, but `Turkey` is not `turkey`: only warn."""
+    spellings: dict[str, str] = {}
+    for child, parent, line in links:
+        for name in (child, parent):
+            key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
+            if (known := spellings.setdefault(key, name)) != name:
+                message = f"line {line}: {name!r} and {known!r} are read as different nodes."
+                warnings.warn(message, stacklevel=2)
+                return
 
 
 def _words(cell: str) -> str:

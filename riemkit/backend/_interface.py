@@ -65,7 +65,7 @@ class Backend(abc.ABC):
         return function
 
     def staged(self, function: F) -> F:
-        """Cache the loops in `function`, where an eager call would compile them anew."""
+        """Compile `function` whole and once, where an eager call would compile it in pieces."""
         return function
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import keras
 
 from riemkit.backend._interface import XLA_CPU_BLOCK, Backend, F, SparseRows, Tensor, Variable
+from riemkit.backend._interrupts import uninterrupted
 
 
 class Native(Backend):
@@ -43,6 +44,7 @@ class Native(Backend):
         donating = jax.jit(step, donate_argnums=0)
         flat, structure = jax.tree.flatten(variables)
 
+        @uninterrupted()  # Until they are assigned, the variables hold deleted arrays.
         def update(*args: Any) -> None:
             before = structure.unflatten([_own_value(variable) for variable in flat])
             after = jax.tree.leaves(donating(before, *args))

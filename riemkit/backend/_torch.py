@@ -7,6 +7,7 @@ import keras
 import torch
 
 from riemkit.backend._interface import Backend, SparseRows, Tensor
+from riemkit.backend._interrupts import uninterrupted
 
 
 class Native(Backend):
@@ -45,7 +46,8 @@ class Native(Backend):
         return update
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        return torch.compiler.disable(torch.no_grad()(super().compile_in_place(step, variables)))
+        update = uninterrupted()(super().compile_in_place(step, variables))
+        return torch.compiler.disable(torch.no_grad()(update))
 
     def as_rows(self, gradient: Any) -> SparseRows | None:
         if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:

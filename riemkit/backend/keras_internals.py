@@ -8,6 +8,12 @@ import keras
 from riemkit.backend._interface import Tensor, Variable
 
 
+def in_stateless_scope() -> bool:
+    """Whether assignments to variables are only being recorded, as while Keras infers shapes."""
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        return probe.original_scope is not None
+
+
 def is_deferred(variable: Variable) -> bool:
     """Whether Keras made `variable` while inferring shapes, and has yet to give it a value."""
     return isinstance(variable, keras.Variable) and variable._value is None

@@ -1,5 +1,6 @@
 """An embedding table on a manifold."""
 
+import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -67,10 +68,9 @@ class ManifoldEmbedding(keras.layers.Embedding):
         manifold._require_shape(
             (self.input_dim, *row_shape), "the table (`input_dim`, `output_dim`)"
         )
+        self._given_table = None if weights is None else self._checked_table(weights)
         if weights is not None:
-            table = self._checked_table(weights)
             self.build()
-            self.embeddings.assign(_onto(manifold, table))
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:
@@ -78,12 +78,13 @@ class ManifoldEmbedding(keras.layers.Embedding):
         self._embeddings = self.add_weight(
             name="embeddings",
             shape=(self.input_dim, *self._row_shape),
-            initializer=self._initial_table,
+            initializer=functools.partial(self._initial_table, self._given_table),
             regularizer=self.embeddings_regularizer,
             constraint=OnManifold(self.manifold),
             autocast=False,
         )
         _mark_table(self._embeddings)
+        self._given_table = None
 
     def call(self, inputs: Tensor) -> Tensor:
         return native.lookup(
@@ -115,24 +116,20 @@ class ManifoldEmbedding(keras.layers.Embedding):
             "manifold": keras.saving.serialize_keras_object(self.manifold)
         }
 
-    def _initial_table(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        table = as_tensor(self.embeddings_initializer(shape, dtype=dtype), dtype)
-        return _onto(self.manifold, table)
+    def _initial_table(self, table: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+        # `weights` come this way too: an assignment is lost if Keras is inferring shapes.
+        if table is None:
+            table = self.embeddings_initializer(shape, dtype=dtype)
+        return _onto(self.manifold, as_tensor(table, dtype))
 
-    def _checked_table(self, weights: Any) -> Tensor:
+    def _checked_table(self, weights: Any) -> Any:
         shape = (self.input_dim, *self._row_shape)
-        if (
-            isinstance(weights, list | tuple)
-            and len(weights) == 1
-            and np.ndim(weights[0]) == len(shape)
-        ):
-            weights = weights[0]
-        table = as_tensor(weights, self.variable_dtype)
-        if tuple(table.shape) != shape:
-            raise ValueError(f"`weights` must have shape {shape}; got {tuple(table.shape)}.")
-        if not ops.all(ops.isfinite(table)):
+        table = ops.convert_to_numpy(weights)
+        if table.shape not in (shape, (1, *shape)):  # Keras also takes a list of one table.
+            raise ValueError(f"`weights` must have shape {shape}; got {table.shape}.")
+        if not np.isfinite(table).all():
             raise ValueError("`weights` must be finite; got NaN or infinity.")
-        return table
+        return table.reshape(shape)
 
 
 _REFUSED = {

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import keras
@@ -43,6 +43,11 @@ class Operation:
                 bound = signature.bind(manifold, *args, **kwargs)
                 args, kwargs = bound.args[1:], bound.kwargs
             if any(isinstance(value, keras.KerasTensor) for value in args):
+                if any(map(native.is_variable, args)):
+                    raise TypeError(
+                        f"{manifold!r}: a model would not track a variable that is given to "
+                        f"`{method.__name__}` beside a symbolic tensor. Make the call in a layer."
+                    )
                 return ManifoldOperation(manifold, method.__name__)(*args, **kwargs)
             tensors, dtype = convert(manifold, dict(zip(names, args, strict=False)), self.takes)
             tensors = self._align(manifold, names, tensors)
@@ -98,17 +103,23 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
     return [native.read(as_tensor(value, working_dtype(dtype))) for value in values.values()], dtype
 
 
-def shape_of(shape_or_tensor: Any) -> Shape:
-    """A shape as it is, or the shape of a tensor or of nested lists of numbers."""
+def shape_of(tensor: Tensor) -> Shape:
+    return static_shape(tensor.shape)
+
+
+def static_shape(sizes: Iterable[Any]) -> Shape:
+    """A shape with None for each size that is symbolic or known only at run time."""
+    return tuple(int(size) if isinstance(size, int | np.integer) else None for size in sizes)
+
+
+def given_shape(shape_or_tensor: Any) -> Shape:
+    """The argument of `check_shape`: integers are a shape, and other lists are data."""
     if hasattr(shape_or_tensor, "shape"):
-        return tuple(shape_or_tensor.shape)
-    if isinstance(shape_or_tensor, int | np.integer):
-        return (int(shape_or_tensor),)
-    if isinstance(shape_or_tensor, float):
-        return ()
-    sizes = tuple(shape_or_tensor)
-    if all(size is None or isinstance(size, int | np.integer) for size in sizes):
-        return tuple(size if size is None else int(size) for size in sizes)
+        return shape_of(shape_or_tensor)
+    if np.iterable(shape_or_tensor) and all(
+        size is None or isinstance(size, int | np.integer) for size in shape_or_tensor
+    ):
+        return static_shape(shape_or_tensor)
     return np.shape(shape_or_tensor)
 
 

@@ -10,7 +10,8 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds._manifold import Manifold
-from riemkit.numerics._matrix import pairwise_dot
+from riemkit.numerics._matrix import pairwise_dot, pairwise_noise
+from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import safe_sqrt
 
 
@@ -56,7 +57,7 @@ class Euclidean(Manifold):
         count = ops.cast(ops.maximum(ops.shape(xs)[-2], 1), dtype_of(xs))
         centre = ops.stop_gradient(ops.sum(finite, axis=-2, keepdims=True) / count)
         pair = (xs - centre, ys - centre)
-        return safe_sqrt(pairwise_dot(pair, pair))
+        return safe_sqrt(pairwise_dot(pair, pair), pairwise_noise(*(dot(z, z) for z in pair)))
 
     def _as_vectors(self, x: Tensor) -> Tensor:
         shape = ops.shape(x)

@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds._boundary import shape_of
+from riemkit.manifolds._boundary import given_shape
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import clip_length, every
@@ -25,7 +25,7 @@ class Frames(Manifold):
     def check_shape(self, shape_or_tensor: Any) -> bool:
         if not super().check_shape(shape_or_tensor):
             return False
-        n, p = shape_of(shape_or_tensor)[-2:]
+        n, p = given_shape(shape_or_tensor)[-2:]
         return n is None or p is None or n >= p
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of
+from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._frames import Frames, resolvable, sweep
 from riemkit.numerics._matrix import (
     identity,
@@ -76,7 +76,8 @@ class Grassmannian(Frames):
         cos = sym(matmul(overlap, ops.stop_gradient(polar_factor(transpose(overlap)))))
         ratio = _angle_over_sine(cos)
         sin2 = identity(cos) - matmul(cos, cos)
-        return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2))[..., 0, 0]
+        noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
+        return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
 
     def _log(self, x: Tensor, y: Tensor, alignment: Tensor) -> Tensor:
         """In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`."""

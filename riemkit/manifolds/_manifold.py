@@ -10,7 +10,15 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon, require_float, working_dtype
-from riemkit.manifolds._boundary import Operation, Shape, convert, require_compatible, shape_of
+from riemkit.manifolds._boundary import (
+    Operation,
+    Shape,
+    convert,
+    given_shape,
+    require_compatible,
+    shape_of,
+    static_shape,
+)
 from riemkit.manifolds._value import Value
 from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
 from riemkit.numerics._scalar import nonzero, safe_sqrt
@@ -142,8 +150,7 @@ class Manifold(Value, abc.ABC):
     def random(self, shape: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
         """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere."""
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        static = tuple(None if ops.is_tensor(size) else size for size in shape)
-        self._require_shape(static, "the result of `random(shape)`")
+        self._require_shape(static_shape(shape), "the result of `random(shape)`")
         dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
         points = self._from_noise(_noise(shape, working_dtype(dtype), seed))
         return self._round_point(points, dtype)
@@ -162,7 +169,7 @@ class Manifold(Value, abc.ABC):
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether a tensor of this shape holds points of the manifold."""
-        shape = shape_of(shape_or_tensor)
+        shape = given_shape(shape_or_tensor)
         return len(shape) >= self.ndims and 0 not in shape[len(shape) - self.ndims :]
 
     @native.untransformed

@@ -12,10 +12,10 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation
 from riemkit.manifolds._manifold import Manifold
-from riemkit.numerics._ball import pairwise_length2, rim_gap
+from riemkit.numerics._ball import pairwise_length, rim_gap
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import clip_length, dot, length
-from riemkit.numerics._scalar import asinhc_sqrt, safe_sqrt, sech2_sqrt, tanhc_sqrt
+from riemkit.numerics._scalar import asinhc_sqrt, sech2_sqrt, tanhc_sqrt
 
 # Points saturate at |x| = (1 − margin) radius. A wider margin costs embeddings their depth, and a
 # narrower one leaves too few numbers between a point and the rim for it to move.
@@ -110,7 +110,7 @@ class Poincare(Manifold):
         return self._per_point(4 * chord2 * ops.square(ratio), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        offsets = safe_sqrt(pairwise_length2(xs, ys, self._radius2))
+        offsets = pairwise_length(xs, ys, self._radius2)
         return self._dist(offsets, self._gap(xs) * transpose(self._gap(ys)))
 
     @Operation("p", gives_point=True)

@@ -80,8 +80,8 @@ class Sphere(Manifold):
         return self._per_point(angle2, keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        cos = matmul(xs, transpose(ys))
-        return 2 * ops.arctan2(safe_sqrt(1 - cos), safe_sqrt(1 + cos))
+        cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
+        return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
 
     def _arc(self, x: Tensor, y: Tensor) -> _Arc:
         cos = dot(x, y)

@@ -13,8 +13,9 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.numerics._matrix import pairwise_dot
-from riemkit.numerics._norms import dot
+from riemkit.numerics._matrix import pairwise_dot, pairwise_noise
+from riemkit.numerics._norms import dot, total
+from riemkit.numerics._scalar import safe_sqrt
 
 
 def rim_gap(x: Tensor, radius2: Fraction) -> Tensor:
@@ -27,12 +28,15 @@ def rim_gap(x: Tensor, radius2: Fraction) -> Tensor:
     return (exact - rest) * constant(float(1 / radius2), x)
 
 
-def pairwise_length2(xs: Tensor, ys: Tensor, radius2: Fraction) -> Tensor:
-    """The table of |x − y|² from matrix products, with about 22 more bits in float32."""
+def pairwise_length(xs: Tensor, ys: Tensor, radius2: Fraction) -> Tensor:
+    """The table of |x − y| from matrix products, with about 22 more bits in float32."""
     heads, tails = zip(*(_split(z, _grid(z, radius2, level=1)) for z in (xs, ys)), strict=True)
     mids, rests = zip(*(_split(z, _grid(z, radius2, level=2)) for z in tails), strict=True)
     exact = pairwise_dot(heads, heads) + 2 * pairwise_dot(heads, mids)
-    return exact + (2 * pairwise_dot(heads, rests) + pairwise_dot(tails, tails))
+    rest = 2 * pairwise_dot(heads, rests) + pairwise_dot(tails, tails)
+    parts = zip(heads, rests, tails, strict=True)
+    sizes = [total(2 * ops.abs(head * rest) + tail * tail) for head, rest, tail in parts]
+    return safe_sqrt(exact + rest, pairwise_noise(*sizes))
 
 
 def _grid(x: Tensor, radius2: Fraction, level: int) -> float:

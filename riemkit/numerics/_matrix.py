@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._norms import dot, every, length
 
 matmul = native.matmul
@@ -60,6 +60,11 @@ def pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     a_b = matmul(a[0], transpose(b[1]))
     b_a = a_b if a is b else matmul(b[0], transpose(a[1]))
     return (dot(a[0], b[0]) - a_b) + (transpose(dot(a[1], b[1])) - b_a)
+
+
+def pairwise_noise(x_sizes: Tensor, y_sizes: Tensor) -> Tensor:
+    """The rounding error of a `pairwise_dot` whose products have these sizes for each vector."""
+    return 2 * epsilon(dtype_of(x_sizes)) * ops.stop_gradient(x_sizes + transpose(y_sizes))
 
 
 def polynomial(coefficients: Sequence[float], a: Tensor) -> Tensor:

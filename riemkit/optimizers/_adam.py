@@ -84,7 +84,7 @@ class RiemannianAdam(RiemannianOptimizer):
         m, v = state["momentum"], state["velocity"]
         m = m + (grad - m) * at.constant(1 - self.beta_1)
         v = v + (at.norm2(grad) - v) * at.constant(1 - self.beta_2)
-        new = {"momentum": m, "velocity": v}
+        new = state | {"momentum": m, "velocity": v}
         if self.amsgrad:
             v = new["velocity_hat"] = ops.maximum(state["velocity_hat"], v)
         bias_1 = 1 - ops.power(at.constant(self.beta_1), at.count)

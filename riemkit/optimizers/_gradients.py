@@ -29,7 +29,10 @@ def checked(gradient: Any, weight: Weight) -> Tensor | SparseRows:
     _require_shape(weight, "The sparse rows", tuple(values.shape), (*ids.shape, *row_shape))
     if len(ids.shape) != 1 or tuple(values.shape[1:]) != row_shape:
         ids, values = ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *row_shape))
-    return _padded(SparseRows(ids, values), count)
+    given = ids.shape[0]
+    if given is not None and native.padded_length(given) == given:
+        return SparseRows(ids, values)
+    return _padded(ids, values, count)
 
 
 def _integer_ids(ids: Any, weight: Weight) -> Tensor:
@@ -56,12 +59,10 @@ def _require_shape(
         )
 
 
-def _padded(rows: SparseRows, count: int) -> SparseRows:
-    ids, values = rows
-    given = ids.shape[0] if ids.shape[0] is not None else ops.shape(ids)[0]
+@native.staged
+def _padded(ids: Tensor, values: Tensor, count: int) -> SparseRows:
+    given = ops.shape(ids)[0]
     spare = native.padded_length(given) - given
-    if isinstance(spare, int) and not spare:
-        return rows
     ids = ops.concatenate([native.row_ids(ids, count), ops.full((spare,), count, "int32")])
     zeros = ops.zeros((spare, *values.shape[1:]), dtype_of(values))
     return SparseRows(ids, ops.concatenate([values, zeros]))

@@ -6,13 +6,13 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
-from riemkit.backend.keras_internals import OptimizerInternals
+from riemkit.backend.keras_internals import OptimizerInternals, in_stateless_scope
 from riemkit.optimizers import _saved_tags
 from riemkit.optimizers._gradients import checked
 from riemkit.optimizers._plan import Options, Plan, Weight
@@ -56,12 +56,13 @@ class RiemannianOptimizer(OptimizerInternals):
             or stabilize < 1
         ):
             raise ValueError(f"`stabilize` must be a positive integer or None; got {stabilize!r}.")
+        saved_tags = kwargs.pop("manifolds", None)  # Written by `get_config`.
         super().__init__(learning_rate, **kwargs)
         self.stabilize = None if stabilize is None else int(stabilize)
         self.skipped_points = self.add_variable(
             (), dtype="int", aggregation="only_first_replica", name="skipped_points"
         )
-        self._engine = _Engine()
+        self._engine = _Engine(saved_tags)
 
     def _slots(self) -> dict[str, Slot]:
         """The state of the rule. Its order is part of the saved format."""
@@ -113,7 +114,11 @@ class RiemannianOptimizer(OptimizerInternals):
             self.build(variables)
             positions = self._positions(variables)
         gradients = self._checked(grads, positions)
-        self._compiled(gradients, in_place=True)(gradients, self._rate())
+        if in_stateless_scope():
+            for variable, value in self._stepped(native.read, gradients, self._rate()):
+                variable.assign(value)
+        else:
+            self._compiled(gradients, in_place=True)(gradients, self._rate())
         for index in gradients:
             variable = self._engine.states[index]["value"]
             if constraint := _other_constraint(variable):
@@ -133,12 +138,8 @@ class RiemannianOptimizer(OptimizerInternals):
         values |= _values_by_id("optimizer_variables", own, optimizer_variables)
         with keras.StatelessScope([(variable, values[id(variable)]) for variable in own]):
             rate = self._rate()
-        store = self._store(gradients)
-        before = keras.tree.map_structure(lambda variable: values[id(variable)], store)
-        after = self._compiled(gradients, in_place=False)(before, gradients, rate)
-        values.update(
-            zip(map(id, keras.tree.flatten(store)), keras.tree.flatten(after), strict=True)
-        )
+        stepped = self._stepped(lambda variable: values[id(variable)], gradients, rate)
+        values |= {id(variable): value for variable, value in stepped}
         for variable in (trained[index] for index in gradients):
             if constraint := _other_constraint(variable):
                 values[id(variable)] = constraint(values[id(variable)])
@@ -157,14 +158,6 @@ class RiemannianOptimizer(OptimizerInternals):
             _saved_tags.record(self._built_variables()) if self.built else self._engine.saved_tags
         )
         return config | {"manifolds": tags} if tags else config
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = dict(config)
-        tags = config.pop("manifolds", None)
-        optimizer = super().from_config(config, custom_objects)
-        optimizer._engine.saved_tags = tags
-        return optimizer
 
     def _describe(self, variable: Variable) -> Weight:
         manifold = _tagged_manifold(variable)
@@ -215,11 +208,25 @@ class RiemannianOptimizer(OptimizerInternals):
         weights = {i: state for i, state in states if i in gradients or "average" in state}
         return {"calls": self._call_counter(), "skipped": self.skipped_points, "weights": weights}
 
+    def _stepped(
+        self, read: Callable[[Variable], Tensor], gradients: dict[int, Any], rate: Tensor
+    ) -> Iterable[tuple[Variable, Tensor]]:
+        """Variables with their values after a step from the values that `read` gives them."""
+        store = self._store(gradients)
+        before = keras.tree.map_structure(read, store)
+        after = self._compiled(gradients, in_place=False)(before, gradients, rate)
+        return zip(keras.tree.flatten(store), keras.tree.flatten(after), strict=True)
+
     def _compiled(self, gradients: dict[int, Any], *, in_place: bool) -> Callable[..., Any]:
         engine = self._engine
         options = Options(*(getattr(self, field.name) for field in dataclasses.fields(Options)))
         settings = (options, *(getattr(self, name) for name in self._hyperparameters))
         if settings != engine.settings:
+            if self._slots().keys() - engine.slots.keys():
+                raise ValueError(
+                    f"{type(self).__name__} was built with the state {list(engine.slots)}, but its "
+                    f"settings now call for {list(self._slots())}. Make a new optimizer."
+                )
             engine.settings, engine.steps = settings, {}
         key = (in_place, *sorted(gradients))
         if key not in engine.steps:

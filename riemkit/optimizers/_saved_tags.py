@@ -1,7 +1,7 @@
 """Carry the tags of `assign_to_manifold` through `model.save`, in the optimizer's config.
 
 Attributes of a variable are not saved, and its path can change between processes. So a tag is
-recorded with the variable's position among those that the optimizer was built on, and its shape.
+found again by the variable's position and shape, and by its name only if the list has changed.
 """
 
 import warnings
@@ -13,45 +13,51 @@ from riemkit.backend import Variable
 from riemkit.manifolds._manifold import as_manifold
 from riemkit.variable import _assigned_manifold, _name, _tag
 
-# {"count": variables built, "tags": [{"index", "name", "shape", "manifold"}]}
+# {"names": of the trainable variables, "tags": [{"index", "name", "shape", "manifold"}]}
 Record: TypeAlias = dict[str, Any]
 
 
 def record(variables: list[Variable]) -> Record | None:
     """The record of the variables that were tagged by hand, if there are any."""
+    # Loading builds the optimizer on the variables that are trainable when the model is saved.
+    trainable = [variable for variable in variables if variable.trainable]
+    positions = {id(variable): index for index, variable in enumerate(trainable)}
     tags = [
         {
-            "index": index,
-            "name": _name(variable),
+            "index": positions.get(id(variable)),
+            "name": _short_name(variable),
             "shape": list(variable.shape),
             "manifold": keras.saving.serialize_keras_object(manifold),
         }
-        for index, variable in enumerate(variables)
+        for variable in variables
         if (manifold := _assigned_manifold(variable))
     ]
-    return {"count": len(variables), "tags": tags} if tags else None
+    return {"names": list(map(_short_name, trainable)), "tags": tags} if tags else None
 
 
 def restore(saved: Record, variables: list[Variable]) -> None:
-    """Tag the recorded variables again, without changing a value or a newer tag."""
+    """Tag the recorded variables again, unless they have a newer tag."""
+    names = list(map(_short_name, variables))
+    is_reordered = len(set(names)) == len(names) and set(names) == set(saved["names"])
+    by_index = len(names) == len(saved["names"]) and not is_reordered
     for tag in saved["tags"]:
-        if len(variables) == saved["count"]:
-            candidates = [variables[tag["index"]]]
-        else:  # Layers were frozen or thawed after the optimizer was built.
-            candidates = [v for v in variables if _same_weight(_name(v), tag["name"])]
-        candidates = [v for v in candidates if list(v.shape) == list(tag["shape"])]
+        if by_index:
+            matches = [] if tag["index"] is None else [variables[tag["index"]]]
+        else:
+            matches = [variable for variable in variables if _short_name(variable) == tag["name"]]
+        matches = [variable for variable in matches if list(variable.shape) == list(tag["shape"])]
         manifold = as_manifold(tag["manifold"])
-        if len(candidates) != 1:
+        if len(matches) != 1:
             warnings.warn(
                 f"The optimizer's config puts {tag['name']!r} of shape {tuple(tag['shape'])} on "
                 f"{manifold!r}, but it is not among the trainable variables. If it is frozen, call "
                 "assign_to_manifold on it again before training it.",
                 stacklevel=2,
             )
-        elif not _assigned_manifold(candidates[0]):
-            _tag(candidates[0], manifold)
+        elif not _assigned_manifold(matches[0]):
+            _tag(matches[0], manifold)
 
 
-def _same_weight(path: str, other: str) -> bool:
-    """Whether layer and weight names agree; loading can drop the model's name from a path."""
-    return path.split("/")[-2:] == other.split("/")[-2:]
+def _short_name(variable: Variable) -> str:
+    """The names of the layer and the weight; loading can drop the model's name from a path."""
+    return "/".join(_name(variable).split("/")[-2:])

@@ -6,7 +6,12 @@ import keras
 import numpy as np
 import pytest
 
-from riemkit.backend.keras_internals import OptimizerInternals, is_deferred, map_deferred_value
+from riemkit.backend.keras_internals import (
+    OptimizerInternals,
+    in_stateless_scope,
+    is_deferred,
+    map_deferred_value,
+)
 from riemkit.layers import ManifoldEmbedding
 from tests.support import assert_close
 
@@ -14,8 +19,10 @@ from tests.support import assert_close
 def test_deferred_variables():
     with keras.StatelessScope():
         w = keras.Variable("ones", shape=(2,))
+        assert in_stateless_scope()
         assert is_deferred(w)
         map_deferred_value(w, lambda value: 3 * value)
+    assert not in_stateless_scope()
     assert not is_deferred(w)
     assert_close(w.numpy(), 3)
 

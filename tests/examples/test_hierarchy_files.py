@@ -84,6 +84,12 @@ def test_a_doubtful_first_row_is_kept_and_reported_unless_the_user_decides(read)
     assert ("child", "parent") in named(read("child,parent\n" + CLEAN, header=False))
 
 
+@pytest.mark.parametrize("name", ["Mammal", "mammal."])
+def test_names_that_look_alike_are_reported(read, name):
+    with pytest.warns(UserWarning, match=f"line 4: '{name}' and 'mammal' are read as different"):
+        assert named(read(f"{CLEAN}bat,{name}\n")) == PAIRS | {("bat", name)}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

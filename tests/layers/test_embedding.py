@@ -29,7 +29,7 @@ def fit(model, optimizer, ids, targets, batch_size, **options):
 
 
 @with_rows
-@pytest.mark.parametrize("start", [None, "zeros", "random_normal", "weights"])
+@pytest.mark.parametrize("start", [None, "zeros", "random_uniform", "weights"])
 def test_starts_on_the_manifold(geometry, dtype, start):
     shape = (3, *geometry.shape)
     options = (
@@ -111,6 +111,21 @@ def test_a_table_that_is_one_point(manifold):
     fit(model, RiemannianAdam(0.1), [1, 4, 1], np.ones((3, 3)), 3)
     assert oracles.Frames().is_point(model.get_weights()[0], 1e-6)
     assert (model.get_weights()[0] != before).all()
+
+
+def test_weights_given_inside_a_subclassed_model():
+    table = np.eye(4, 3, dtype="float32") / 2
+
+    class Model(keras.Model):
+        def build(self, shape):
+            self.table = ManifoldEmbedding(4, 3, Poincare(), weights=table)
+
+        def call(self, ids):
+            return self.table(ids)
+
+    model = Model()
+    fit(model, RiemannianAdam(), [3], np.ones((1, 3)), 1)
+    assert_same(model.get_weights()[0][:3], table[:3])
 
 
 def test_configs():

@@ -180,6 +180,11 @@ def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     assert_close(lengths, geometry.unit / 2, rtol=1e-6)
 
 
+def test_a_variable_beside_a_symbolic_tensor_is_refused():
+    with pytest.raises(TypeError, match="would not track a variable"):
+        Poincare().dist(keras.Input((2,)), variable([0.1, 0.2], dtype="float32"))
+
+
 @every_geometry
 def test_a_manifold_is_a_value(geometry):
     manifold = geometry.manifold

@@ -99,8 +99,11 @@ def test_distances_vanish_with_zero_gradient(geometry, dtype):
     for method in (geometry.manifold.dist, geometry.manifold.dist2):
         for grad in gradient(method, x, x):
             assert_close(grad, 0)
-    for grad in gradient(geometry.manifold.pairwise_dist, x, x):
-        assert np.isfinite(grad).all()
+    x, diagonal = geometry.points(np.random.default_rng(0), 40), tensor(np.eye(40), dtype)
+    for grad in gradient(
+        lambda x, y: geometry.manifold.pairwise_dist(x, y) * diagonal, *[x.astype(dtype)] * 2
+    ):
+        assert_close(grad, 0)
 
 
 @with_log

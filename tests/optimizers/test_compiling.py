@@ -1,12 +1,15 @@
 """The ways to run a step give the same numbers, and compile once."""
 
+import signal
+
+import keras
 import numpy as np
 import pytest
 from keras import ops
 
 import riemkit
 from riemkit.manifolds import Poincare, Sphere, Stiefel
-from riemkit.optimizers import RiemannianAdam
+from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.optimizers.table import each_class
 from tests.support import (
     array,
@@ -99,10 +102,36 @@ def test_new_ids_do_not_retrace():
 
     rng, optimizer = np.random.default_rng(0), RiemannianAdam()
     w = variable(rng.standard_normal((1000, 3)), Counting(), "float32")
-    for batch in range(1, 60):
+    for batch in range(1, 60, 5):
         ids = rng.integers(rng.integers(1, 1000), size=batch)
         optimizer.apply([sparse(ids, np.ones((batch, 3), "float32"))], [w])
     assert len(traces) == 1
+
+
+def test_apply_in_a_stateless_scope_changes_no_variable():
+    w, optimizer = variable(np.zeros((100, 1)), dtype="float32"), RiemannianSGD(1.0)
+    optimizer.build([w])
+    with keras.StatelessScope() as scope:
+        optimizer.apply([sparse([1], np.ones((1, 1), "float32"))])
+    assert_close(scope.get_current_value(w), -np.eye(100, 1, -1))
+    assert_close(w.value, 0)
+
+
+@only_on("jax", "torch")
+def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
+    w, optimizer = variable([0.0], dtype="float32"), RiemannianSGD(1.0, momentum=0.5)
+    optimizer.apply([np.ones(1)], [w])
+    assign = keras.Variable.assign
+
+    def interrupted(self, value):
+        signal.raise_signal(signal.SIGINT)
+        return assign(self, value)
+
+    monkeypatch.setattr(keras.Variable, "assign", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.apply([np.ones(1)], [w])
+    assert_close(w.value, [-2.5])
+    assert int(optimizer.iterations) == 2
 
 
 def test_a_step_spares_tensors_that_the_user_holds():

@@ -87,8 +87,15 @@ def test_variables_that_their_gradient_overwrites(case):
 
 @each_class
 def test_loss_scale_optimizer(case):
-    wrap = keras.optimizers.LossScaleOptimizer
-    assert_close(train(wrap(case.make(), 2.0)), train(wrap(case.make_namesake(), 2.0)), 1e-5)
+    weights = []
+    for make in (case.make, case.make_namesake):
+        layer = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((2,)), layer])
+        model.compile(keras.optimizers.LossScaleOptimizer(make(), 4.0), "mse")
+        x = np.array([[1.0, 0.5], [np.inf, 0.0], [-0.5, 2.0]])  # The second step is skipped whole.
+        model.fit(x, np.zeros(3), batch_size=1, shuffle=False, verbose=0)
+        weights.append(layer.kernel.numpy())
+    assert_close(*weights, 1e-5)
 
 
 @each_class
@@ -106,6 +113,14 @@ def test_settings_changed_between_steps_take_effect():
     optimizer.learning_rate, optimizer.momentum = 2.0, 0.25
     optimizer.apply([tensor([1.0], "float32")], [w])
     assert_close(w.value, [-1 - 2.25])
+
+
+def test_a_setting_that_needs_state_cannot_be_turned_on_late():
+    optimizer = RiemannianSGD()
+    optimizer.build([variable([0.0], dtype="float32")])
+    optimizer.momentum = 0.9
+    with pytest.raises(ValueError, match=r"now call for \['momentum'\]"):
+        optimizer.apply([np.ones(1)])
 
 
 def test_a_missing_gradient_leaves_its_variable_alone():

@@ -93,6 +93,39 @@ def test_hand_tags_survive_a_frozen_layer_and_the_loss_scale_wrapper(tmp_path):
     assert_has_its_manifolds(keras.saving.load_model(tmp_path / "model.keras"))
 
 
+def twin_layers():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
+    riemkit.assign_to_manifold(model.layers[0].kernel, Sphere())
+    model.compile(RiemannianAdam(), "mse")
+    return model
+
+
+def reloaded_manifolds(model):
+    twin = keras.Sequential.from_config(model.get_config())
+    twin.compile_from_config(model.get_compile_config())
+    return [riemkit.get_manifold(layer.kernel) for layer in twin.layers]
+
+
+def test_a_tag_never_lands_on_another_weight_of_the_same_shape():
+    model = twin_layers()
+    model.optimizer.build(model.layers[1].weights + model.layers[0].weights)
+    assert reloaded_manifolds(model) == [Sphere(), Euclidean()]
+    model = twin_layers()
+    model.optimizer.build(model.layers[0].weights)
+    model.layers[0].trainable = False
+    with pytest.warns(UserWarning, match="If it is frozen"):
+        assert reloaded_manifolds(model)[1] == Euclidean()
+
+
+def test_tags_are_found_by_position_when_layer_names_have_shifted():
+    saved = twin_layers()
+    saved.optimizer.build(saved.weights)
+    fresh = [keras.Variable(np.ones(w.shape, "float32")) for w in saved.weights]
+    RiemannianAdam(**saved.optimizer.get_config()).build(fresh)
+    assert list(map(riemkit.get_manifold, fresh)) == [Sphere()] + [Euclidean()] * 3
+    assert Sphere().check_point_on_manifold(fresh[0])
+
+
 def test_loading_changes_no_value_even_off_the_manifold(tmp_path):
     model = build()
     model.optimizer.build(model.trainable_variables)
