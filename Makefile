@@ -22,7 +22,7 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 
 bench: .venv/has-torch .venv/has-bench $(BACKEND)
-	$(BIN)/python benchmarks/adam_step.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -83,7 +83,9 @@ def flatten(points: NDArray[np.float64]) -> Places:
 def _geodesics(starts: Places, ends: Places) -> Places:
     """Move each start to the centre, where its geodesic is straight, and move the line back."""
     starts, ends = starts[:, None], ends[:, None]
-    straight = np.linspace(0, 1, 32) * (ends - starts) / (1 - starts.conj() * ends)
+    moved = (ends - starts) / (1 - starts.conj() * ends)
+    radii = np.tanh(np.linspace(0, 1, 48) * np.arctanh(np.abs(moved)))  # Even hyperbolic steps.
+    straight = radii * np.exp(1j * np.angle(moved))
     return (straight + starts) / (1 + starts.conj() * straight)
 
 
@@ -123,6 +125,9 @@ def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places)
             box = text.get_window_extent().padded(2)
             if not box.count_overlaps(boxes):
                 boxes.append(box)
+                if offset[1] > 10:  # Too far from its dot to go without a pointer.
+                    line = {"arrowstyle": "-", "lw": 0.7, "shrinkA": 0}
+                    axes.annotate("", text.xy, offset, textcoords="offset points", arrowprops=line)
                 break
             text.remove()
         if len(boxes) == MOST_LABELS:
