@@ -104,8 +104,7 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
             f"{manifold!r}. Remove the constraint first."
         )
     pending = project and keras.backend.is_float_dtype(dtype_of(var))
-    # While Keras infers shapes it discards assignments; the optimizer projects when it builds.
-    if pending and (is_deferred(var) or not in_stateless_scope()):
+    if pending and _can_project(var):  # If not, the optimizer will.
         _project([(var, manifold)])
         pending = False
     _tag(var, manifold, settled=not pending)
@@ -154,17 +153,27 @@ def _other_constraint(var: Variable) -> Any:
     return None if isinstance(var.constraint, OnManifold) else var.constraint
 
 
-def _claim(optimizer: Any, variables: list[Variable]) -> None:
-    """Project the variables that still await it, and fix the manifold of every variable."""
-    declared = [
+def _claim(optimizer: Any, variables: list[Variable]) -> set[int]:
+    """Project the variables that still await it, and fix the manifold of every variable.
+
+    Returns the ids of those that have no value yet, which the first step has to project.
+    """
+    waiting = [
         (var, manifold)
         for var in variables
         if (manifold := _tagged_manifold(var)) and not getattr(var, _SETTLED, False)
     ]
-    for var, manifold in declared:
+    for var, manifold in waiting:
         _require_fit(var, manifold)
-    _project(declared)
+    late = {id(var) for var, _ in waiting if not _can_project(var)}
+    _project(pair for pair in waiting if id(pair[0]) not in late)
     _built[optimizer] = {id(alias) for var in variables for alias in native.aliases(var)}
+    return late
+
+
+def _can_project(var: Variable) -> bool:
+    """False while Keras infers shapes, which discards assignments, and before `var` has a value."""
+    return is_deferred(var) or (not in_stateless_scope() and native.has_value(var))
 
 
 def _onto(manifold: Manifold, value: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 from riemkit import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from tests import oracles
 from tests.oracles import GEOMETRIES
 from tests.support import array, assert_close, assert_same, eps, only_on, variable
 
@@ -147,6 +148,32 @@ def test_tagging_in_the_build_of_a_nested_layer(made_in_build):
     if not made_in_build:
         RiemannianAdam().build(outer.weights)
     assert Stiefel().check_point_on_manifold(outer.inner.kernel)
+
+
+def test_weights_that_are_first_built_inside_fit():
+    class Tagged(keras.layers.Dense):
+        def build(self, shape):
+            super().build(shape)
+            assign_to_manifold(self.kernel, Stiefel())
+
+    class Model(keras.Model):
+        def build(self, shape):  # On TensorFlow, this leaves the layers to the traced step.
+            self.first = keras.layers.Dense(
+                3, kernel_initializer=start, kernel_constraint=OnManifold(Stiefel())
+            )
+            self.second = Tagged(3, kernel_initializer=start)
+            self.third = keras.layers.Dense(3, kernel_initializer=ManifoldInitializer(Stiefel()))
+
+        def call(self, x):
+            return self.first(x) + self.second(x) + self.third(x)
+
+    start, model = keras.initializers.Identity(50.0), Model()
+    model.compile(RiemannianSGD(1e-3), lambda _, y: keras.ops.sum(y))
+    model.fit(np.ones((1, 5)), np.zeros((1, 3)), verbose=0)
+    # The step is that from the projected start, and not one from 50 times as far out.
+    oracle, x = oracles.Stiefel("euclidean", "polar"), np.eye(5, 3)
+    expected = oracle.retr(x, -1e-3 * oracle.proju(x, np.ones((5, 3))))
+    assert_close([model.first.kernel.numpy(), model.second.kernel.numpy()], [expected] * 2, 1e-6)
 
 
 @every_geometry

@@ -103,6 +103,10 @@ class Backend(abc.ABC):
         """The objects by which a user can name `variable`, itself first."""
         return [variable]
 
+    def has_value(self, variable: Variable) -> bool:
+        """Whether `variable` can be read outside the trace that is under way, if any."""
+        return True
+
     def read(self, value: Any) -> Tensor:
         """The tensor that a variable holds; any other tensor as it is."""
         return value.value if isinstance(value, keras.Variable) else value

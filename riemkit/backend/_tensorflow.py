@@ -70,6 +70,12 @@ class Native(Backend):
                 return [variable, inner]
         return [variable]
 
+    def has_value(self, variable: Variable) -> bool:
+        # One that a tf.function creates gets its value only after the trace has ended.
+        with tf.init_scope():
+            inner = self.aliases(variable)[-1]
+            return not isinstance(inner, tf.Variable) or bool(inner.is_initialized())
+
     def read(self, value: Any) -> Tensor:
         return tf.convert_to_tensor(value) if self.is_variable(value) else value
 

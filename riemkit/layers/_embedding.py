@@ -75,14 +75,15 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
-        self._embeddings = self.add_weight(
-            name="embeddings",
-            shape=(self.input_dim, *self._row_shape),
-            initializer=functools.partial(self._initial_table, self._given_table),
-            regularizer=self.embeddings_regularizer,
-            constraint=OnManifold(self.manifold),
-            autocast=False,
-        )
+        with native.outside_trace():
+            self._embeddings = self.add_weight(
+                name="embeddings",
+                shape=(self.input_dim, *self._row_shape),
+                initializer=functools.partial(self._initial_table, self._given_table),
+                regularizer=self.embeddings_regularizer,
+                constraint=OnManifold(self.manifold),
+                autocast=False,
+            )
         _mark_table(self._embeddings)
         self._given_table = None
 

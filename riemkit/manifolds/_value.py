@@ -30,7 +30,10 @@ class Value:
         )
 
     def __hash__(self) -> int:
-        return hash(type(self))  # Configs may hold lists, and a program has few manifolds.
+        try:
+            return hash((type(self), frozenset(self.get_config().items())))
+        except (TypeError, NotImplementedError):  # A user's config may hold lists, or not exist.
+            return hash(type(self))
 
     def __repr__(self) -> str:
         try:

@@ -36,9 +36,8 @@ def move(
             touched = touched & ops.not_equal(total(ops.abs(grad), len(weight.shape) - 1), 0)
         skipped = ops.zeros((), "bool")
         if weight.manifold:
-            skipped = touched & ~_all_finite(
-                [grad, grad_norm2, *new.values()], weight.manifold.ndims
-            )
+            sound = _all_finite([grad, grad_norm2, *new.values()], weight.manifold.ndims)
+            skipped = touched & ~sound
         new = {name: ops.where(touched & ~skipped, new[name], old[name]) for name in old}
         return new, ops.sum(ops.cast(skipped, "int32"))
 
@@ -56,11 +55,8 @@ def move(
 def stabilized(plan: Plan, manifold: Manifold, stored: State) -> State:
     """Project a whole variable on its manifold, and its tangent slots on its tangent spaces."""
     x = manifold.projx(stored["value"])
-    return (
-        stored
-        | {"value": x}
-        | {name: manifold.proju(x, stored[name]) for name in plan.tangent_slots}
-    )
+    tangents = {name: manifold.proju(x, stored[name]) for name in plan.tangent_slots}
+    return stored | tangents | {"value": x}
 
 
 def _proposal(

@@ -88,11 +88,11 @@ class RiemannianOptimizer(OptimizerInternals):
                 require_float("float64", f"Variable {_name(variable)!r}")
         if engine.saved_tags:
             _saved_tags.restore(engine.saved_tags, variables)
-        _claim(self, variables)
+        unprojected = _claim(self, variables)
         super().build(variables)
         engine.slots = self._slots()
         for index, variable in enumerate(variables):
-            weight = self._describe(variable)
+            weight = self._describe(variable, id(variable) in unprojected)
             state = {"value": variable} | self._option_variables(index)
             for name, slot in {} if weight.is_overwritten else engine.slots.items():
                 shape, dtype = weight.slot_shape(slot), working_dtype(weight.dtype)
@@ -159,7 +159,7 @@ class RiemannianOptimizer(OptimizerInternals):
         )
         return config | {"manifolds": tags} if tags else config
 
-    def _describe(self, variable: Variable) -> Weight:
+    def _describe(self, variable: Variable, is_unprojected: bool) -> Weight:
         manifold = _tagged_manifold(variable)
         return Weight(
             name=_name(variable),
@@ -167,6 +167,7 @@ class RiemannianOptimizer(OptimizerInternals):
             dtype=dtype_of(variable),
             manifold=manifold,
             is_table=_is_table(variable),
+            is_unprojected=is_unprojected,
             decays=manifold is None and self._decays(variable),
             is_overwritten=getattr(variable, "overwrite_with_gradient", False),
         )

@@ -14,6 +14,7 @@ class Weight:
     Attributes:
         manifold: Its geometry, or None for a plain variable.
         is_table: Whether rows with an all-zero gradient are left alone when it arrives dense.
+        is_unprojected: Whether it had no value to project when the optimizer was built.
         decays: Whether `weight_decay` applies.
         is_overwritten: Whether its "gradient" is its next value, as for Keras's float8 scales.
     """
@@ -23,6 +24,7 @@ class Weight:
     dtype: str
     manifold: Manifold | None
     is_table: bool
+    is_unprojected: bool
     decays: bool
     is_overwritten: bool
 

@@ -1,6 +1,7 @@
 """One whole optimizer step, as a pure function that a backend compiles."""
 
 import dataclasses
+import functools
 from typing import Any, TypeAlias
 
 from keras import ops
@@ -11,6 +12,7 @@ from riemkit.optimizers._gradients import Gradient, clipped, summed
 from riemkit.optimizers._move import move, stabilized
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import State
+from riemkit.variable import _onto
 
 # {"calls": ..., "skipped": ..., "weights": {index: State}}. The state of a weight has its "value",
 # the rule's slots and, under the Keras options that need them, "average" and "accumulated".
@@ -22,6 +24,10 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
     period = plan.options.gradient_accumulation_steps
     calls = store["calls"] + 1
     count = store["calls"] // (period or 1) + 1
+    first = ops.equal(calls, 1)
+    store = store | {
+        "weights": {i: _started(plan.weights[i], s, first) for i, s in store["weights"].items()}
+    }
     gradients = {
         i: _unscaled(plan, i, summed(grad, plan.weights[i], dense=bool(period)))
         for i, grad in grads.items()
@@ -37,6 +43,13 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
         store = _descend(plan, store, gradients, rate, count)
     weights = {i: _averaged(plan, plan.weights[i], s, count) for i, s in store["weights"].items()}
     return store | {"calls": calls, "weights": weights}
+
+
+def _started(weight: Weight, stored: State, first: Tensor) -> State:
+    if not weight.is_unprojected:
+        return stored
+    project = functools.partial(_onto, weight.geometry)
+    return stored | {"value": native.when(first, project, stored["value"])}
 
 
 def _unscaled(plan: Plan, index: int, gradient: Gradient) -> Gradient:

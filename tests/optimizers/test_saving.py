@@ -102,7 +102,7 @@ def twin_layers():
 
 def reloaded_manifolds(model):
     twin = keras.Sequential.from_config(model.get_config())
-    twin.compile_from_config(model.get_compile_config())
+    RiemannianAdam.from_config(model.optimizer.get_config()).build(twin.trainable_variables)
     return [riemkit.get_manifold(layer.kernel) for layer in twin.layers]
 
 
