@@ -73,6 +73,10 @@ class Backend(abc.ABC):
         return contextlib.nullcontext()
 
     @abc.abstractmethod
+    def is_concrete(self, tensor: Tensor) -> bool:
+        """Whether Python can read `tensor` now, as it cannot while a function is being traced."""
+
+    @abc.abstractmethod
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Compile `step(state, *args) -> state`, leaving the given state intact."""
 

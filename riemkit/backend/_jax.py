@@ -37,6 +37,9 @@ class Native(Backend):
     def staged(self, function: F) -> F:
         return jax.jit(function)
 
+    def is_concrete(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, jax.core.Tracer)
+
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(step)
 

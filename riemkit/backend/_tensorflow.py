@@ -54,6 +54,9 @@ class Native(Backend):
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         return tf.init_scope()
 
+    def is_concrete(self, tensor: Tensor) -> bool:
+        return not tf.is_symbolic_tensor(tensor)
+
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
 

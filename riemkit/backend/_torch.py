@@ -38,6 +38,9 @@ class Native(Backend):
 
         return Differentiable.apply
 
+    def is_concrete(self, tensor: Tensor) -> bool:
+        return not (torch.compiler.is_compiling() or tensor.is_meta)
+
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @torch.no_grad()
         def update(state: Any, *args: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from riemkit.backend._interface import Tensor, Variable
+from riemkit.backend.dtypes import constant
 
 
 def in_stateless_scope() -> bool:
@@ -52,8 +53,41 @@ class OptimizerInternals(keras.optimizers.Optimizer):
             found["accumulated"] = self._accumulated_gradients[index]
         return found
 
-    def _add_state(self, variable: Variable, name: str, shape: tuple[int, ...], dtype: str) -> Any:
-        """Add zeroed state for `variable`, laid out like it across devices if of its shape."""
+    def _add_state(
+        self, variable: Variable, name: str, shape: tuple[int, ...], dtype: str, initial: float
+    ) -> Variable:
+        """Add state for `variable`, laid out like it across devices if of its shape."""
         owner = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
         layout = getattr(variable, "_layout", None) if shape == tuple(variable.shape) else None
-        return self.add_variable(shape, dtype=dtype, name=f"{owner}_{name}", layout=layout)
+
+        def filled(shape: tuple[int, ...], dtype: str) -> Tensor:
+            zeros = keras.ops.zeros(shape, dtype)
+            return zeros + constant(initial, zeros) if initial else zeros
+
+        return self.add_variable(shape, filled, dtype, name=f"{owner}_{name}", layout=layout)
+
+
+class LossScaleInternals(keras.optimizers.LossScaleOptimizer):
+    """Keras's loss scaler, with a hook for dividing a gradient by the scale."""
+
+    def _divided(self, gradient: Any, variable: Variable) -> Any:
+        raise NotImplementedError
+
+    def _unscale_grads(self, grads: list[Any], variables: list[Variable]) -> list[Any]:
+        if len(grads) != len(variables):
+            return grads  # The inner optimizer will say so.
+        return [
+            g if g is None or self._overwrite_variable_with_gradient(v) else self._divided(g, v)
+            for g, v in zip(grads, variables, strict=True)
+        ]
+
+    def _step_with_known(self, finite: bool, grads: list[Any], variables: Any) -> None:
+        """Keras's step without its `cond`, whose branches cannot assign variables on JAX."""
+        if not finite:
+            self._stateful_handle_non_finite_grads()
+            return
+        unscaled = self._unscale_grads(grads, variables or self._trainable_variables)
+        self.inner_optimizer.apply(unscaled, variables)
+        self.step_counter.assign((self.step_counter + 1) % self.dynamic_growth_steps)
+        if int(self.step_counter.value) == 0:
+            self.dynamic_scale.assign(self.dynamic_scale * 2)

@@ -1,4 +1,4 @@
-"""Move the points of one variable: rule, retraction, guard, write back."""
+"""Move the points of one variable: gather, propose, guard, write back."""
 
 import functools
 import operator
@@ -12,7 +12,8 @@ from riemkit.numerics._norms import total
 from riemkit.optimizers._blocks import at_once, in_blocks
 from riemkit.optimizers._gradients import Gradient
 from riemkit.optimizers._plan import Plan, Weight
-from riemkit.optimizers._rule import Context, State
+from riemkit.optimizers._proposal import propose
+from riemkit.optimizers._rule import State
 
 
 def move(
@@ -25,30 +26,37 @@ def move(
     """
     ids = gradient.ids
     state = {name: stored[name] for name in ("value", *plan.slots)}
+    # The scalars of a layer belong to all its rows together.
+    by_row = ["value", *plan.tangent_slots] if weight.is_layer else list(state)
     rate, count = (ops.cast(number, dtype_of(gradient.values)) for number in (rate, count))
+    rate = rate * constant(weight.rate_factor, rate)
     is_selective = weight.manifold is not None or gradient.is_lazy
 
     def update(old: State, grad: Tensor, touched: Tensor) -> tuple[State, Tensor]:
-        new, grad_norm2 = _proposal(plan, weight, old, grad, rate, count)
-        if not is_selective:
-            return new, ops.zeros((), "int32")
+        seen = old
         if gradient.is_lazy:
             touched = touched & ops.not_equal(total(ops.abs(grad), len(weight.shape) - 1), 0)
+            if weight.is_layer:  # Its norms must not count the rows that pad a batch.
+                seen = old | {n: ops.where(touched, old[n], ops.zeros_like(old[n])) for n in by_row}
+        new, grad_norm2 = propose(plan, weight, seen, grad, rate, count, stored["value"])
+        if not is_selective:
+            return new, ops.zeros((), "int32")
         skipped = ops.zeros((), "bool")
         if weight.manifold:
             sound = _all_finite([grad, grad_norm2, *new.values()], weight.manifold.ndims)
             skipped = touched & ~sound
-        new = {name: ops.where(touched & ~skipped, new[name], old[name]) for name in old}
+        moves = touched & ~skipped
+        new = {n: ops.where(moves if n in by_row else ops.any(moves), new[n], old[n]) for n in old}
         return new, ops.sum(ops.cast(skipped, "int32"))
 
     if ids is not None:
         inside = ops.minimum(ids, weight.shape[0] - 1)
-        state = {name: native.take_rows(table, inside) for name, table in state.items()}
+        state |= {name: native.take_rows(state[name], inside) for name in by_row}
     # Plain arithmetic is one fused pass already, and has nothing to gain from blocks.
-    run = in_blocks if weight.has_rows and is_selective else at_once
+    run = in_blocks if weight.has_rows and is_selective and not weight.is_layer else at_once
     state, skipped = run(update, state, gradient.values)
     if ids is not None:
-        state = {name: native.put_rows(stored[name], ids, rows) for name, rows in state.items()}
+        state |= {name: native.put_rows(stored[name], ids, state[name]) for name in by_row}
     return stored | state, skipped
 
 
@@ -57,31 +65,6 @@ def stabilized(plan: Plan, manifold: Manifold, stored: State) -> State:
     x = manifold.projx(stored["value"])
     tangents = {name: manifold.proju(x, stored[name]) for name in plan.tangent_slots}
     return stored | tangents | {"value": x}
-
-
-def _proposal(
-    plan: Plan, weight: Weight, old: State, grad: Tensor, rate: Tensor, count: Tensor
-) -> tuple[State, Tensor]:
-    """Where the rule takes each point and its slots, and the squared length of its gradient."""
-    manifold = weight.geometry
-    x = ops.cast(old["value"], dtype_of(grad))
-    if weight.decays and plan.options.weight_decay:
-        x = x - x * constant(plan.options.weight_decay, x) * rate
-    grad = manifold.egrad2rgrad(x, grad)
-    grad_norm2 = manifold.inner(x, grad, grad, keepdims=True)
-
-    def norm2(u: Tensor) -> Tensor:
-        return grad_norm2 if u is grad else manifold.inner(x, u, u, keepdims=True)
-
-    state = {name: old[name] for name in plan.slots}
-    step, state = plan.rule(grad, state, Context(rate, count, norm2))
-    if plan.tangent_slots:
-        first, *others = plan.tangent_slots
-        y, carried = manifold.retr_transp(x, step, state[first])
-        state = state | {first: carried} | {n: manifold.transp(x, y, state[n]) for n in others}
-    else:
-        y = manifold.retr(x, step)
-    return state | {"value": manifold._round_point(y, weight.dtype)}, grad_norm2
 
 
 def _all_finite(tensors: list[Tensor], ndims: int) -> Tensor:

@@ -1,83 +1,172 @@
-"""The Keras face of the engine: state, config, and `apply` on a compiled step."""
+"""The Keras face of the engine: arguments, state, config, and `apply`."""
 
 import dataclasses
-import functools
-import math
+import inspect
 import numbers
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
 
 import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import OptimizerInternals, in_stateless_scope
-from riemkit.optimizers import _saved_tags
+from riemkit.optimizers import _multipliers, _saved
+from riemkit.optimizers._arguments import require_in, require_period, require_rate
+from riemkit.optimizers._engine import Engine, values_by_id
 from riemkit.optimizers._gradients import checked
 from riemkit.optimizers._plan import Options, Plan, Weight
-from riemkit.optimizers._rule import Context, Slot, State
-from riemkit.optimizers._step import Store, step
-from riemkit.variable import _claim, _is_table, _name, _other_constraint, _tagged_manifold
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
+from riemkit.optimizers._snapshot import Snapshot
+from riemkit.variable import _claim, _name, _other_constraint
+
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
 @dataclasses.dataclass
-class _Engine:
-    """What an optimizer has built, out of reach of the containers that Keras tracks and wraps."""
+class _Untracked:
+    """What an optimizer keeps out of reach of the containers that Keras tracks and wraps."""
 
-    saved_tags: _saved_tags.Record | None = None
-    weights: list[Weight] = dataclasses.field(default_factory=list)
-    slots: dict[str, Slot] = dataclasses.field(default_factory=dict)
-    states: list[dict[str, Variable]] = dataclasses.field(default_factory=list)
+    multipliers: dict[str, float] | None
+    tags: _saved.Record | None
+    selections: _saved.Record | None
+    is_loaded: bool = False
+    snapshot: Snapshot | None = None
+    matches: _multipliers.Matches = dataclasses.field(default_factory=dict)
     settings: tuple[Any, ...] = ()
-    steps: dict[tuple[Any, ...], Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
 
 class RiemannianOptimizer(OptimizerInternals):
-    """The base of the Riemannian optimizers. A subclass gives `_slots` and `_rule`.
+    """The base of the Riemannian optimizers. A subclass gives a `rule`, and `slots` for its state.
 
-    It replaces Keras's `apply`, which clips sparse rows before summing them and passes over the
-    whole of a constrained variable on every step.
+    Args:
+        stabilize: Project each manifold variable and its tangent state once in this many steps.
+        max_step_norm: The longest step of a point in its manifold's norm, and of each entry of a
+            plain variable.
+        lr_multipliers: `{regular expression: factor}`. The first key that is found in a variable's
+            path, or in its name if it has no path, multiplies its learning rate.
+
+    The other arguments are those of `keras.optimizers.Optimizer`.
 
     Attributes:
         skipped_points: An integer variable: how many times a point of a manifold variable kept
             its value and state because its gradient or its new value was not finite.
+        hyperparameters: The names of a subclass's own arguments, which it keeps as attributes.
+            They are saved in the config, and changing one compiles the step again.
+        layerwise: Whether the rule sees a plain variable as one point, not each of its entries.
+        couples_weight_decay: Whether the rule applies `at.weight_decay` itself. If not, plain
+            variables shrink before each step, as in Keras.
+
+    Example:
+        >>> class Normalized(RiemannianOptimizer):
+        ...     def rule(self, grad, state, at):
+        ...         return -at.rate * grad / (at.norm(grad) + 1e-12), state
+        >>> w = keras.Variable([1.0, 1.0])
+        >>> Normalized(0.25).apply([keras.ops.array([8.0, -2.0])], [w])
+        >>> w.numpy().tolist()
+        [0.75, 1.25]
     """
 
-    # The attributes that `_rule` reads. They go into the config, and changing one recompiles.
-    _hyperparameters: ClassVar[tuple[str, ...]] = ()
+    hyperparameters: ClassVar[tuple[str, ...]] = ()
+    layerwise: ClassVar[bool] = False
+    couples_weight_decay: ClassVar[bool] = False
 
-    def __init__(self, learning_rate: Any, *, stabilize: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        learning_rate: Any,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
+        stabilize: int | None = None,
+        max_step_norm: float | None = None,
+        lr_multipliers: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        untracked = _Untracked(
+            _multipliers.checked(lr_multipliers),
+            tags=kwargs.pop("manifolds", None),  # Both are written by `get_config`.
+            selections=kwargs.pop("selections", None),
+        )
         if isinstance(learning_rate, numbers.Real):
-            learning_rate = require_in_range("learning_rate", learning_rate, 0, math.inf)
-        if stabilize is not None and (
-            isinstance(stabilize, bool)
-            or not isinstance(stabilize, numbers.Integral)
-            or stabilize < 1
-        ):
-            raise ValueError(f"`stabilize` must be a positive integer or None; got {stabilize!r}.")
-        saved_tags = kwargs.pop("manifolds", None)  # Written by `get_config`.
-        super().__init__(learning_rate, **kwargs)
-        self.stabilize = None if stabilize is None else int(stabilize)
+            learning_rate = require_in("[0, inf)", "learning_rate", learning_rate)
+        if max_step_norm is not None:
+            max_step_norm = require_in("(0, inf)", "max_step_norm", max_step_norm)
+        if weight_decay is not None and self.couples_weight_decay:
+            weight_decay = require_in("[0, inf)", "weight_decay", weight_decay)
+        super().__init__(
+            learning_rate,
+            weight_decay=weight_decay,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+            ema_overwrite_frequency=ema_overwrite_frequency,
+            loss_scale_factor=loss_scale_factor,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            name=name,
+            **kwargs,
+        )
+        self.stabilize = require_period("stabilize", stabilize)
+        self.max_step_norm = max_step_norm
         self.skipped_points = self.add_variable(
             (), dtype="int", aggregation="only_first_replica", name="skipped_points"
         )
-        self._engine = _Engine(saved_tags)
+        self._untracked = untracked
+        if isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+            self._rate()  # Checked now, as a compiled `fit` cannot.
 
-    def _slots(self) -> dict[str, Slot]:
-        """The state of the rule. Its order is part of the saved format."""
-        raise NotImplementedError
+    # What a subclass gives
 
-    def _rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
-        """The step for the Riemannian gradient `grad`, and the new state. A pure function."""
-        raise NotImplementedError
+    def slots(self) -> dict[str, Slot]:
+        """The state of the rule, by name. Its order is part of what is saved."""
+        return {}
+
+    def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
+        """The tangent to move along for the Riemannian gradient `grad`, and the new state.
+
+        It is compiled, so it must be a pure function made of `keras.ops`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `rule(grad, state, at)`.")
+
+    # Settings
+
+    @property
+    def learning_rate(self) -> Tensor:
+        """The rate of the next step."""
+        return super().learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if not callable(value):
+            require_rate(as_tensor(value, "float32"))
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    @property
+    def lr_multipliers(self) -> dict[str, float] | None:
+        """The factors of the learning rate, by regular expression."""
+        return self._untracked.multipliers
+
+    @lr_multipliers.setter
+    def lr_multipliers(self, value: Mapping[str, float] | None) -> None:
+        self._untracked.multipliers = _multipliers.checked(value)
+
+    # Training
 
     @native.untransformed
     def build(self, variables: Iterable[Variable]) -> None:
         """Create the state for `variables`, whose manifolds are fixed from here on."""
         if self.built:
             return
-        variables, engine = list(variables), self._engine
+        variables, own, slots = list(variables), self._untracked, checked_slots(self)
         if native.replicas() > 1:
             raise NotImplementedError(
                 f"{type(self).__name__} does not sum gradients over the replicas of a "
@@ -86,20 +175,31 @@ class RiemannianOptimizer(OptimizerInternals):
         for variable in variables:
             if dtype_of(variable) == "float64":
                 require_float("float64", f"Variable {_name(variable)!r}")
-        if engine.saved_tags:
-            _saved_tags.restore(engine.saved_tags, variables)
-        unprojected = _claim(self, variables)
+        known, undecayed = _saved.restore_selections(own.selections, variables)
+        own.matches = _multipliers.search(own.multipliers, list(map(_name, variables)), known)
+        if not own.is_loaded:  # A model must open whatever its keys; its first step will object.
+            _multipliers.require_matched(own.multipliers, list(map(_name, variables)), own.matches)
+        _saved.restore_tags(own.tags, variables)
+        unprojected, existing = _claim(self, variables), len(self.variables)
         super().build(variables)
-        engine.slots = self._slots()
-        for index, variable in enumerate(variables):
-            weight = self._describe(variable, id(variable) in unprojected)
-            state = {"value": variable} | self._option_variables(index)
-            for name, slot in {} if weight.is_overwritten else engine.slots.items():
-                shape, dtype = weight.slot_shape(slot), working_dtype(weight.dtype)
-                state[name] = self._add_state(variable, name, shape, dtype)
-            engine.weights.append(weight)
-            engine.states.append(state)
+        weights = [
+            Weight.of(
+                variable,
+                layerwise=self.layerwise,
+                is_unprojected=id(variable) in unprojected,
+                is_excluded=index in undecayed or not self._decays(variable),
+            )
+            for index, variable in enumerate(variables)
+        ]
+        states = [self._new_state(index, weight, slots) for index, weight in enumerate(weights)]
+        plan = Plan(self.rule, slots, self._options(), weights)
+        self._engine = Engine(plan, self._call_counter(), self.skipped_points, states)
+        if own.snapshot:
+            own.snapshot.restore(self.variables[existing:], variables, self._call_counter())
+            own.snapshot = None
 
+    # Keras's own `apply` clips sparse rows before summing them, and passes over the whole of a
+    # constrained variable on every step.
     @native.untransformed
     def apply(
         self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None
@@ -107,20 +207,19 @@ class RiemannianOptimizer(OptimizerInternals):
         """Take one step. Each gradient is a tensor, sparse rows, or None to skip its variable."""
         if len(grads) == 0:
             return
-        if trainable_variables is None:
-            positions = self._all_positions()
-        else:
-            variables = list(trainable_variables)
-            self.build(variables)
-            positions = self._positions(variables)
-        gradients = self._checked(grads, positions)
+        variables = self._trained() if trainable_variables is None else list(trainable_variables)
+        grads = checked(grads, variables)
+        rate = self._rate()
+        self.build(variables)  # After the checks, as it projects.
+        pairs = zip(self._positions(variables), grads, strict=True)
+        gradients = {i: grad for i, grad in pairs if grad is not None}
+        engine = self._current_engine()
         if in_stateless_scope():
-            for variable, value in self._stepped(native.read, gradients, self._rate()):
+            for variable, value in engine.stepped(native.read, gradients, rate):
                 variable.assign(value)
         else:
-            self._compiled(gradients, in_place=True)(gradients, self._rate())
-        for index in gradients:
-            variable = self._engine.states[index]["value"]
+            engine.step_in_place(gradients, rate)
+        for variable in (engine.states[index]["value"] for index in gradients):
             if constraint := _other_constraint(variable):
                 variable.assign(constraint(variable))
 
@@ -132,13 +231,13 @@ class RiemannianOptimizer(OptimizerInternals):
         trainable_variables: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` on values: the new `trainable_variables` and the new `optimizer_variables`."""
-        gradients = self._checked(grads, self._all_positions())
-        trained, own = self._built_variables(), self.variables
-        values = _values_by_id("trainable_variables", trained, trainable_variables)
-        values |= _values_by_id("optimizer_variables", own, optimizer_variables)
+        trained, own = self._trained(), self.variables
+        gradients = {i: grad for i, grad in enumerate(checked(grads, trained)) if grad is not None}
+        values = values_by_id("trainable_variables", trained, trainable_variables)
+        values |= values_by_id("optimizer_variables", own, optimizer_variables)
         with keras.StatelessScope([(variable, values[id(variable)]) for variable in own]):
             rate = self._rate()
-        stepped = self._stepped(lambda variable: values[id(variable)], gradients, rate)
+        stepped = self._current_engine().stepped(lambda v: values[id(v)], gradients, rate)
         values |= {id(variable): value for variable, value in stepped}
         for variable in (trained[index] for index in gradients):
             if constraint := _other_constraint(variable):
@@ -151,115 +250,111 @@ class RiemannianOptimizer(OptimizerInternals):
             f"{type(self).__name__} updates all variables in one step. Call `apply` instead."
         )
 
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """Under `use_ema`, give each variable its average, if a step has made one."""
+        # The averages start at zero, and the loss scaler may have skipped every step.
+        calls = native.read(self._call_counter())
+        if not native.is_concrete(calls) or int(calls) > 0:
+            super().finalize_variable_values(var_list)
+
+    # Saving
+
     def get_config(self) -> dict[str, Any]:
+        own = self._untracked
         config = super().get_config()
-        config |= {name: getattr(self, name) for name in (*self._hyperparameters, "stabilize")}
-        tags = (
-            _saved_tags.record(self._built_variables()) if self.built else self._engine.saved_tags
-        )
-        return config | {"manifolds": tags} if tags else config
+        for name in (*self.hyperparameters, "stabilize", "max_step_norm"):
+            config[name] = getattr(self, name)
+        config["lr_multipliers"] = _multipliers.checked(own.multipliers)
+        records = {"manifolds": own.tags, "selections": own.selections}
+        if self.built:
+            variables, weights = self._trained(), self._engine.plan.weights
+            undecayed = [i for i, weight in enumerate(weights) if weight.is_excluded]
+            records["manifolds"] = _saved.record_tags(variables)
+            records["selections"] = _saved.record_selections(own.matches, undecayed, variables)
+        return config | {key: record for key, record in records.items() if record}
 
-    def _describe(self, variable: Variable, is_unprojected: bool) -> Weight:
-        manifold = _tagged_manifold(variable)
-        return Weight(
-            name=_name(variable),
-            shape=tuple(variable.shape),
-            dtype=dtype_of(variable),
-            manifold=manifold,
-            is_table=_is_table(variable),
-            is_unprojected=is_unprojected,
-            decays=manifold is None and self._decays(variable),
-            is_overwritten=getattr(variable, "overwrite_with_gradient", False),
-        )
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        optimizer = super().from_config(dict(config), custom_objects)
+        optimizer._untracked.is_loaded = True
+        return optimizer
 
-    def _all_positions(self) -> list[int]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Keras's own way drops the state, as the copy is not built when it is loaded.
+        state = None
+        if self.built:
+            state = [tuple(v.shape) for v in self._trained()], [v.numpy() for v in self.variables]
+        elif snapshot := self._untracked.snapshot:
+            state = snapshot.shapes, [v.numpy() for v in self.variables] + snapshot.waiting
+        return type(self).from_config, (self.get_config(),), state
+
+    def __setstate__(self, state: tuple[list[tuple[int, ...]], list[Any]]) -> None:
+        shapes, values = state
+        for variable, value in zip(self.variables, values, strict=False):
+            variable.assign(value)
+        self._untracked.snapshot = Snapshot(shapes, values[len(self.variables) :])
+
+    # Helpers
+
+    def _new_state(self, index: int, weight: Weight, slots: dict[str, Slot]) -> State:
+        variable, dtype = self._trained()[index], working_dtype(weight.dtype)
+        state = {"value": variable} | self._option_variables(index)
+        for name, slot in {} if weight.is_overwritten else slots.items():
+            initial = slot.initial if isinstance(slot, ScalarSlot) else 0
+            state[name] = self._add_state(variable, name, weight.slot_shape(slot), dtype, initial)
+        return state
+
+    def _trained(self) -> list[Variable]:
         if not self.built:
             raise ValueError(
                 f"{type(self).__name__} does not know its variables yet. Call `build` first."
             )
-        return list(range(len(self._engine.weights)))
-
-    def _checked(self, grads: Sequence[Any], positions: list[int]) -> dict[int, Any]:
-        """The gradients that exist, by position. Raises before anything has changed."""
-        if len(grads) != len(positions):
-            raise ValueError(
-                f"`grads` must hold one gradient for each of the {len(positions)} variables; "
-                f"got {len(grads)}."
-            )
-        weights = self._engine.weights
-        if len(set(positions)) != len(positions):
-            twice = next(weights[i].name for i in positions if positions.count(i) > 1)
-            raise ValueError(f"Variable {twice!r} is given twice. Sum its gradients instead.")
-        pairs = zip(positions, grads, strict=True)
-        gradients = {i: checked(grad, weights[i]) for i, grad in pairs if grad is not None}
-        if not gradients:
-            raise ValueError("No gradients provided for any variable.")
-        if missing := [weights[i].name for i in positions if i not in gradients]:
-            warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=3)
-        return gradients
+        return self._built_variables()
 
     def _rate(self) -> Tensor:
         rate = self.learning_rate
         dtype = working_dtype(dtype_of(rate)) if hasattr(rate, "dtype") else keras.config.floatx()
-        return native.read(as_tensor(rate, dtype))
+        rate = native.read(as_tensor(rate, dtype))
+        require_rate(rate)
+        return rate
 
-    def _store(self, gradients: dict[int, Any]) -> Store:
-        """The variables that a step with these gradients reads and writes."""
-        states = enumerate(self._engine.states)
-        weights = {i: state for i, state in states if i in gradients or "average" in state}
-        return {"calls": self._call_counter(), "skipped": self.skipped_points, "weights": weights}
+    def _options(self) -> Options:
+        return Options(*(getattr(self, field.name) for field in dataclasses.fields(Options)))
 
-    def _stepped(
-        self, read: Callable[[Variable], Tensor], gradients: dict[int, Any], rate: Tensor
-    ) -> Iterable[tuple[Variable, Tensor]]:
-        """Variables with their values after a step from the values that `read` gives them."""
-        store = self._store(gradients)
-        before = keras.tree.map_structure(read, store)
-        after = self._compiled(gradients, in_place=False)(before, gradients, rate)
-        return zip(keras.tree.flatten(store), keras.tree.flatten(after), strict=True)
-
-    def _compiled(self, gradients: dict[int, Any], *, in_place: bool) -> Callable[..., Any]:
-        engine = self._engine
-        options = Options(*(getattr(self, field.name) for field in dataclasses.fields(Options)))
-        settings = (options, *(getattr(self, name) for name in self._hyperparameters))
-        if settings != engine.settings:
-            if self._slots().keys() - engine.slots.keys():
-                raise ValueError(
-                    f"{type(self).__name__} was built with the state {list(engine.slots)}, but its "
-                    f"settings now call for {list(self._slots())}. Make a new optimizer."
-                )
-            engine.settings, engine.steps = settings, {}
-        key = (in_place, *sorted(gradients))
-        if key not in engine.steps:
-            pure = functools.partial(step, Plan(self._rule, engine.slots, options, engine.weights))
-            engine.steps[key] = (
-                native.compile_in_place(pure, self._store(gradients))
-                if in_place
-                else native.compile_pure(pure)
+    def _current_engine(self) -> Engine:
+        """The engine, made anew if a setting has changed since its steps were compiled."""
+        own, plan = self._untracked, self._engine.plan
+        hyperparameters = [getattr(self, name) for name in self.hyperparameters]
+        settings = (self._options(), list((own.multipliers or {}).items()), hyperparameters)
+        if settings == own.settings:
+            return self._engine
+        if self.slots().keys() - plan.slots.keys():
+            raise ValueError(
+                f"{type(self).__name__} was built with the state {list(plan.slots)}, but its "
+                f"settings now call for {list(self.slots())}. Make a new optimizer."
             )
-        return engine.steps[key]
+        multipliers, paths = _multipliers.checked(own.multipliers), [w.name for w in plan.weights]
+        own.matches = _multipliers.search(multipliers, paths, own.matches)
+        _multipliers.require_matched(multipliers, paths, own.matches)
+        weights = [
+            dataclasses.replace(
+                weight, rate_factor=_multipliers.factor(i, multipliers, own.matches)
+            )
+            for i, weight in enumerate(plan.weights)
+        ]
+        plan = dataclasses.replace(plan, options=self._options(), weights=weights)
+        self._engine, own.settings = dataclasses.replace(self._engine, plan=plan), settings
+        return self._engine
 
 
-def require_in_range(
-    name: str, value: Any, low: float, high: float, *, closed: bool = False
-) -> float:
-    """`value` as a float in [low, high), or in [low, high] if `closed`."""
-    if not isinstance(value, numbers.Real) or not (
-        low <= float(value) < high or (closed and value == high)
-    ):
-        interval = f"[{low}, {high}{']' if closed else ')'}"
-        raise ValueError(f"`{name}` must be a number in {interval}; got {value!r}.")
-    return float(value)
-
-
-def _values_by_id(name: str, variables: list[Variable], values: Sequence[Any]) -> dict[int, Tensor]:
-    tensors = [
-        native.read(as_tensor(x, dtype_of(v))) for v, x in zip(variables, values, strict=False)
+def shows_shared_options(init: Init) -> Init:
+    """Have `help` and notebooks show the options that `*args` and `**kwargs` stand for."""
+    own = inspect.signature(init)
+    named = {k: p for k, p in own.parameters.items() if k not in ("args", "kwargs")}
+    shared = [
+        p if "args" in own.parameters or p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
+        for name, p in inspect.signature(RiemannianOptimizer.__init__).parameters.items()
+        if name not in named
     ]
-    expected, given = ([tuple(x.shape) for x in group] for group in (variables, tensors))
-    if len(values) != len(variables) or given != expected:
-        raise ValueError(
-            f"`{name}` must hold {len(variables)} tensors of shapes {expected}; "
-            f"got {len(values)} of shapes {given}."
-        )
-    return dict(zip(map(id, variables), tensors, strict=True))
+    vars(init)["__signature__"] = own.replace(parameters=[*named.values(), *shared])
+    return init

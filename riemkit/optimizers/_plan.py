@@ -2,9 +2,13 @@
 
 import dataclasses
 import functools
+from typing import Self
 
+from riemkit.backend import Variable
+from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
-from riemkit.optimizers._rule import Rule, Slot
+from riemkit.optimizers._rule import Rule, Slot, TangentSlot
+from riemkit.variable import _is_table, _name, _tagged_manifold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,20 +17,41 @@ class Weight:
 
     Attributes:
         manifold: Its geometry, or None for a plain variable.
+        is_layer: Whether it is plain, and the rule sees the whole of it as one point.
         is_table: Whether rows with an all-zero gradient are left alone when it arrives dense.
         is_unprojected: Whether it had no value to project when the optimizer was built.
-        decays: Whether `weight_decay` applies.
+        is_excluded: Whether the user excluded it from `weight_decay`.
         is_overwritten: Whether its "gradient" is its next value, as for Keras's float8 scales.
+        rate_factor: Its entry of `lr_multipliers`.
     """
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     manifold: Manifold | None
+    is_layer: bool
     is_table: bool
     is_unprojected: bool
-    decays: bool
+    is_excluded: bool
     is_overwritten: bool
+    rate_factor: float = 1.0
+
+    @classmethod
+    def of(
+        cls, variable: Variable, *, layerwise: bool, is_unprojected: bool, is_excluded: bool
+    ) -> Self:
+        manifold = _tagged_manifold(variable)
+        return cls(
+            name=_name(variable),
+            shape=tuple(variable.shape),
+            dtype=dtype_of(variable),
+            manifold=manifold,
+            is_layer=manifold is None and layerwise,
+            is_table=_is_table(variable),
+            is_unprojected=is_unprojected,
+            is_excluded=is_excluded,
+            is_overwritten=getattr(variable, "overwrite_with_gradient", False),
+        )
 
     @functools.cached_property
     def geometry(self) -> Manifold:
@@ -34,11 +59,16 @@ class Weight:
 
     @property
     def has_rows(self) -> bool:
-        """Whether each row holds whole points, and so can move alone."""
+        """Whether each row holds whole points of its geometry, and so can move alone."""
         return len(self.shape) > self.geometry.ndims
 
+    @property
+    def rule_ndims(self) -> int:
+        """The number of axes of what the rule sees as one point."""
+        return len(self.shape) if self.is_layer else self.geometry.ndims
+
     def slot_shape(self, slot: Slot) -> tuple[int, ...]:
-        ndims = 0 if slot is Slot.TANGENT else self.geometry.ndims
+        ndims = 0 if isinstance(slot, TangentSlot) else self.rule_ndims
         return self.shape[: len(self.shape) - ndims] + (1,) * ndims
 
 
@@ -47,6 +77,7 @@ class Options:
     """The optimizer's attributes of these names."""
 
     weight_decay: float | None
+    couples_weight_decay: bool
     clipnorm: float | None
     clipvalue: float | None
     global_clipnorm: float | None
@@ -55,6 +86,7 @@ class Options:
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
     stabilize: int | None
+    max_step_norm: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,4 +98,4 @@ class Plan:
 
     @property
     def tangent_slots(self) -> list[str]:
-        return [name for name, slot in self.slots.items() if slot is Slot.TANGENT]
+        return [name for name, slot in self.slots.items() if isinstance(slot, TangentSlot)]

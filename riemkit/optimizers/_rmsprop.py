@@ -1,0 +1,65 @@
+"""Riemannian RMSprop."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.optimizers._arguments import require_in
+from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class RiemannianRMSprop(RiemannianOptimizer):
+    """`keras.optimizers.RMSprop` on manifolds, with one second moment for each point.
+
+    With the Riemannian gradient `g`, and `a = 0` unless `centered`:
+
+        v ← ρ v + (1 − ρ) |g|²
+        a ← ρ a + (1 − ρ) g
+        m ← momentum · m + rate · g / √(v − |a|² + ε)
+        x ← retr(x, −m)
+
+    and `a` and `m` are transported to the new point. The arguments are those of the namesake and
+    of `RiemannianOptimizer`.
+
+    Example:
+        >>> optimizer = RiemannianRMSprop(1e-2, momentum=0.9, centered=True)
+    """
+
+    hyperparameters = ("rho", "momentum", "epsilon", "centered")
+
+    @shows_shared_options
+    def __init__(
+        self,
+        learning_rate: Any = 0.001,
+        rho: float = 0.9,
+        momentum: float = 0.0,
+        epsilon: float = 1e-7,
+        centered: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **kwargs)
+        self.rho = require_in("[0, 1]", "rho", rho)
+        self.momentum = require_in("[0, 1]", "momentum", momentum)
+        self.epsilon = require_in("(0, inf)", "epsilon", epsilon)
+        self.centered = centered
+
+    def slots(self) -> dict[str, Slot]:
+        slots: dict[str, Slot] = {"velocity": ScalarSlot()}
+        if self.momentum:
+            slots["momentum"] = TangentSlot()
+        return slots | {"average_gradient": TangentSlot()} if self.centered else slots
+
+    def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
+        v = state["velocity"] = at.average(state["velocity"], at.norm2(grad), self.rho)
+        if self.centered:
+            a = state["average_gradient"] = at.average(state["average_gradient"], grad, self.rho)
+            v = ops.relu(v - at.norm2(a))  # Under a steady gradient it rounds to below 0.
+        m = grad * (at.rate / ops.sqrt(v + at.constant(self.epsilon)))
+        if self.momentum:
+            m = state["momentum"] = at.constant(self.momentum) * state["momentum"] + m
+        return -m, state

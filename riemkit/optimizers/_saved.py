@@ -1,0 +1,113 @@
+"""Carry what an optimizer knows of single variables through `model.save`, in its config.
+
+Attributes of a variable are not saved, and its path can change between processes. So a variable
+is found again by its position and shape, and by its name only if the list has changed.
+"""
+
+import warnings
+from typing import Any, TypeAlias
+
+import keras
+
+from riemkit.backend import Variable
+from riemkit.manifolds._manifold import as_manifold
+from riemkit.optimizers._multipliers import Matches
+from riemkit.variable import _assigned_manifold, _name, _tag
+
+# {"index": among the trainable variables or None, "name": ..., "shape": ...}
+Entry: TypeAlias = dict[str, Any]
+# {"names": of the trainable variables}, and the entries.
+Record: TypeAlias = dict[str, Any]
+
+
+def record_tags(variables: list[Variable]) -> Record | None:
+    """The record of the variables that were tagged by hand, if there are any."""
+    names, entries = _roster(variables)
+    tags = [
+        entry | {"manifold": keras.saving.serialize_keras_object(manifold)}
+        for entry, variable in zip(entries, variables, strict=True)
+        if (manifold := _assigned_manifold(variable))
+    ]
+    return {"names": names, "tags": tags} if tags else None
+
+
+def restore_tags(saved: Record | None, variables: list[Variable]) -> None:
+    """Tag the recorded variables again, unless they have a newer tag."""
+    if not saved:
+        return
+    for tag, index in zip(saved["tags"], _find(saved, saved["tags"], variables), strict=True):
+        manifold = as_manifold(tag["manifold"])
+        if index is None:
+            warnings.warn(
+                f"The optimizer's config puts {tag['name']!r} of shape {tuple(tag['shape'])} on "
+                f"{manifold!r}, but it is not among the trainable variables. If it is frozen, call "
+                "assign_to_manifold on it again before training it.",
+                stacklevel=2,
+            )
+        elif not _assigned_manifold(variables[index]):
+            _tag(variables[index], manifold)
+
+
+def record_selections(
+    matches: Matches, undecayed: list[int], variables: list[Variable]
+) -> Record | None:
+    """The record of what the keys of `lr_multipliers` found, and of what does not decay."""
+    if not matches and not undecayed:
+        return None
+    names, entries = _roster(variables)
+    return {
+        "names": names,
+        "matches": [
+            {"key": key, "variables": [entries[i] for i in found]} for key, found in matches.items()
+        ],
+        "undecayed": [entries[i] for i in undecayed],
+    }
+
+
+def restore_selections(
+    saved: Record | None, variables: list[Variable]
+) -> tuple[Matches, list[int]]:
+    """What `record_selections` was given. Keys are left to a new search if the list has changed."""
+    if not saved:
+        return {}, []
+    matches = {}
+    for match in saved["matches"] if len(variables) == len(saved["names"]) else []:
+        trainable = [entry for entry in match["variables"] if entry["index"] is not None]
+        found = [i for i in _find(saved, trainable, variables) if i is not None]
+        if len(found) == len(trainable):
+            matches[match["key"]] = found
+    return matches, [i for i in _find(saved, saved["undecayed"], variables) if i is not None]
+
+
+def _roster(variables: list[Variable]) -> tuple[list[str], list[Entry]]:
+    """The names of the trainable variables, and an entry for every variable."""
+    # Loading builds the optimizer on the variables that are trainable when the model is saved.
+    trainable = [variable for variable in variables if variable.trainable]
+    positions = {id(variable): index for index, variable in enumerate(trainable)}
+    entries = [
+        {"index": positions.get(id(v)), "name": _short_name(v), "shape": list(v.shape)}
+        for v in variables
+    ]
+    return list(map(_short_name, trainable)), entries
+
+
+def _find(saved: Record, entries: list[Entry], variables: list[Variable]) -> list[int | None]:
+    """The position of each entry among `variables`, or None."""
+    names = list(map(_short_name, variables))
+    is_reordered = len(set(names)) == len(names) and set(names) == set(saved["names"])
+    by_index = len(names) == len(saved["names"]) and not is_reordered
+
+    def position(entry: Entry) -> int | None:
+        if by_index:
+            found = [] if entry["index"] is None else [entry["index"]]
+        else:
+            found = [i for i, name in enumerate(names) if name == entry["name"]]
+        found = [i for i in found if list(variables[i].shape) == list(entry["shape"])]
+        return found[0] if len(found) == 1 else None
+
+    return list(map(position, entries))
+
+
+def _short_name(variable: Variable) -> str:
+    """The names of the layer and the weight; loading can drop the model's name from a path."""
+    return "/".join(_name(variable).split("/")[-2:])
