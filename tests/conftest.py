@@ -4,7 +4,10 @@ import hypothesis
 import keras
 import pytest
 
+from tests import quick_xla
+
 keras.config.set_x64_mode("explicit_x64")
+quick_xla.start()
 
 hypothesis.settings.register_profile(
     "seeded",

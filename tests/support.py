@@ -1,5 +1,6 @@
 """Helpers for tests that run on all three backends."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -92,6 +93,15 @@ def compiled(function):
 
         return jax.jit(function)
     return function
+
+
+def no_grad():
+    """Keras's own optimizers need this on PyTorch."""
+    if BACKEND != "torch":
+        return contextlib.nullcontext()
+    import torch
+
+    return torch.no_grad()
 
 
 def run_python(*args, **environment):

@@ -7,12 +7,14 @@ import numpy as np
 import pytest
 
 from riemkit.backend.keras_internals import (
+    LossScaleInternals,
     OptimizerInternals,
     in_stateless_scope,
     is_deferred,
     map_deferred_value,
 )
 from riemkit.layers import ManifoldEmbedding
+from riemkit.optimizers import RiemannianSGD
 from tests.support import assert_close
 
 
@@ -48,6 +50,19 @@ def test_optimizer_state():
     optimizer.finalize_variable_values([a, b])
     assert_close(b.numpy(), 7)
     assert hasattr(b, "_layout")
+
+
+def test_the_loss_scaler_divides_through_the_hook():
+    class Negating(LossScaleInternals):
+        def _divided(self, gradient, variable):
+            return -gradient
+
+    w, optimizer = keras.Variable([0.0]), Negating(RiemannianSGD(1.0), 8.0)
+    optimizer.build([w])
+    values = [v.value for v in optimizer.variables]
+    assert_close(optimizer.stateless_apply(values, [keras.ops.ones(1)], [w.value])[0][0], [1])
+    optimizer._step_with_known(False, [], None)
+    assert optimizer.dynamic_scale.numpy() == 4
 
 
 def test_keras_has_no_optimizer_option_that_the_engine_would_ignore():

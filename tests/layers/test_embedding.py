@@ -1,3 +1,5 @@
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -7,9 +9,9 @@ from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
 from tests import oracles
-from tests.optimizers.table import CASES, each_class
+from tests.optimizers.table import BY_NAME, each_kind_of_state
 from tests.oracles import GEOMETRIES
-from tests.support import assert_close, assert_same, dtype_of, eps, only_on, tensor
+from tests.support import assert_close, assert_same, dtype_of, eps, only_on, run_python, tensor
 
 with_rows = pytest.mark.parametrize("geometry", [g for g in GEOMETRIES if g.shape], ids=repr)
 
@@ -48,7 +50,7 @@ def test_starts_on_the_manifold(geometry, dtype, start):
 
 @with_rows
 def test_fit_equals_the_numpy_reference_and_survives_saving(geometry, tmp_path):
-    rng, case = np.random.default_rng(0), CASES[3]
+    rng, case = np.random.default_rng(0), BY_NAME["adam"]
     first = geometry.points(rng, 6).astype("float32")
     ids, targets = (
         [1, 4, 1, 0, 4, 0, 2],
@@ -71,7 +73,7 @@ def test_fit_equals_the_numpy_reference_and_survives_saving(geometry, tmp_path):
 
 
 @only_on("tensorflow", "jax")
-@each_class
+@each_kind_of_state
 def test_jit_compile_changes_nothing(case):
     tables = []
     for jit_compile in (False, True):
@@ -92,7 +94,13 @@ def test_jit_compile_changes_nothing(case):
 @pytest.mark.parametrize("option", ["clipnorm", "global_clipnorm"])
 def test_fit_clips_the_summed_rows(option):
     model = model_of(ManifoldEmbedding(5, 1, Poincare(), embeddings_initializer="zeros"))
-    fit(model, CASES[0].make(1.0, **{option: 1.0}), [1, 4, 1], np.array([[1.0], [4.0], [2.0]]), 3)
+    fit(
+        model,
+        BY_NAME["sgd"].make(1.0, **{option: 1.0}),
+        [1, 4, 1],
+        np.array([[1.0], [4.0], [2.0]]),
+        3,
+    )
     assert_close(model.get_weights()[0].ravel(), np.array([0, -0.6, 0, 0, -0.8]) / 4, 1e-7)
 
 
@@ -198,3 +206,22 @@ def test_lora_and_quantization_are_refused_by_name():
 def test_bad_arguments(args, options, message):
     with pytest.raises(ValueError, match=message):
         ManifoldEmbedding(*args, **options)
+
+
+@only_on("tensorflow", "jax")
+def test_an_exported_model_serves_without_riemkit(tmp_path):
+    model = model_of(ManifoldEmbedding(5, (3, 2), Stiefel()))
+    ids = np.array([4, 0, -1], "int32")
+    expected = model.predict(ids, verbose=0)
+    model.compile(RiemannianAdam(lr_multipliers={"embeddings": 2.0}), "mse")
+    model.optimizer.build(model.trainable_variables)
+    model.export(tmp_path / "served", verbose=False)
+    script = f"""
+import sys
+sys.modules["riemkit"] = None
+import tensorflow as tf
+print(tf.saved_model.load(sys.argv[1]).serve({ids.tolist()}).numpy().tolist())
+"""
+    result = run_python("-c", script, tmp_path / "served")
+    assert result.returncode == 0, result.stderr
+    assert_close(json.loads(result.stdout), expected)

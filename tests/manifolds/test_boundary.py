@@ -107,12 +107,8 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize(
-    ("geometry", "jit_compile"),
-    [(g, False) for g in DISTINCT_CODE] + [(g, True) for g in ONE_OF_EACH],
-    ids=repr,
-)
-def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
+@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+def test_unknown_batch_size_under_an_outer_tape(geometry):
     import tensorflow as tf
 
     def everything(x, y, u, v):
@@ -123,14 +119,17 @@ def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
         return results
 
     signature = [tf.TensorSpec((None, *geometry.shape))] * 4
-    traced = tf.function(everything, input_signature=signature, jit_compile=jit_compile)
+    runs = [everything, tf.function(everything, signature)]
+    if geometry in ONE_OF_EACH:
+        runs.append(tf.function(lambda *args: runs[1](*args), signature, jit_compile=True))
     args = [tensor(a) for a in draw(geometry, "float32")]
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(args[2])
-        tables = traced(*args), everything(*args)
+        tables = [run(*args) for run in runs]
     for table in tables:
         table["gradient"] = tape.gradient(table, args[2])
-    assert_tables_close(*tables, geometry, "float32")
+    for table in tables[1:]:
+        assert_tables_close(table, tables[0], geometry, "float32")
 
 
 @every_geometry

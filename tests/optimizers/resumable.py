@@ -1,19 +1,23 @@
-"""A small model with every kind of weight, and one epoch of its training."""
+"""Small models, one epoch of their training, and a script that takes saved ones up again."""
 
+import pickle
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
 
 import riemkit
 from riemkit.layers import ManifoldEmbedding
-from riemkit.manifolds import Grassmannian, Poincare, Stiefel
+from riemkit.manifolds import Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
+from tests.optimizers.table import BY_NAME
 
 MANIFOLDS = [Poincare(-2.0), Stiefel("canonical", "qr"), None, Grassmannian(), None]
 
 
 def build(optimizer=None):
+    """A model with every kind of weight."""
     keras.utils.set_random_seed(0)
     model = keras.Sequential(
         [
@@ -28,6 +32,24 @@ def build(optimizer=None):
     return model
 
 
+def build_for(name):
+    """A model that compiles sooner, for a case of the table, with every option that is saved."""
+    keras.utils.set_random_seed(0)
+    layers = [ManifoldEmbedding(12, 4, Poincare(-2.0)), keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+    riemkit.assign_to_manifold(layers[1].kernel, Sphere())
+    optimizer = BY_NAME[name].make(
+        keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5),
+        stabilize=3,
+        max_step_norm=0.1,
+        lr_multipliers={layers[1].kernel.path: 0.5},
+        weight_decay=0.5,
+    )
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model.compile(optimizer, "mse")
+    return model
+
+
 def fit(model, **options):
     rng = np.random.default_rng(0)
     ids, targets = rng.integers(12, size=16), rng.standard_normal((16, 2))
@@ -35,5 +57,19 @@ def fit(model, **options):
     return model
 
 
+def resume(path):
+    if path.suffix == ".keras":
+        return fit(keras.saving.load_model(path))
+    if path.suffix == ".pickle":
+        return fit(pickle.loads(path.read_bytes()))
+    model = build_for(path.name.split(".")[0])
+    if path.suffix == ".backup":
+        return fit(model, epochs=2, callbacks=[keras.callbacks.BackupAndRestore(path)])
+    model.optimizer.build(model.trainable_variables)
+    model.load_weights(path)
+    return fit(model)
+
+
 if __name__ == "__main__":
-    np.savez(sys.argv[2], *fit(keras.saving.load_model(sys.argv[1])).get_weights())
+    for name in sys.argv[1:]:
+        np.savez(name + ".npz", *resume(Path(name)).get_weights())

@@ -1,73 +1,106 @@
-"""One table of optimizers for the shared tests, each with its Keras namesake and NumPy rule."""
+"""One table of optimizers for the shared tests, each with its NumPy rule and Keras namesake."""
 
 import dataclasses
+import functools
 
 import keras
 import numpy as np
 import pytest
 
-from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from riemkit import optimizers
+from tests.optimizers import numpy_rules
 
 RATE = 1 / 16  # Exact in float32, which is the type of every Keras learning rate.
 
 
-def sgd(g, state, norm2, t, momentum=0.0, nesterov=False):
-    state["m"] = momentum * state["m"] - RATE * g
-    return momentum * state["m"] - RATE * g if nesterov else state["m"]
-
-
-def adam(g, state, norm2, t, beta_1=0.9, beta_2=0.999, epsilon=1e-7, amsgrad=False):
-    state["m"] = beta_1 * state["m"] + (1 - beta_1) * g
-    state["v"] = beta_2 * state.get("v", 0) + (1 - beta_2) * norm2
-    state["top"] = max(state.get("top", 0), state["v"])
-    root = np.sqrt(state["top" if amsgrad else "v"])
-    return -RATE * np.sqrt(1 - beta_2**t) / (1 - beta_1**t) * state["m"] / (root + epsilon)
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     name: str
-    cls: type
-    namesake: type
-    rule: object
+    family: str
     arguments: dict
+
+    def __repr__(self):
+        return self.name
+
+    @property
+    def cls(self):
+        return getattr(optimizers, "Riemannian" + self.family)
+
+    @property
+    def namesake(self):
+        return getattr(keras.optimizers, self.family, None)
+
+    @property
+    def rule(self):
+        return functools.partial(getattr(numpy_rules, self.family.lower()), **self.arguments)
 
     def make(self, rate=RATE, **options):
         return self.cls(rate, **self.arguments, **options)
 
-    def make_namesake(self, rate=RATE, **options):
-        return self.namesake(rate, **self.arguments, **options)
+    def make_stock(self, rate=RATE, **options):
+        """The Keras namesake, or the NumPy rule as a Keras optimizer."""
+        if self.namesake:
+            return self.namesake(rate, **self.arguments, **options)
+        return numpy_rules.Layerwise(self.rule, rate, **options)
 
-    def reference(self, oracle, start, grads):
+    def reference(self, oracle, start, grads, rate=RATE, max_step_norm=np.inf):
         """Where each point ends. A gradient of None leaves a point out of a step."""
         ends = []
         for i, x in enumerate(np.asarray(start, "float64")):
-            state = {"m": np.zeros_like(x)}
+            state = {"m": np.zeros_like(x), "a": np.zeros_like(x)}
             for t, grad in enumerate(grads, 1):
-                if grad[i] is not None:
-                    g = oracle.rgrad(x, np.asarray(grad[i], "float64"))
-                    y = oracle.retr(
-                        x, self.rule(g, state, oracle.inner(x, g, g), t, **self.arguments)
-                    )
-                    x, state["m"] = y, oracle.transp(x, y, state["m"])
+                if grad[i] is None:
+                    continue
+                at = numpy_rules.At(rate, t, lambda u, x=x: oracle.inner(x, u, u))
+                step = self.rule(oracle.rgrad(x, np.asarray(grad[i], "float64")), state, at)
+                y = oracle.retr(x, step / max(1, np.sqrt(at.norm2(step)) / max_step_norm))
+                state |= {key: oracle.transp(x, y, state[key]) for key in "ma"}
+                x = y
             ends.append(x)
         return np.array(ends)
 
 
-_SGD = (RiemannianSGD, keras.optimizers.SGD, sgd)
-_ADAM = (RiemannianAdam, keras.optimizers.Adam, adam)
+# The last case of a family has all its features on.
 CASES = [
-    Case("sgd", *_SGD, {}),
-    Case("momentum", *_SGD, {"momentum": 0.8}),
-    Case("nesterov", *_SGD, {"momentum": 0.8, "nesterov": True}),
-    Case("adam", *_ADAM, {}),
-    Case("amsgrad", *_ADAM, {"beta_1": 0.7, "beta_2": 0.6, "epsilon": 1e-3, "amsgrad": True}),
+    Case("sgd", "SGD", {}),
+    Case("momentum", "SGD", {"momentum": 0.8}),
+    Case("nesterov", "SGD", {"momentum": 0.8, "nesterov": True}),
+    Case("adam", "Adam", {}),
+    Case("amsgrad", "Adam", {"beta_1": 0.7, "beta_2": 0.6, "epsilon": 1e-3, "amsgrad": True}),
+    Case("adagrad", "Adagrad", {"initial_accumulator_value": 0.3, "epsilon": 1e-2}),
+    Case("adadelta", "Adadelta", {"rho": 0.8, "epsilon": 0.1}),
+    Case("rmsprop", "RMSprop", {}),
+    Case("centered", "RMSprop", {"rho": 0.7, "momentum": 0.3, "epsilon": 0.1, "centered": True}),
+    Case("novograd", "NovoGrad", {"beta_1": 0.5}),
+    Case(
+        "averaging",
+        "NovoGrad",
+        {"beta_1": 0.7, "beta_2": 0.6, "epsilon": 1e-2, "grad_averaging": True, "amsgrad": True},
+    ),
+    Case("bare-lars", "LARS", {"momentum": 0.0, "trust_coefficient": 1.0}),
+    Case(
+        "lars",
+        "LARS",
+        {"momentum": 0.7, "trust_coefficient": 0.5, "epsilon": 0.1, "nesterov": True},
+    ),
 ]
-every_optimizer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-# One optimizer for each kind of state, where the rule itself is not what is tested.
-each_class = pytest.mark.parametrize("case", [CASES[2], CASES[4]], ids=lambda case: case.name)
+BY_NAME = {case.name: case for case in CASES}
+FAMILIES = list({case.family: case for case in CASES}.values())
+
+every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)
+each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
+# Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
+each_kind_of_state = pytest.mark.parametrize(
+    "case", [BY_NAME["amsgrad"], BY_NAME["centered"]], ids=repr
+)
 
 
 def slots_of(optimizer):
     """The state that the rule keeps, as arrays."""
     return [v.numpy() for v in optimizer.variables if len(v.shape)]
+
+
+def rewinder(variables):
+    """A function that gives `variables` their present values again, to reuse a compiled step."""
+    values = [v.numpy().copy() for v in variables]
+    return lambda: [v.assign(value) for v, value in zip(variables, values, strict=True)]

@@ -1,5 +1,6 @@
 """The ways to run a step give the same numbers, and compile once."""
 
+import contextlib
 import signal
 
 import keras
@@ -10,8 +11,9 @@ from keras import ops
 import riemkit
 from riemkit.manifolds import Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import each_class
+from tests.optimizers.table import each_family, rewinder
 from tests.support import (
+    BACKEND,
     array,
     assert_close,
     assert_same,
@@ -24,23 +26,43 @@ from tests.support import (
 )
 
 
-def problem():
-    rng = np.random.default_rng(0)
-    shapes = {Poincare(): (100, 3), Stiefel(): (5, 2), None: (4,)}
-    variables = [variable(rng.standard_normal(s) / 8, m, "float32") for m, s in shapes.items()]
+def problem(case):
+    """Two tables with sparse gradients; for one case, also a frame and a second batch size."""
+    rng, is_whole = np.random.default_rng(0), case.name == "amsgrad"
+    shapes = [(Poincare(), (100, 3)), (None, (100, 3))] + [(Stiefel(), (5, 2))] * is_whole
+    variables = [variable(rng.standard_normal(s) / 8, m, "float32") for m, s in shapes]
 
     def grads(batch):
-        values = [rng.standard_normal(s).astype("float32") for s in [(batch, 3), (5, 2), (4,)]]
-        return [sparse(rng.integers(100, size=batch), values[0]), *map(tensor, values[1:])]
+        rows = [
+            sparse(rng.integers(100, size=batch), rng.standard_normal((batch, 3), "float32"))
+            for _ in range(2)
+        ]
+        return rows + [tensor(rng.standard_normal((5, 2), "float32"))] * is_whole
 
-    return variables, [grads(batch) for batch in (7, 7, 130)]
+    return variables, [grads(batch) for batch in (7, 7, 130 if is_whole else 7)]
 
 
-def eager_result(case):
-    (variables, history), optimizer = problem(), case.make(stabilize=2)
-    for grads in history:
-        optimizer.apply(grads, variables)
-    return [v.numpy() for v in variables + optimizer.variables]
+def make(case):
+    return case.make(stabilize=2, max_step_norm=0.1, weight_decay=0.1)
+
+
+@contextlib.contextmanager
+def uncompiled():
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        tf.config.run_functions_eagerly(True)
+        try:
+            yield
+        finally:
+            tf.config.run_functions_eagerly(False)
+    elif BACKEND == "jax":
+        import jax
+
+        with jax.disable_jit():
+            yield
+    else:
+        yield
 
 
 def assert_all_close(actual, expected):
@@ -48,47 +70,41 @@ def assert_all_close(actual, expected):
         assert_close(a, b, 1e-6)
 
 
-@each_class
-@pytest.mark.parametrize("run", [lambda f: f, compiled], ids=["eager", "compiled"])
-def test_stateless_apply(case, run):
-    (variables, history), optimizer = problem(), case.make(stabilize=2)
+@each_family
+def test_every_way_to_run_a_step_gives_the_same_numbers(case):
+    (variables, history), optimizer = problem(case), make(case)
     optimizer.build(variables)
-    before = [v.numpy() for v in variables + optimizer.variables]
-    values, state = ([v.value for v in group] for group in (variables, optimizer.variables))
-    step = run(optimizer.stateless_apply)
-    for grads in history:
-        values, state = step(state, grads, values)
-    assert_all_close(values + state, eager_result(case))
-    for v, value in zip(variables + optimizer.variables, before, strict=True):
-        assert_same(v.numpy(), value)
+    everything = variables + optimizer.variables
+    before, rewind = [v.numpy() for v in everything], rewinder(everything)
 
+    def stateful(apply):
+        rewind()
+        for grads in history:
+            apply(grads)
+        return [v.numpy() for v in everything]
 
-@only_on("tensorflow")
-@each_class
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_in_a_tf_function_with_an_unknown_number_of_rows(case, jit_compile):
-    import tensorflow as tf
+    def stateless(apply):
+        rewind()
+        values, state = ([v.value for v in group] for group in (variables, optimizer.variables))
+        for grads in history:
+            values, state = apply(state, grads, values)
+        for v, value in zip(everything, before, strict=True):
+            assert_same(v.numpy(), value)
+        return values + state
 
-    (variables, history), optimizer = problem(), case.make(stabilize=2)
-    rows = riemkit.SparseRows(tf.TensorSpec([None], "int32"), tf.TensorSpec([None, 3]))
-    signature = [rows, tf.TensorSpec([None, 2]), tf.TensorSpec([4])]
-    step = tf.function(lambda *g: optimizer.apply(g, variables), signature, jit_compile=jit_compile)
-    for grads in history:
-        step(*grads)
-    assert_all_close([v.numpy() for v in variables + optimizer.variables], eager_result(case))
+    with uncompiled():
+        expected = stateful(optimizer.apply)
+    assert_all_close(stateful(optimizer.apply), expected)
+    assert_all_close(stateless(optimizer.stateless_apply), expected)
+    assert_all_close(stateless(compiled(optimizer.stateless_apply)), expected)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
 
-
-@only_on("tensorflow")
-@each_class
-def test_with_compiling_turned_off(case):
-    import tensorflow as tf
-
-    tf.config.run_functions_eagerly(True)
-    try:
-        uncompiled = eager_result(case)
-    finally:
-        tf.config.run_functions_eagerly(False)
-    assert_all_close(uncompiled, eager_result(case))
+        rows = riemkit.SparseRows(tf.TensorSpec([None], "int32"), tf.TensorSpec([None, 3]))
+        unknown = [rows, rows, *[tf.TensorSpec([None, 2])] * (len(variables) - 2)]
+        for jit_compile in (False, True):
+            traced = tf.function(lambda g: optimizer.apply(g), [unknown], jit_compile=jit_compile)
+            assert_all_close(stateful(traced), expected)
 
 
 @only_on("tensorflow", "jax")
@@ -118,7 +134,10 @@ def test_apply_in_a_stateless_scope_changes_no_variable():
 
 
 @only_on("jax", "torch")
-def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch):
+def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch, request):
+    # A process that was started in the background ignores the signal.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     w, optimizer = variable([0.0], dtype="float32"), RiemannianSGD(1.0, momentum=0.5)
     optimizer.apply([np.ones(1)], [w])
     assign = keras.Variable.assign

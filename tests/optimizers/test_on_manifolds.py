@@ -1,5 +1,7 @@
 """Steps on manifolds: the NumPy reference, the guard, `stabilize`, and long runs."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -10,9 +12,23 @@ from riemkit.backend import native
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.optimizers.table import CASES, each_class, every_optimizer, slots_of
+from tests.optimizers.table import (
+    BY_NAME,
+    CASES,
+    FAMILIES,
+    RATE,
+    each_family,
+    each_kind_of_state,
+    every_optimizer,
+    rewinder,
+    slots_of,
+)
 from tests.oracles import GEOMETRIES, ONE_OF_EACH
-from tests.support import array, assert_close, assert_same, eps, tensor, variable
+from tests.support import assert_close, assert_same, eps, tensor, variable
+
+BALL, SPHERE, CANONICAL = (
+    oracles.BY_NAME[name] for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr")
+)
 
 
 def start(rng, dtype="float32", geometries=GEOMETRIES):
@@ -24,16 +40,31 @@ def noise(rng, variables):
     return [rng.standard_normal(v.shape).astype(v.dtype) for v in variables]
 
 
-def assert_on_manifolds(variables, tolerance=2e-6):
-    for geometry, v in zip(GEOMETRIES, variables, strict=True):
+def assert_on_manifolds(variables, geometries=GEOMETRIES, tolerance=2e-6):
+    for geometry, v in zip(geometries, variables, strict=True):
         assert geometry.manifold.check_point_on_manifold(v), geometry
         assert geometry.contains(v.numpy(), tolerance), geometry
 
 
-@every_optimizer
+@functools.cache
+def _built(case, dtype):
+    variables, optimizer = start(np.random.default_rng(0), dtype), case.make()
+    optimizer.build(variables)
+    return variables, optimizer, rewinder(variables + optimizer.variables)
+
+
+def fresh(case, dtype="float32"):
+    """Variables on every manifold, their optimizer and a generator, with a step compiled once."""
+    variables, optimizer, rewind = _built(case, dtype)
+    rewind()
+    return variables, optimizer, np.random.default_rng(1)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"), [(c, "float32") for c in CASES] + [(c, "float64") for c in FAMILIES], ids=str
+)
 def test_equals_the_numpy_reference(case, dtype):
-    rng = np.random.default_rng(0)
-    variables, optimizer = start(rng, dtype), case.make()
+    variables, optimizer, rng = fresh(case, dtype)
     first = [v.numpy() for v in variables]
     history = [[g / 4 for g in noise(rng, variables)] for _ in range(8)]
     for grads in history:
@@ -50,18 +81,21 @@ def test_second_moments_are_one_number_for_each_point():
     assert shapes == [(9, 5, 2), (9, 5, 1), (9, 5, 1), (9, 5, 2), (9, 1, 1), (9, 1, 1)]
 
 
-@each_class
-@pytest.mark.parametrize("options", [{}, {"clipvalue": 0.5}, {"global_clipnorm": 1.0}], ids=str)
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [(case, {}) for case in CASES]
+    + [(BY_NAME["amsgrad"], {"clipvalue": 0.5}), (BY_NAME["lars"], {"global_clipnorm": 1.0})],
+    ids=str,
+)
 def test_a_bad_gradient_skips_its_point_only(case, options):
-    rng = np.random.default_rng(0)
-    variables = start(rng, geometries=ONE_OF_EACH if options else GEOMETRIES)
-    optimizer = case.make(**options)
+    variables, optimizer, rng = fresh(case)
+    if options:
+        variables, optimizer = start(rng, geometries=ONE_OF_EACH), case.make(**options)
     optimizer.apply(noise(rng, variables), variables)
     everything, grads, ends = variables + optimizer.variables, noise(rng, variables), []
-    before = [v.numpy() for v in everything]
+    before, rewind = [v.numpy() for v in everything], rewinder(everything)
     for fill, skipped in [([np.nan, -np.inf], 2 * len(variables)), ([0, 0], 0)]:
-        for v, value in zip(everything, before, strict=True):
-            v.assign(value)
+        rewind()
         for grad in grads:
             grad[:2] = 0
             grad.reshape(4, -1)[:2, -1] = fill
@@ -76,12 +110,22 @@ def test_a_bad_gradient_skips_its_point_only(case, options):
 
 @every_optimizer
 def test_huge_gradients_leave_points_and_state_sound(case):
-    rng = np.random.default_rng(0)
-    variables, optimizer = start(rng), case.make()
-    for size in (1e3, 1e15, 1e30, 1.0):
+    variables, optimizer, rng = fresh(case)
+    for size in (1e3, 1e15, 1e30, 1e-30, 0.0, 1.0):
         optimizer.apply([size * g for g in noise(rng, variables)], variables)
         assert_on_manifolds(variables)
         assert all(np.isfinite(slot).all() for slot in slots_of(optimizer))
+
+
+@every_optimizer
+def test_training_goes_on_as_if_a_1e30_gradient_had_not_come(case):
+    variables, optimizer, rng = fresh(case)
+    first, grads = [v.numpy() for v in variables], [g / 4 for g in noise(rng, variables)]
+    for size in (1e30, 1.0):
+        optimizer.apply([size * g for g in grads], variables)
+    for geometry, v, x, grad in zip(GEOMETRIES, variables, first, grads, strict=True):
+        expected = case.reference(geometry.oracle, x, [[None] * 4, grad])
+        assert_close(v.value, expected, 100 * eps("float32") * geometry.unit)
 
 
 def test_a_new_value_that_is_not_finite_is_skipped():
@@ -91,7 +135,7 @@ def test_a_new_value_that_is_not_finite_is_skipped():
     assert int(optimizer.skipped_points) == 1
 
 
-@each_class
+@each_family
 def test_stabilize_projects_everything_on_every_nth_step(case):
     rng = np.random.default_rng(0)
     w, optimizer = (
@@ -99,34 +143,51 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
         case.make(stabilize=3),
     )
     optimizer.build([w])
-    momentum = next(v for v in optimizer.variables if v.path.endswith("momentum"))
+    tangents = [v for v in optimizer.variables if v.shape == w.shape]
     for step in range(1, 7):
         w.assign(w.numpy() * [[1], [1], [1], [2]])
-        momentum.assign(momentum.numpy() + [[0], [0], [0], [1]] * w.numpy())
+        for tangent in tangents:
+            tangent.assign(tangent.numpy() + [[0], [0], [0], [1]] * w.numpy())
         optimizer.apply([riemkit.SparseRows([0], np.ones((1, 3)))], [w])
         assert bool(Sphere().check_point_on_manifold(w)) == (step % 3 == 0)
-        if step % 3 == 0:
-            assert_close(np.sum(w.numpy() * momentum.numpy(), axis=1), 0, 1e-5)
+        for tangent in tangents if step % 3 == 0 else []:
+            assert_close(np.sum(w.numpy() * tangent.numpy(), axis=1), 0, 1e-5)
 
 
-@each_class
+@each_family
 def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
-    variables = start(rng)
+    geometries = GEOMETRIES if case.name == "amsgrad" else [BALL, SPHERE]
+    variables = start(rng, geometries=geometries)
     optimizer = case.make(
         use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2, gradient_accumulation_steps=2
     )
-    for _ in range(7):
-        optimizer.apply(noise(rng, variables), variables)
-        assert_on_manifolds(variables)
+    optimizer.build(variables)
+    optimizer.finalize_variable_values(variables)  # There is no average yet.
+    assert_on_manifolds(variables, geometries)
+    for size in (1, 1, np.nan, 1, 1, 1e30, 1, 1, 1):
+        optimizer.apply([size * g for g in noise(rng, variables)], variables)
+        assert_on_manifolds(variables, geometries)
+    assert all(np.isfinite(slot).all() for slot in slots_of(optimizer))
+    assert int(optimizer.skipped_points) == 2 * 4 * len(variables)
     optimizer.finalize_variable_values(variables)
-    assert_on_manifolds(variables)
+    assert_on_manifolds(variables, geometries)
 
 
-def test_weight_decay_spares_manifold_variables():
-    on_ball, plain = (variable([0.5, 0.0], m, "float32") for m in (Poincare(), None))
-    RiemannianSGD(0.5, weight_decay=1.0).apply([np.zeros(2)] * 2, [on_ball, plain])
-    assert_close([on_ball.numpy(), plain.numpy()], [[0.5, 0], [0.25, 0]])
+@each_family
+def test_caps_and_multipliers_equal_the_reference_and_weight_decay_is_spared(case):
+    rng, geometries = np.random.default_rng(0), [BALL, SPHERE, CANONICAL]
+    variables = start(rng, "float64", geometries)
+    multipliers = {variables[0].path + "$": 2.0, variables[1].path + "$": 0.25}
+    optimizer = case.make(max_step_norm=0.02, lr_multipliers=multipliers, weight_decay=0.5)
+    first = [v.numpy() for v in variables]
+    history = [[g * size for g in noise(rng, variables)] for size in (0.01, 3, 0.01, 0.1, 1)]
+    for grads in history:
+        optimizer.apply(grads, variables)
+    for i, factor in enumerate([2, 0.25, 1]):
+        run = geometries[i].oracle, first[i], [grads[i] for grads in history], RATE * factor
+        assert_close(variables[i].value, case.reference(*run, max_step_norm=0.02), 1e-13)
+        assert i == 1 or not np.allclose(variables[i].numpy(), case.reference(*run))
 
 
 @pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
@@ -141,7 +202,7 @@ def test_16_bit_variables_are_updated_in_float32(narrow):
     assert_close(ops.cast(w.value, "float32"), np.eye(2), 0.02)
 
 
-@each_class
+@each_kind_of_state
 @pytest.mark.parametrize("name", ["Poincare-5.0", "Stiefeleuclidean-polar"])
 def test_a_table_updated_in_blocks_equals_the_reference(case, name, monkeypatch):
     monkeypatch.setattr(type(native), "block_size", lambda self: 64)
@@ -158,10 +219,9 @@ def test_a_table_updated_in_blocks_equals_the_reference(case, name, monkeypatch)
     assert int(optimizer.skipped_points) == 2
 
 
-@pytest.mark.parametrize("case", [CASES[1], CASES[3]], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [BY_NAME["momentum"], BY_NAME["adam"]], ids=repr)
 def test_ten_thousand_float32_steps_without_stabilize(case):
-    rng = np.random.default_rng(0)
-    variables, optimizer = start(rng), case.make()
+    variables, optimizer, rng = fresh(case)
     drift = noise(rng, variables)
     # A steady pull drives the ball's points to the rim, and keeps the compact ones turning.
     pool = [
@@ -174,19 +234,41 @@ def test_ten_thousand_float32_steps_without_stabilize(case):
     assert int(optimizer.skipped_points) == 0
 
 
-@each_class
-@pytest.mark.parametrize("manifold", [Stiefel(), Grassmannian()], ids=repr)
-def test_converges_to_the_leading_eigenspace(case, manifold):
-    basis = oracles.Frames().point(np.random.default_rng(0), (8, 8))
+def anneal(case, variables, gradients, steps=200):
+    optimizer = case.make()
+    peak = {"Adagrad": 1.0, "Adadelta": 0.3, "NovoGrad": 0.3, "Adam": 0.3}.get(case.family, 0.1)
+    for rate in peak * np.cos(np.linspace(0, np.pi / 2, steps)) ** 2:
+        optimizer.learning_rate = rate
+        optimizer.apply(gradients(*(v.numpy() for v in variables)), variables)
+
+
+@each_family
+def test_converges_to_the_leading_eigenspace_and_the_poincare_mean(case):
+    rng, ball = np.random.default_rng(0), oracles.Poincare(-1.0)
+    basis = oracles.Frames().point(rng, (8, 8))
     matrix = basis * [3, 2.5, 1, 0.8, 0.6, 0.4, 0.2, 0] @ basis.T
-    w = variable(np.eye(8, 2), manifold, "float32")
-    optimizer = case.make(keras.optimizers.schedules.CosineDecay(0.1, 300))
-    for _ in range(300):
-        optimizer.apply([-matrix @ w.numpy()], [w])
-    assert_close(w.numpy() @ w.numpy().T, basis[:, :2] @ basis[:, :2].T, 1e-3)
+    # Geodesics whose velocities sum to zero start at the mean of their ends.
+    mean, velocities = np.array([0.5, -0.6, 0.2]), rng.standard_normal((5, 3)) / 6
+    points = np.array([ball.exp(mean, u) for u in velocities - velocities.mean(axis=0)])
+
+    def cost(x):
+        gaps = (1 - x @ x) * (1 - np.sum(points**2, axis=1))
+        return np.mean(np.arccosh(1 + 2 * np.sum((x - points) ** 2, axis=1) / gaps) ** 2) / 2
+
+    def gradients(frame, subspace, x):
+        slopes = [cost(x + 1e-20j * axis).imag * 1e20 for axis in np.eye(3)]
+        return [-matrix @ frame, -matrix @ subspace, np.array(slopes)]
+
+    variables = [variable(np.eye(8, 2), m, "float32") for m in (Stiefel(), Grassmannian())]
+    variables.append(variable([-0.3, 0.0, 0.0], Poincare(), "float32"))
+    anneal(case, variables, gradients)
+    *frames, x = (v.numpy() for v in variables)
+    for frame in frames:
+        assert_close(frame @ frame.T, basis[:, :2] @ basis[:, :2].T, 1e-3)
+    assert ball.dist(x, mean) < 1e-3
 
 
-@each_class
+@each_family
 def test_a_users_manifold_needs_three_members(case):
     class Plane(Manifold):
         ndims = 1
@@ -202,9 +284,7 @@ def test_a_users_manifold_needs_three_members(case):
 
     assert Plane(3) == Plane(3) != Plane(1)
     w, target = variable(np.zeros(3), Plane(3), "float32"), np.array([1.0, 2.0, 6.0])
-    optimizer = case.make(keras.optimizers.schedules.CosineDecay(0.2, 200))
-    for _ in range(200):
-        optimizer.apply([array(w.value) - target], [w])
+    anneal(case, [w], lambda x: [x - target])
     assert_close(w.value, target - 2, 1e-2)
     with pytest.raises(NotImplementedError, match=r"Plane\(total=3\) has no algorithm for exp"):
         Plane(3).exp(w, w)

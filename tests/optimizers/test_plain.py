@@ -1,4 +1,4 @@
-"""On plain variables, each optimizer is its Keras namesake."""
+"""On plain variables, each optimizer is its Keras namesake, or its NumPy rule if it has none."""
 
 import inspect
 
@@ -6,9 +6,12 @@ import keras
 import numpy as np
 import pytest
 
-from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import each_class, every_optimizer
-from tests.support import assert_close, assert_same, tensor, variable
+import riemkit
+from riemkit import optimizers
+from riemkit.manifolds import Stiefel
+from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
+from tests.optimizers.table import CASES, FAMILIES, each_family, each_kind_of_state, every_optimizer
+from tests.support import assert_close, no_grad, tensor, variable
 
 SHAPES = [(4, 3), (5,), ()]
 
@@ -26,22 +29,13 @@ def train(optimizer, dtype="float32", prepare=None, steps=20):
     return np.concatenate([v.numpy().ravel() for v in variables] + [[int(optimizer.iterations)]])
 
 
-def no_grad():
-    """Keras's own optimizers need this on PyTorch."""
-    if keras.backend.backend() != "torch":
-        return keras.name_scope("step")
-    import torch
-
-    return torch.no_grad()
-
-
 @every_optimizer
 def test_three_variables_share_one_step_count(case, dtype):
     # Keras rounds its hyperparameters to float32 even for float64 variables.
-    assert_close(train(case.make(), dtype), train(case.make_namesake(), dtype), 1e-5)
+    assert_close(train(case.make(), dtype), train(case.make_stock(), dtype), 1e-5)
 
 
-@each_class
+@each_family
 @pytest.mark.parametrize(
     "options",
     [
@@ -60,51 +54,67 @@ def test_three_variables_share_one_step_count(case, dtype):
     ids="-".join,
 )
 def test_keras_options(case, options):
-    assert_close(train(case.make(**options)), train(case.make_namesake(**options)), 1e-5)
+    assert_close(train(case.make(**options)), train(case.make_stock(**options)), 1e-5)
 
 
-@each_class
+@each_family
 def test_constraints_and_exclusions_from_decay(case):
     def prepare(optimizer, variables):
         variables[0].constraint = keras.constraints.NonNeg()
         optimizer.exclude_from_weight_decay([variables[1]])
 
     results = (
-        train(make(weight_decay=0.3), prepare=prepare) for make in (case.make, case.make_namesake)
+        train(make(weight_decay=0.3), prepare=prepare) for make in (case.make, case.make_stock)
     )
     assert_close(*results, 1e-5)
 
 
-@each_class
+@each_kind_of_state
 def test_variables_that_their_gradient_overwrites(case):
     def prepare(optimizer, variables):
         variables[1].overwrite_with_gradient = True
 
     assert_close(
-        train(case.make(), prepare=prepare), train(case.make_namesake(), prepare=prepare), 1e-5
+        train(case.make(), prepare=prepare), train(case.make_stock(), prepare=prepare), 1e-5
     )
 
 
-@each_class
-def test_loss_scale_optimizer(case):
-    weights = []
-    for make in (case.make, case.make_namesake):
-        layer = keras.layers.Dense(1, kernel_initializer="ones")
-        model = keras.Sequential([keras.Input((2,)), layer])
-        model.compile(keras.optimizers.LossScaleOptimizer(make(), 4.0), "mse")
-        x = np.array([[1.0, 0.5], [np.inf, 0.0], [-0.5, 2.0]])  # The second step is skipped whole.
-        model.fit(x, np.zeros(3), batch_size=1, shuffle=False, verbose=0)
-        weights.append(layer.kernel.numpy())
-    assert_close(*weights, 1e-5)
-
-
-@each_class
+@pytest.mark.parametrize("case", [case for case in FAMILIES if case.namesake], ids=repr)
 def test_defaults_and_positional_arguments_are_the_namesakes(case):
     theirs = list(inspect.signature(case.namesake.__init__).parameters.values())[1:-1]
-    ours = list(inspect.signature(case.cls.__init__).parameters.values())[1:-2]
+    ours = list(inspect.signature(case.cls.__init__).parameters.values())[1 : len(theirs) + 1]
     assert [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]
     assert [p.default for p in ours[:-1]] == [p.default for p in theirs[:-1]]  # All but `name`.
-    assert case.cls().get_config().keys() == case.namesake().get_config().keys() | {"stabilize"}
+    changed = {"weight_decay": 0.1, "clipvalue": 2.0, "gradient_accumulation_steps": 3, "name": "a"}
+    arguments = [changed.get(p.name, p.default) for p in theirs]
+    added = dict.fromkeys(["stabilize", "max_step_norm", "lr_multipliers"])
+    assert case.cls(*arguments).get_config() == case.namesake(*arguments).get_config() | added
+
+
+@pytest.mark.parametrize(
+    ("cls", "defaults"),
+    [
+        (
+            RiemannianNovoGrad,
+            "learning_rate=0.001 beta_1=0.9 beta_2=0.999 epsilon=1e-07 weight_decay=0.0 "
+            "grad_averaging=False amsgrad=False",
+        ),
+        (
+            RiemannianLARS,
+            "learning_rate=0.01 momentum=0.9 trust_coefficient=0.001 weight_decay=0.0 epsilon=0.0 "
+            "nesterov=False",
+        ),
+    ],
+)
+def test_positional_arguments_without_a_namesake(cls, defaults):
+    parameters = inspect.signature(cls).parameters.values()
+    by_position = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert " ".join(f"{p.name}={p.default}" for p in by_position) == defaults
+
+
+def test_the_table_holds_every_optimizer():
+    public = {name for name in optimizers.__all__ if name.startswith("Riemannian")}
+    assert {case.cls.__name__ for case in CASES} == public - {"RiemannianOptimizer"}
 
 
 def test_settings_changed_between_steps_take_effect():
@@ -130,41 +140,68 @@ def test_a_missing_gradient_leaves_its_variable_alone():
     assert_close([a.numpy(), b.numpy()], [[1.0], [0.0]])
 
 
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: RiemannianSGD(stabilize=0), "`stabilize` must be a positive integer or None"),
-        (lambda: RiemannianAdam(stabilize=2.5), "`stabilize` must be a positive integer"),
-        (lambda: RiemannianAdam(stabilize=True), "`stabilize` must be a positive integer"),
-        (lambda: RiemannianAdam(-0.1), r"`learning_rate` must be a number in \[0, inf\)"),
-        (lambda: RiemannianAdam(beta_1=1.0), r"`beta_1` must be a number in \[0, 1\)"),
-        (lambda: RiemannianAdam(beta_2=-0.1), "`beta_2`"),
-        (lambda: RiemannianAdam(epsilon=float("nan")), "`epsilon`"),
-        (lambda: RiemannianSGD(momentum=1.5), r"`momentum` must be a number in \[0, 1\]"),
-        (lambda: RiemannianSGD(stabilise=3), "not recognized.*stabilise"),
-    ],
-)
-def test_bad_arguments(make, message):
-    with pytest.raises(ValueError, match=message):
-        make()
+def test_a_frozen_layer_keeps_its_bits():
+    frozen, free = keras.layers.Dense(2, trainable=False), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((3,)), frozen, free])
+    riemkit.assign_to_manifold(frozen.kernel, Stiefel())
+    model.compile(RiemannianLARS(weight_decay=0.5, stabilize=1, use_ema=True), "mse")
+    before = model.get_weights()
+    model.fit(np.eye(3), np.ones(3), epochs=2, verbose=0)
+    kept = [(a == b).all() for a, b in zip(before, model.get_weights(), strict=True)]
+    assert kept == [True, True, False, False]
 
 
-@pytest.mark.parametrize(
-    ("grads", "message"),
-    [
-        ([np.ones(2), np.ones(1)], r"must have shape \(3,\); got \(1,\)"),
-        ([np.ones(2)], "one gradient for each of the 2 variables"),
-        ([None, None], "No gradients"),
-    ],
-)
-def test_bad_gradients_change_nothing(grads, message):
-    variables, optimizer = (
-        [variable(np.zeros(n), dtype="float32") for n in (2, 3)],
-        RiemannianAdam(),
+def test_a_callback_sets_the_rate():
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((1,)), layer])
+    model.compile(RiemannianSGD(), lambda _, y: y)
+    callback = keras.callbacks.LearningRateScheduler(lambda epoch, _: 10.0**epoch)
+    model.fit(np.ones(1), np.ones(1), epochs=3, callbacks=[callback], verbose=0)
+    assert_close(layer.kernel.value, [[-111]])
+
+
+def test_centered_rmsprop_stays_finite_under_a_steady_gradient():
+    w, optimizer = (
+        variable(np.zeros(50), dtype="float32"),
+        RiemannianRMSprop(rho=0.3, centered=True),
     )
-    optimizer.build(variables)
-    before = [v.numpy() for v in variables + optimizer.variables]
-    with pytest.raises(ValueError, match=message):
-        optimizer.apply(grads, variables)
-    for v, value in zip(variables + optimizer.variables, before, strict=True):
-        assert_same(v.numpy(), value)
+    for _ in range(30):
+        optimizer.apply([np.linspace(10, 1000, 50)], [w])
+    assert (w.numpy() < 0).all()
+
+
+@pytest.mark.parametrize("family", ["Adagrad", "Adadelta", "RMSprop"])
+def test_a_square_that_overflows_stops_its_entry_as_in_keras(family):
+    ends = []
+    for cls in (getattr(optimizers, "Riemannian" + family), getattr(keras.optimizers, family)):
+        w, optimizer = variable([1.0, 1.0], dtype="float32"), cls(0.5)
+        for size in (1e30, 1.0, 1.0):
+            with no_grad():
+                optimizer.apply([tensor([size, 1.0], "float32")], [w])
+        ends.append(w.numpy())
+    assert_close(*ends, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("start", "grad", "end"),
+    [
+        ([3, 4], [0, 10], [3 - 3 / 25, 4 - 24 / 25]),  # The trust is 5 / (10 + 2.5).
+        ([0, 0], [1, 2], [-0.2, -0.4]),
+        ([3, 4], [0, 0], [2.7, 3.6]),
+        ([3, 4], [0, 1e30], [3, 3]),
+        ([3e-25, 4e-25], [0, 1e-24], [2.88e-25, 3.04e-25]),
+    ],
+)
+def test_lars_by_hand(start, grad, end):
+    w = variable(start, dtype="float32")
+    RiemannianLARS(0.2, trust_coefficient=1.0, weight_decay=0.5).apply([np.array(grad)], [w])
+    assert_close(w.value, end, rtol=1e-6)
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 1e-7])
+def test_novograd_starts_at_the_first_gradient_that_is_not_zero(epsilon):
+    w = variable([0.0, 0.0], dtype="float32")
+    optimizer = RiemannianNovoGrad(1.0, epsilon=epsilon, grad_averaging=True)
+    for grad in ([0, 0], [3, 4]):
+        optimizer.apply([np.array(grad)], [w])
+    assert_close(w.value, [-0.6, -0.8], 1e-6)

@@ -1,8 +1,10 @@
 """A run that is stopped and taken up again ends where one that never stopped does."""
 
 import copy
+import itertools
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import keras
@@ -11,22 +13,13 @@ import pytest
 
 import riemkit
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
-from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.resumable import MANIFOLDS, build, fit
-from tests.optimizers.table import every_optimizer
-from tests.support import assert_close, assert_same, only_on, run_python, variable
+from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
+from tests import quick_xla
+from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit
+from tests.optimizers.table import FAMILIES, each_family, every_optimizer
+from tests.support import BACKEND, assert_close, assert_same, only_on, run_python, variable
 
 STORED = Path(__file__).parent / "stored"
-
-
-@pytest.fixture(scope="module")
-def unbroken():
-    return fit(build(), epochs=2).get_weights()
-
-
-@pytest.fixture(scope="module")
-def halfway():
-    return fit(build())
 
 
 def assert_weights(actual, expected, atol=0.0):
@@ -39,40 +32,82 @@ def assert_has_its_manifolds(model):
     assert [riemkit.get_manifold(weight) for weight in model.weights] == expected
 
 
-def test_in_a_new_process(halfway, unbroken, tmp_path):
-    halfway.save(tmp_path / "model.keras")
-    paths = tmp_path / "model.keras", tmp_path / "end.npz"
-    result = run_python("-m", "tests.optimizers.resumable", *paths)
+def resumed(paths, **environment):
+    """The weights that each saved run ends with, one epoch later, in a new process."""
+    result = run_python("-m", "tests.optimizers.resumable", *paths, **environment)
     assert result.returncode == 0, result.stderr
-    assert_weights(np.load(paths[1]).values(), unbroken)
+    return [list(np.load(f"{path}.npz").values()) for path in paths]
 
 
-@pytest.mark.parametrize(
-    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["deepcopy", "pickle"]
-)
-def test_copies(halfway, unbroken, clone):
-    twin = clone(halfway)
-    assert_has_its_manifolds(twin)
-    for a, b in zip(
-        twin.variables + twin.optimizer.variables,
-        halfway.variables + halfway.optimizer.variables,
-        strict=True,
-    ):
-        assert_same(a.numpy(), b.numpy())
-    assert_weights(fit(twin).get_weights(), unbroken)
+def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_path):
+    ends, others = {}, itertools.cycle([".weights.h5", ".pickle", ".backup"])
+    for case, other in zip(FAMILIES, others, strict=False):
+        paths = [tmp_path / (case.name + suffix) for suffix in (".keras", other)]
+        backup = keras.callbacks.BackupAndRestore(paths[1], delete_checkpoint=False)
+        model = fit(build_for(case.name), callbacks=[backup] if other == ".backup" else [])
+        model.save(paths[0])
+        if other == ".pickle":
+            paths[1].write_bytes(pickle.dumps(model))
+        elif other == ".weights.h5":
+            model.save_weights(paths[1])
+        ends |= dict.fromkeys(paths, fit(model).get_weights())
+    for actual, path in zip(resumed(ends, XLA_FLAGS=quick_xla.FLAGS), ends, strict=True):
+        assert_weights(actual, ends[path])
+    if BACKEND != "tensorflow":  # The stored models go the other way.
+        paths = [path for path in ends if path.suffix == ".keras"]
+        for actual, path in zip(resumed(paths, KERAS_BACKEND="tensorflow"), paths, strict=True):
+            assert_weights(actual, ends[path], 1e-5)
 
 
-def test_backup_and_restore(unbroken, tmp_path):
+def test_a_copy_of_a_model_trains_like_its_original():
+    model = fit(build())
+    twin = copy.deepcopy(model)
+    for each in (twin, pickle.loads(pickle.dumps(model))):
+        assert_has_its_manifolds(each)
+        for a, b in zip(
+            each.variables + each.optimizer.variables,
+            model.variables + model.optimizer.variables,
+            strict=True,
+        ):
+            assert_same(a.numpy(), b.numpy())
+    assert_weights(fit(twin).get_weights(), fit(model).get_weights())
+
+
+def test_backup_and_restore_in_the_middle_of_an_accumulation_and_an_average(tmp_path):
+    def run(*callbacks):
+        optimizer = RiemannianRMSprop(0.05, use_ema=True, gradient_accumulation_steps=3)
+        model = build_for("adam")
+        model.compile(optimizer, "mse")
+        return fit(model, epochs=4, callbacks=list(callbacks))
+
     def interrupt(epoch, logs):
-        if epoch == 1:
+        if epoch == 2:
             raise InterruptedError
 
     crash = keras.callbacks.LambdaCallback(on_epoch_begin=interrupt)
     with pytest.raises(InterruptedError):
-        fit(build(), epochs=2, callbacks=[keras.callbacks.BackupAndRestore(tmp_path), crash])
-    model = fit(build(), epochs=2, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])
-    assert model.history.epoch == [1]
-    assert_weights(model.get_weights(), unbroken)
+        run(keras.callbacks.BackupAndRestore(tmp_path), crash)
+    model = run(keras.callbacks.BackupAndRestore(tmp_path))
+    assert model.history.epoch == [2, 3]
+    assert_weights(model.get_weights(), run().get_weights())
+
+
+@each_family
+def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
+    first, second = ([variable([0.6, 0.8], Sphere(), "float32")] for _ in range(2))
+    optimizer = case.make(use_ema=True)
+    optimizer.apply([np.array([1.0, 0.0])], first)
+    second[0].assign(first[0])
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(optimizer)))
+    assert int(twin.iterations) == 1
+    twin.build(second)
+    for a, b in zip(twin.variables, optimizer.variables, strict=True):
+        assert_same(a.numpy(), b.numpy())
+    stranger = copy.deepcopy(optimizer)
+    with pytest.warns(UserWarning, match="starts afresh|not among the trainable") as caught:
+        stranger.build([variable(np.ones(3), dtype="float32")])
+    assert "starts afresh" in str(caught[-1].message)
+    assert int(stranger.iterations) == 0
 
 
 def test_a_model_stored_by_version_0_1_opens_and_trains_on():
@@ -83,6 +118,15 @@ def test_a_model_stored_by_version_0_1_opens_and_trains_on():
     assert_weights(
         fit(model).get_weights(), np.load(STORED / "adam-0.1-next-epoch.npz").values(), 1e-5
     )
+
+
+def test_the_stored_models_of_all_seven_optimizers_train_on(tmp_path):
+    """Likewise. This process has XLA's default flags, so it also checks the code that users get."""
+    stored = sorted(STORED.glob("with-options/*.keras"))
+    assert len(stored) == 7
+    copies = [shutil.copy(path, tmp_path) for path in stored]
+    for actual, path in zip(resumed(copies), stored, strict=True):
+        assert_weights(actual, np.load(f"{path}.npz").values(), 1e-5)
 
 
 def test_hand_tags_survive_a_frozen_layer_and_the_loss_scale_wrapper(tmp_path):
@@ -146,25 +190,32 @@ def test_a_tag_that_cannot_be_restored_is_reported():
 
 @every_optimizer
 def test_configs_round_trip_through_json(case):
-    optimizer = case.make(stabilize=7, clipnorm=2.0)
+    optimizer = case.make(stabilize=7, clipnorm=2.0, max_step_norm=0.5, lr_multipliers={"v": 2})
     optimizer.build([variable(np.zeros(3), Poincare(-2.0), "float32")])
     text = json.dumps(keras.optimizers.serialize(optimizer))
     assert keras.optimizers.deserialize(json.loads(text)).get_config() == optimizer.get_config()
 
 
 @only_on("tensorflow")
-def test_checkpoint_of_raw_tf_variables(tmp_path):
+@each_family
+def test_checkpoint_of_raw_tf_variables(case, tmp_path):
     import tensorflow as tf
 
     def make():
-        w, optimizer = tf.Variable([3.0, 4.0]), RiemannianAdam(0.1)
+        w, plain = tf.Variable([3.0, 4.0]), tf.Variable([1.0, 2.0])
         riemkit.assign_to_manifold(w, Sphere())
-        optimizer.build([w])
-        return tf.train.Checkpoint(w=w, optimizer=optimizer)
+        return tf.train.Checkpoint(w=w, plain=plain, optimizer=case.make())
 
-    first, second = make(), make()
-    first.optimizer.apply([np.array([1.0, 0.0])])
-    second.restore(first.save(tmp_path / "run")).assert_consumed()
-    for run in (first, second):
-        run.optimizer.apply([np.array([0.0, 1.0])])
-    assert_same(second.w, first.w)
+    def step(run, grad):
+        run.optimizer.apply([np.array(grad)] * 2, [run.w, run.plain])
+
+    first, built, unbuilt = make(), make(), make()
+    step(first, [1.0, 0.0])
+    path = first.save(tmp_path / "run")
+    built.optimizer.build([built.w, built.plain])
+    statuses = [run.restore(path) for run in (built, unbuilt)]
+    for run in (first, built, unbuilt):
+        step(run, [0.0, 1.0])
+    for run, status in zip((built, unbuilt), statuses, strict=True):
+        status.assert_consumed()
+        assert_same([run.w, run.plain], [first.w, first.plain])

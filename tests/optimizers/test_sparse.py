@@ -7,7 +7,14 @@ from riemkit import SparseRows
 from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.optimizers.table import each_class, every_optimizer, slots_of
+from tests.optimizers.table import (
+    BY_NAME,
+    FAMILIES,
+    each_kind_of_state,
+    every_optimizer,
+    rewinder,
+    slots_of,
+)
 from tests.oracles import ONE_OF_EACH
 from tests.support import BACKEND, assert_close, assert_same, only_on, sparse, tensor, variable
 
@@ -31,24 +38,31 @@ def everything(variables, optimizer):
 @every_optimizer
 def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     rng, ids, rows = np.random.default_rng(0), [1, 4, 1, 99, 0], 100
-    starts = [(g.points(rng, rows), g.manifold) for g in ONE_OF_EACH] + [(np.ones((rows, 2)), None)]
-    warm = [rng.standard_normal(x.shape).astype("float32") for x, _ in starts]
-    values = [rng.standard_normal((len(ids), *x.shape[1:])).astype("float32") for x, _ in starts]
+    geometries = ONE_OF_EACH if case.name in ("amsgrad", "centered") else [BALL]
+    variables = [variable(g.points(rng, rows), g.manifold, "float32") for g in geometries]
+    variables.append(variable(rng.standard_normal((rows, 2)), dtype="float32"))
+    optimizer = case.make(weight_decay=0.1)
+    # Every row has momentum from here on.
+    optimizer.apply([rng.standard_normal(v.shape) for v in variables], variables)
+    values = [rng.standard_normal((len(ids), *v.shape[1:])).astype("float32") for v in variables]
+    before, rewind = everything(variables, optimizer), rewinder(variables + optimizer.variables)
     results = []
     for form in (sparse, lambda ids, values: densify(ids, values, rows)):
-        variables, optimizer = [variable(*start, "float32") for start in starts], case.make()
-        optimizer.apply(warm, variables)  # Every row has momentum from here on.
-        before = everything(variables, optimizer)
+        rewind()
         optimizer.apply([form(ids, v) for v in values], variables)
-        results.append((before, everything(variables, optimizer)))
-    (before, after), (_, dense) = results
-    for old, new, expected in zip(before, after, dense, strict=True):
-        assert_close(new[ids], expected[ids], 2e-6 * np.abs(expected).max())
-        assert_same(np.delete(new, ids, axis=0), np.delete(old, ids, axis=0))
+        results.append(everything(variables, optimizer))
+    for old, new, dense in zip(before, *results, strict=True):
+        touched = ids if len(old) == rows else [0]  # Else it is the scalar of a whole variable.
+        assert_close(new[touched], dense[touched], 2e-6 * np.abs(dense).max())
+        assert_same(np.delete(new, touched, axis=0), np.delete(old, touched, axis=0))
 
 
-@each_class
-@pytest.mark.parametrize("batch", [3, 64, 500], ids=["few ids", "no padding", "more ids than rows"])
+@pytest.mark.parametrize(
+    ("case", "batch"),
+    # Few ids, so that most rows are first touched late; no padding; more ids than rows.
+    [(case, 20) for case in FAMILIES] + [(BY_NAME["centered"], 64), (BY_NAME["averaging"], 500)],
+    ids=str,
+)
 def test_many_steps_equal_the_numpy_reference(case, batch):
     rng, w, optimizer = np.random.default_rng(1), ball_table(150, "float64"), case.make()
     first, history = w.numpy(), []
@@ -59,22 +73,24 @@ def test_many_steps_equal_the_numpy_reference(case, batch):
     assert_close(w.value, case.reference(BALL.oracle, first, history), 1e-13)
 
 
-@each_class
+@pytest.mark.parametrize("case", [BY_NAME["amsgrad"], BY_NAME["averaging"]], ids=repr)
 @pytest.mark.parametrize("rows", [10, 100])
-@pytest.mark.parametrize(
-    ("ids", "scales"),
-    [([], []), ([2], [0]), ([2, 2], [1, -1]), ([-1, 100, 2**32 + 1, -100], [1, np.nan, 1, 1])],
-    ids=["empty", "zero", "cancelling", "outside"],
-)
-def test_rows_that_count_as_untouched(case, rows, ids, scales):
-    w, optimizer = ball_table(rows), case.make()
-    optimizer.apply([np.ones((rows, 3))], [w])
-    before, values = everything([w], optimizer), np.outer(scales, np.ones(3))
-    for given in (ids, tensor(ids, "int64")):
-        optimizer.apply([SparseRows(given, values)], [w])
-    for old, new in zip(before, everything([w], optimizer), strict=True):
-        assert_same(new, old)
-    assert (int(optimizer.iterations), int(optimizer.skipped_points)) == (3, 0)
+def test_rows_that_count_as_untouched(case, rows):
+    tables = [ball_table(rows), variable(np.ones((rows, 3)), dtype="float32")]
+    optimizer = case.make(weight_decay=0.1)
+    optimizer.apply([np.ones((rows, 3))] * 2, tables)
+    before = everything(tables, optimizer)
+    for ids, scales in [
+        ([], []),
+        ([2], [0]),
+        ([2, 2], [1, -1]),
+        ([-1, 100, 2**32 + 1, -100], [1, np.nan, 1, 1]),
+    ]:
+        for given in (ids, tensor(ids, "int64")):
+            optimizer.apply([SparseRows(given, np.outer(scales, np.ones(3)))] * 2, tables)
+        for old, new in zip(before, everything(tables, optimizer), strict=True):
+            assert_same(new, old)
+    assert (int(optimizer.iterations), int(optimizer.skipped_points)) == (9, 0)
 
 
 def test_a_bad_row_is_skipped_once():
@@ -105,7 +121,7 @@ def test_accumulated_sparse_gradients_touch_only_their_rows():
     assert moved == [[], [1, 2], [], [5]]
 
 
-@each_class
+@each_kind_of_state
 @pytest.mark.parametrize(
     ("manifold", "shape"), [(Grassmannian(), (10, 3)), (Sphere(), (10,))], ids=str
 )

@@ -1,0 +1,64 @@
+"""A rule that a user writes gets the whole engine, and a clear error for a mistake."""
+
+import numpy as np
+import pytest
+from keras import ops
+
+from riemkit.manifolds import Poincare
+from riemkit.optimizers import RiemannianOptimizer, ScalarSlot, TangentSlot
+from tests.support import assert_close, sparse, variable
+
+
+def optimizer_with(rule, slots=None, **attributes):
+    members = {"rule": staticmethod(rule), "slots": lambda self: slots or {}}
+    return type("Mine", (RiemannianOptimizer,), members | attributes)(0.5, weight_decay=0.25)
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_what_the_context_holds(layerwise):
+    def rule(grad, state, at):
+        seen = [at.rate, at.count, at.weight_decay, at.point_norm(), at.norm(grad)]
+        seen += [at.norm2(at.point), at.inner(grad, at.point)]
+        return 0 * grad, {name: state[name] + x for name, x in zip(slots, seen, strict=True)}
+
+    slots = {name: ScalarSlot(0.1) for name in "abcdefg"}
+    optimizer = optimizer_with(rule, slots, layerwise=layerwise, couples_weight_decay=True)
+    start = [[0.0, 0.0], [0.3, 0.4], [0.0, 0.5]]
+    variables = [variable(start, manifold, "float64") for manifold in (Poincare(), None)]
+    optimizer.apply([sparse([1], np.array([[6.0, 8.0]]))] * 2, variables)
+    state = [v.numpy() - 0.1 for v in optimizer.variables[3:]]
+    factor = 2 / 0.75
+    on_ball = [0.5, 1, 0, 1, 10 / factor, factor**2 / 4, 5]
+    assert_close([slot[1, 0] for slot in state[:7]], on_ball, 1e-14)
+    plain = [0.5**0.5, 10, 0.25, 5] if layerwise else [0.3, 6, 0.09, 1.8]
+    row = 0 if layerwise else 1
+    assert_close([slot[row, 0] for slot in state[7:]], [0.5, 1, 0.25, *plain], 1e-14)
+    assert_close(variables[1].value, start)
+
+
+@pytest.mark.parametrize(
+    ("rule", "slots", "error", "message"),
+    [
+        (lambda g, s, at: -g, {}, TypeError, "must return a step and a dict"),
+        (lambda g, s, at: (-g, {}), {"m": TangentSlot()}, ValueError, r"state \['m'\]; got \[\]"),
+        (lambda g, s, at: (at.norm(g), s), {}, ValueError, r"the step .* shape \(2, 3\); got"),
+        (
+            lambda g, s, at: (-g, {"v": ops.square(g)}),
+            {"v": ScalarSlot()},
+            ValueError,
+            r"slot 'v' .* shape \(2, 1\); got \(2, 3\)",
+        ),
+        (lambda g, s, at: (-g, s), {"m": TangentSlot}, ValueError, r"to TangentSlot\(\) or"),
+        (lambda g, s, at: (-g, s), {"average": TangentSlot()}, ValueError, "names other than"),
+    ],
+)
+def test_mistakes(rule, slots, error, message):
+    w = variable(np.zeros((2, 3)), Poincare(), "float32")
+    with pytest.raises(error, match=message):
+        optimizer_with(rule, slots).apply([np.ones((2, 3))], [w])
+    assert_close(w.value, 0)
+
+
+def test_the_base_class_has_no_rule():
+    with pytest.raises(NotImplementedError, match="must define `rule"):
+        RiemannianOptimizer(0.1).apply([np.ones(1)], [variable([0.0], dtype="float32")])
