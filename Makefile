@@ -23,6 +23,7 @@ lint: .venv/has-dev
 
 bench: .venv/has-torch .venv/has-bench $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/sparse_loop.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,10 +1,13 @@
 """`lr_multipliers`: from regular expressions to a factor for each variable."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+from riemkit.backend import Variable
 from riemkit.optimizers._arguments import require_in
+from riemkit.variable import _name
 
 Multipliers: TypeAlias = dict[str, float] | None
 Matches: TypeAlias = dict[str, list[int]]  # For each key, the positions of its variables.
@@ -29,19 +32,24 @@ def checked(multipliers: Any) -> Multipliers:
     return {k: require_in("[0, inf)", f"lr_multipliers[{k!r}]", f) for k, f in multipliers.items()}
 
 
-def search(multipliers: Multipliers, paths: list[str], known: Matches) -> Matches:
-    """The matches of each key that has any. Those that are `known` stand."""
-    found = {k: [i for i, p in enumerate(paths) if re.search(k, p)] for k in multipliers or {}}
-    return {key: known.get(key, hits) for key, hits in found.items() if hits or key in known}
-
-
-def require_matched(multipliers: Multipliers, paths: list[str], matches: Matches) -> None:
+def search(
+    multipliers: Multipliers, variables: list[Variable], known: Matches, *, warn: bool = False
+) -> Matches:
+    """The matches of each key, of which the `known` stand. Raises or warns if a key has none."""
+    paths, matches = list(map(_name, variables)), {}
     for key in multipliers or {}:
-        if key not in matches:
-            raise ValueError(
-                f"The key {key!r} of `lr_multipliers` matches none of the variables that the "
-                f"optimizer trains: {paths}."
-            )
+        found = [index for index, path in enumerate(paths) if re.search(key, path)]
+        if found or key in known:
+            matches[key] = known.get(key, found)
+            continue
+        message = (
+            f"The key {key!r} of `lr_multipliers` matches none of the variables that the "
+            f"optimizer trains: {paths}."
+        )
+        if not warn:
+            raise ValueError(message)
+        warnings.warn(f"{message} Set `optimizer.lr_multipliers` before training.", stacklevel=2)
+    return matches
 
 
 def factor(index: int, multipliers: Multipliers, matches: Matches) -> float:

@@ -176,9 +176,8 @@ class RiemannianOptimizer(OptimizerInternals):
             if dtype_of(variable) == "float64":
                 require_float("float64", f"Variable {_name(variable)!r}")
         known, undecayed = _saved.restore_selections(own.selections, variables)
-        own.matches = _multipliers.search(own.multipliers, list(map(_name, variables)), known)
-        if not own.is_loaded:  # A model must open whatever its keys; its first step will object.
-            _multipliers.require_matched(own.multipliers, list(map(_name, variables)), own.matches)
+        # A model must open whatever its keys. Its first step will raise, unless they are changed.
+        own.matches = _multipliers.search(own.multipliers, variables, known, warn=own.is_loaded)
         _saved.restore_tags(own.tags, variables)
         unprojected, existing = _claim(self, variables), len(self.variables)
         super().build(variables)
@@ -252,6 +251,8 @@ class RiemannianOptimizer(OptimizerInternals):
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Under `use_ema`, give each variable its average, if a step has made one."""
+        if not (self.use_ema and self.built):
+            return
         # The averages start at zero, and the loss scaler may have skipped every step.
         calls = native.read(self._call_counter())
         if not native.is_concrete(calls) or int(calls) > 0:
@@ -333,9 +334,8 @@ class RiemannianOptimizer(OptimizerInternals):
                 f"{type(self).__name__} was built with the state {list(plan.slots)}, but its "
                 f"settings now call for {list(self.slots())}. Make a new optimizer."
             )
-        multipliers, paths = _multipliers.checked(own.multipliers), [w.name for w in plan.weights]
-        own.matches = _multipliers.search(multipliers, paths, own.matches)
-        _multipliers.require_matched(multipliers, paths, own.matches)
+        multipliers = _multipliers.checked(own.multipliers)
+        own.matches = _multipliers.search(multipliers, self._trained(), own.matches)
         weights = [
             dataclasses.replace(
                 weight, rate_factor=_multipliers.factor(i, multipliers, own.matches)

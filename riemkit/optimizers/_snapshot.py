@@ -4,8 +4,6 @@ import dataclasses
 import warnings
 from typing import Any
 
-from keras import ops
-
 from riemkit.backend import Variable, native
 
 
@@ -30,7 +28,7 @@ class Snapshot:
                 for variable, value in zip(state, self.waiting, strict=True):
                     variable.assign(value)
                 return
-            calls.assign(ops.zeros_like(calls))
+            calls.assign(0)
         warnings.warn(
             f"This optimizer is a copy of one with state for variables of shapes {self.shapes}, "
             f"which does not fit these, of shapes {shapes}. It starts afresh.",

@@ -220,7 +220,8 @@ def test_an_exported_model_serves_without_riemkit(tmp_path):
 import sys
 sys.modules["riemkit"] = None
 import tensorflow as tf
-print(tf.saved_model.load(sys.argv[1]).serve({ids.tolist()}).numpy().tolist())
+served = tf.saved_model.load(sys.argv[1])
+print(served.serve({ids.tolist()}).numpy().tolist())
 """
     result = run_python("-c", script, tmp_path / "served")
     assert result.returncode == 0, result.stderr

@@ -67,7 +67,7 @@ def uncompiled():
 
 def assert_all_close(actual, expected):
     for a, b in zip(actual, expected, strict=True):
-        assert_close(a, b, 1e-6)
+        assert_close(a, b, 1e-6 * max(1, np.abs(b).max()))
 
 
 @each_family

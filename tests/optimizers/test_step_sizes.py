@@ -110,6 +110,8 @@ def test_a_model_with_a_wrong_key_opens_but_does_not_train(tmp_path):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
     model.compile(RiemannianSGD(lr_multipliers={"kernl": 2.0}), "mse")
     model.save(tmp_path / "model.keras")
-    for each in (model, keras.saving.load_model(tmp_path / "model.keras")):
+    with pytest.warns(UserWarning, match="Set `optimizer.lr_multipliers` before training"):
+        twin = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, twin):
         with pytest.raises(ValueError, match="'kernl' of `lr_multipliers` matches none"):
             each.fit(np.ones((1, 2)), np.ones(1), verbose=0)
