@@ -41,6 +41,9 @@ class OptimizerInternals(keras.optimizers.Optimizer):
         """Calls of `apply`; unlike `iterations`, a variable under gradient accumulation too."""
         return self._iterations
 
+    def _has_schedule(self) -> bool:
+        return isinstance(self._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
+
     def _decays(self, variable: Variable) -> bool:
         return self._use_weight_decay(variable)
 
@@ -70,24 +73,21 @@ class OptimizerInternals(keras.optimizers.Optimizer):
 class LossScaleInternals(keras.optimizers.LossScaleOptimizer):
     """Keras's loss scaler, with a hook for dividing a gradient by the scale."""
 
-    def _divided(self, gradient: Any, variable: Variable) -> Any:
+    def _divided(self, gradient: Any) -> Any:
         raise NotImplementedError
 
     def _unscale_grads(self, grads: list[Any], variables: list[Variable]) -> list[Any]:
-        if len(grads) != len(variables):
-            return grads  # The inner optimizer will say so.
         return [
-            g if g is None or self._overwrite_variable_with_gradient(v) else self._divided(g, v)
+            g if g is None or self._overwrite_variable_with_gradient(v) else self._divided(g)
             for g, v in zip(grads, variables, strict=True)
         ]
 
-    def _step_with_known(self, finite: bool, grads: list[Any], variables: Any) -> None:
+    def _step_with_known(self, finite: bool, grads: list[Any], variables: list[Variable]) -> None:
         """Keras's step without its `cond`, whose branches cannot assign variables on JAX."""
         if not finite:
             self._stateful_handle_non_finite_grads()
             return
-        unscaled = self._unscale_grads(grads, variables or self._trainable_variables)
-        self.inner_optimizer.apply(unscaled, variables)
+        self.inner_optimizer.apply(self._unscale_grads(grads, variables), variables)
         self.step_counter.assign((self.step_counter + 1) % self.dynamic_growth_steps)
         if int(self.step_counter.value) == 0:
             self.dynamic_scale.assign(self.dynamic_scale * 2)

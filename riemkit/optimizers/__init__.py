@@ -3,6 +3,7 @@
 from riemkit.optimizers._adadelta import RiemannianAdadelta
 from riemkit.optimizers._adagrad import RiemannianAdagrad
 from riemkit.optimizers._adam import RiemannianAdam
+from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._lars import RiemannianLARS
 from riemkit.optimizers._loss_scale import LossScaleOptimizer
 from riemkit.optimizers._novograd import RiemannianNovoGrad
@@ -13,6 +14,7 @@ from riemkit.optimizers._sgd import RiemannianSGD
 
 __all__ = [
     "Context",
+    "Hyperparameter",
     "LossScaleOptimizer",
     "RiemannianAdadelta",
     "RiemannianAdagrad",

@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State
 
 
@@ -29,7 +30,8 @@ class RiemannianAdadelta(RiemannianOptimizer):
         >>> optimizer = RiemannianAdadelta(1.0, rho=0.9)
     """
 
-    hyperparameters = ("rho", "epsilon")
+    rho = Hyperparameter("[0, 1]")
+    epsilon = Hyperparameter("[0, inf)")
 
     @shows_shared_options
     def __init__(
@@ -41,8 +43,8 @@ class RiemannianAdadelta(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.rho = require_in("[0, 1]", "rho", rho)
-        self.epsilon = require_in("[0, inf)", "epsilon", epsilon)
+        self.rho = rho
+        self.epsilon = epsilon
 
     def slots(self) -> dict[str, Slot]:
         return {"accumulated_grad": ScalarSlot(), "accumulated_delta": ScalarSlot()}

@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State
 
 
@@ -27,7 +28,8 @@ class RiemannianAdagrad(RiemannianOptimizer):
         >>> optimizer = RiemannianAdagrad(0.1, initial_accumulator_value=0.01)
     """
 
-    hyperparameters = ("initial_accumulator_value", "epsilon")
+    initial_accumulator_value = Hyperparameter("[0, inf)")
+    epsilon = Hyperparameter("[0, inf)")
 
     @shows_shared_options
     def __init__(
@@ -39,10 +41,8 @@ class RiemannianAdagrad(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.initial_accumulator_value = require_in(
-            "[0, inf)", "initial_accumulator_value", initial_accumulator_value
-        )
-        self.epsilon = require_in("[0, inf)", "epsilon", epsilon)
+        self.initial_accumulator_value = initial_accumulator_value
+        self.epsilon = epsilon
 
     def slots(self) -> dict[str, Slot]:
         return {"accumulator": ScalarSlot(self.initial_accumulator_value)}

@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot
 
 
@@ -29,7 +30,10 @@ class RiemannianAdam(RiemannianOptimizer):
         >>> optimizer = RiemannianAdam(1e-2, amsgrad=True, stabilize=100)
     """
 
-    hyperparameters = ("beta_1", "beta_2", "epsilon", "amsgrad")
+    beta_1 = Hyperparameter("[0, 1)")
+    beta_2 = Hyperparameter("[0, 1)")
+    epsilon = Hyperparameter("[0, inf)")
+    amsgrad = Hyperparameter()
 
     @shows_shared_options
     def __init__(
@@ -43,9 +47,9 @@ class RiemannianAdam(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.beta_1 = require_in("[0, 1)", "beta_1", beta_1)
-        self.beta_2 = require_in("[0, 1)", "beta_2", beta_2)
-        self.epsilon = require_in("[0, inf)", "epsilon", epsilon)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
         self.amsgrad = amsgrad
 
     def slots(self) -> dict[str, Slot]:

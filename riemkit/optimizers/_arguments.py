@@ -1,9 +1,39 @@
-"""Checks of the numbers that an optimizer is given."""
+"""The settings of an optimizer, and their checks."""
 
 import numbers
 from typing import Any
 
 from riemkit.backend import Tensor, native
+
+
+class Hyperparameter:
+    """Declares, in the body of an optimizer's class, an argument that it keeps as an attribute.
+
+    The attribute is saved in the config, and changing it compiles the step again.
+
+    Args:
+        interval: The numbers that it may be set to, written like `"[0, 1)"` or `"(0, inf)"`.
+            Without one it may be anything that JSON holds.
+        optional: Whether it may also be None.
+    """
+
+    def __init__(self, interval: str | None = None, *, optional: bool = False) -> None:
+        self._interval, self._optional = interval, optional
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return self
+        if self._name not in vars(optimizer):
+            raise AttributeError(f"{type(optimizer).__name__} has not set `{self._name}`.")
+        return vars(optimizer)[self._name]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        if self._interval and not (self._optional and value is None):
+            value = require_in(self._interval, self._name, value)
+        vars(optimizer)[self._name] = value
 
 
 def require_in(interval: str, name: str, value: Any) -> float:
@@ -28,7 +58,8 @@ def require_period(name: str, value: Any) -> int | None:
     return int(value)
 
 
-def require_rate(rate: float | Tensor) -> None:
-    """Check a learning rate, unless it has no value because a step is being traced."""
-    if isinstance(rate, numbers.Real) or native.is_concrete(rate):
+def require_rate(rate: Tensor) -> None:
+    """Check the rate of a step, unless it has no value because the step is being traced."""
+    # A schedule that decays to zero may end a rounding error below it.
+    if native.is_concrete(rate) and not -1e-7 <= float(rate) <= 0:
         require_in("[0, inf)", "learning_rate", float(rate))

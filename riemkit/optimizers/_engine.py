@@ -46,7 +46,9 @@ class Engine:
         weights = {
             i: state
             for i, state in enumerate(self.states)
-            if i in gradients or "average" in state or self.plan.weights[i].is_unprojected
+            if i in gradients
+            or state.keys() & {"average", "accumulated"}
+            or self.plan.weights[i].is_unprojected
         }
         return {"calls": self.calls, "skipped": self.skipped, "weights": weights}
 

@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, Slot, State, TangentSlot
 from riemkit.optimizers._sgd import with_momentum
 
@@ -36,7 +37,12 @@ class RiemannianLARS(RiemannianOptimizer):
         >>> optimizer = RiemannianLARS(1.0, weight_decay=1e-4)
     """
 
-    hyperparameters = ("momentum", "trust_coefficient", "epsilon", "nesterov")
+    momentum = Hyperparameter("[0, 1]")
+    trust_coefficient = Hyperparameter("(0, inf)")
+    epsilon = Hyperparameter("[0, inf)")
+    nesterov = Hyperparameter()
+    weight_decay = Hyperparameter("[0, inf)", optional=True)
+
     layerwise = True
     couples_weight_decay = True
 
@@ -52,9 +58,9 @@ class RiemannianLARS(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, weight_decay, **kwargs)
-        self.momentum = require_in("[0, 1]", "momentum", momentum)
-        self.trust_coefficient = require_in("(0, inf)", "trust_coefficient", trust_coefficient)
-        self.epsilon = require_in("[0, inf)", "epsilon", epsilon)
+        self.momentum = momentum
+        self.trust_coefficient = trust_coefficient
+        self.epsilon = epsilon
         self.nesterov = nesterov
 
     def slots(self) -> dict[str, Slot]:

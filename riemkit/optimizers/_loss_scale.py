@@ -1,15 +1,15 @@
 """Dynamic loss scaling that keeps sparse gradients sparse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
+from riemkit.backend.dtypes import dtype_of
 from riemkit.backend.keras_internals import LossScaleInternals
-from riemkit.optimizers._gradients import as_rows
+from riemkit.optimizers._gradients import as_rows, checked
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 
 
@@ -37,17 +37,37 @@ class LossScaleOptimizer(LossScaleInternals):
             )
         super().__init__(inner_optimizer, *args, **kwargs)
 
+    def build(self, variables: Iterable[Variable]) -> None:
+        if not self.built:
+            variables = list(variables)
+            self.inner_optimizer.build(variables)  # First, as it may refuse.
+            super().build(variables)
+
+    @native.untransformed
     def apply(
-        self, grads: Sequence[Any], trainable_variables: Sequence[Variable] | None = None
+        self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None
     ) -> None:
         """Take one step, or halve the scale in its place if a gradient is not finite."""
+        given = trainable_variables
+        variables = self.inner_optimizer._trained() if given is None else list(given)
+        grads = _inside_tables(grads, variables)
+        self.build(variables)
         finite = self.check_finite(grads)
-        if not native.is_concrete(finite):
-            super().apply(grads, trainable_variables)
-            return
-        if not self.built:
-            self.build(trainable_variables)
-        self._step_with_known(bool(finite), list(grads), trainable_variables)
+        if native.is_concrete(finite):
+            self._step_with_known(bool(finite), grads, variables)
+        else:
+            super().apply(grads, variables)
+
+    @native.untransformed
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Any],
+        trainable_variables: Sequence[Tensor],
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """`apply` on values: the new `trainable_variables` and the new `optimizer_variables`."""
+        grads = _inside_tables(grads, self.inner_optimizer._trained())
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
         """Whether all the gradients are finite, as one boolean."""
@@ -55,8 +75,19 @@ class LossScaleOptimizer(LossScaleInternals):
         values = [grad if r is None else r.values for grad, r in zip(grads, rows, strict=True)]
         return super().check_finite(values)
 
-    def _divided(self, gradient: Any, variable: Variable) -> Tensor | SparseRows:
-        dtype, rows = working_dtype(dtype_of(variable)), as_rows(gradient)
-        values = as_tensor(gradient if rows is None else rows.values, dtype)
-        values = values / ops.cast(self.dynamic_scale, dtype)
-        return values if rows is None else SparseRows(rows.indices, values)
+    def _divided(self, gradient: Tensor | SparseRows) -> Tensor | SparseRows:
+        if isinstance(gradient, SparseRows):
+            return SparseRows(gradient.indices, self._divided(gradient.values))
+        return gradient / ops.cast(self.dynamic_scale, dtype_of(gradient))
+
+
+def _inside_tables(grads: Sequence[Any], variables: list[Variable]) -> list[Any]:
+    """Checked gradients, with zeros for ids outside their table, whose NaN must skip nothing."""
+    gradients = checked(grads, variables)
+    for i, (rows, variable) in enumerate(zip(gradients, variables, strict=True)):
+        if isinstance(rows, SparseRows):
+            count, *row_shape = variable.shape
+            inside = (native.row_ids(rows.indices, count) < count)[(..., *[None] * len(row_shape))]
+            values = ops.where(inside, rows.values, ops.zeros_like(rows.values))
+            gradients[i] = SparseRows(rows.indices, values)
+    return gradients

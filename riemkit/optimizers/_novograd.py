@@ -7,8 +7,9 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.numerics._scalar import nonzero
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot
 
 
@@ -40,7 +41,13 @@ class RiemannianNovoGrad(RiemannianOptimizer):
         >>> optimizer = RiemannianNovoGrad(1e-2, weight_decay=1e-3, grad_averaging=True)
     """
 
-    hyperparameters = ("beta_1", "beta_2", "epsilon", "grad_averaging", "amsgrad")
+    beta_1 = Hyperparameter("[0, 1)")
+    beta_2 = Hyperparameter("[0, 1)")
+    epsilon = Hyperparameter("[0, inf)")
+    grad_averaging = Hyperparameter()
+    amsgrad = Hyperparameter()
+    weight_decay = Hyperparameter("[0, inf)", optional=True)
+
     layerwise = True
     couples_weight_decay = True
 
@@ -57,9 +64,9 @@ class RiemannianNovoGrad(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, weight_decay, **kwargs)
-        self.beta_1 = require_in("[0, 1)", "beta_1", beta_1)
-        self.beta_2 = require_in("[0, 1)", "beta_2", beta_2)
-        self.epsilon = require_in("[0, inf)", "epsilon", epsilon)
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
         self.grad_averaging = grad_averaging
         self.amsgrad = amsgrad
 

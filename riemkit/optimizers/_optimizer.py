@@ -1,42 +1,27 @@
-"""The Keras face of the engine: arguments, state, config, and `apply`."""
+"""The Keras face of the engine: `build` and `apply`."""
 
 import dataclasses
-import inspect
-import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
-from riemkit.backend.keras_internals import OptimizerInternals, in_stateless_scope
+from riemkit.backend.keras_internals import in_stateless_scope
 from riemkit.optimizers import _multipliers, _saved
-from riemkit.optimizers._arguments import require_in, require_period, require_rate
+from riemkit.optimizers._arguments import (
+    require_rate,
+)
+from riemkit.optimizers._configurable import Configurable
 from riemkit.optimizers._engine import Engine, values_by_id
 from riemkit.optimizers._gradients import checked
 from riemkit.optimizers._plan import Options, Plan, Weight
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
-from riemkit.optimizers._snapshot import Snapshot
 from riemkit.variable import _claim, _name, _other_constraint
 
-Init = TypeVar("Init", bound=Callable[..., None])
 
-
-@dataclasses.dataclass
-class _Untracked:
-    """What an optimizer keeps out of reach of the containers that Keras tracks and wraps."""
-
-    multipliers: dict[str, float] | None
-    tags: _saved.Record | None
-    selections: _saved.Record | None
-    is_loaded: bool = False
-    snapshot: Snapshot | None = None
-    matches: _multipliers.Matches = dataclasses.field(default_factory=dict)
-    settings: tuple[Any, ...] = ()
-
-
-class RiemannianOptimizer(OptimizerInternals):
+class RiemannianOptimizer(Configurable):
     """The base of the Riemannian optimizers. A subclass gives a `rule`, and `slots` for its state.
 
     Args:
@@ -51,8 +36,6 @@ class RiemannianOptimizer(OptimizerInternals):
     Attributes:
         skipped_points: An integer variable: how many times a point of a manifold variable kept
             its value and state because its gradient or its new value was not finite.
-        hyperparameters: The names of a subclass's own arguments, which it keeps as attributes.
-            They are saved in the config, and changing one compiles the step again.
         layerwise: Whether the rule sees a plain variable as one point, not each of its entries.
         couples_weight_decay: Whether the rule applies `at.weight_decay` itself. If not, plain
             variables shrink before each step, as in Keras.
@@ -67,64 +50,8 @@ class RiemannianOptimizer(OptimizerInternals):
         [0.75, 1.25]
     """
 
-    hyperparameters: ClassVar[tuple[str, ...]] = ()
     layerwise: ClassVar[bool] = False
     couples_weight_decay: ClassVar[bool] = False
-
-    def __init__(
-        self,
-        learning_rate: Any,
-        weight_decay: float | None = None,
-        clipnorm: float | None = None,
-        clipvalue: float | None = None,
-        global_clipnorm: float | None = None,
-        use_ema: bool = False,
-        ema_momentum: float = 0.99,
-        ema_overwrite_frequency: int | None = None,
-        loss_scale_factor: float | None = None,
-        gradient_accumulation_steps: int | None = None,
-        name: str | None = None,
-        *,
-        stabilize: int | None = None,
-        max_step_norm: float | None = None,
-        lr_multipliers: Mapping[str, float] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        untracked = _Untracked(
-            _multipliers.checked(lr_multipliers),
-            tags=kwargs.pop("manifolds", None),  # Both are written by `get_config`.
-            selections=kwargs.pop("selections", None),
-        )
-        if isinstance(learning_rate, numbers.Real):
-            learning_rate = require_in("[0, inf)", "learning_rate", learning_rate)
-        if max_step_norm is not None:
-            max_step_norm = require_in("(0, inf)", "max_step_norm", max_step_norm)
-        if weight_decay is not None and self.couples_weight_decay:
-            weight_decay = require_in("[0, inf)", "weight_decay", weight_decay)
-        super().__init__(
-            learning_rate,
-            weight_decay=weight_decay,
-            clipnorm=clipnorm,
-            clipvalue=clipvalue,
-            global_clipnorm=global_clipnorm,
-            use_ema=use_ema,
-            ema_momentum=ema_momentum,
-            ema_overwrite_frequency=ema_overwrite_frequency,
-            loss_scale_factor=loss_scale_factor,
-            gradient_accumulation_steps=gradient_accumulation_steps,
-            name=name,
-            **kwargs,
-        )
-        self.stabilize = require_period("stabilize", stabilize)
-        self.max_step_norm = max_step_norm
-        self.skipped_points = self.add_variable(
-            (), dtype="int", aggregation="only_first_replica", name="skipped_points"
-        )
-        self._untracked = untracked
-        if isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule):
-            self._rate()  # Checked now, as a compiled `fit` cannot.
-
-    # What a subclass gives
 
     def slots(self) -> dict[str, Slot]:
         """The state of the rule, by name. Its order is part of what is saved."""
@@ -136,30 +63,6 @@ class RiemannianOptimizer(OptimizerInternals):
         It is compiled, so it must be a pure function made of `keras.ops`.
         """
         raise NotImplementedError(f"{type(self).__name__} must define `rule(grad, state, at)`.")
-
-    # Settings
-
-    @property
-    def learning_rate(self) -> Tensor:
-        """The rate of the next step."""
-        return super().learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
-        if not callable(value):
-            require_rate(as_tensor(value, "float32"))
-        keras.optimizers.Optimizer.learning_rate.fset(self, value)
-
-    @property
-    def lr_multipliers(self) -> dict[str, float] | None:
-        """The factors of the learning rate, by regular expression."""
-        return self._untracked.multipliers
-
-    @lr_multipliers.setter
-    def lr_multipliers(self, value: Mapping[str, float] | None) -> None:
-        self._untracked.multipliers = _multipliers.checked(value)
-
-    # Training
 
     @native.untransformed
     def build(self, variables: Iterable[Variable]) -> None:
@@ -175,18 +78,24 @@ class RiemannianOptimizer(OptimizerInternals):
         for variable in variables:
             if dtype_of(variable) == "float64":
                 require_float("float64", f"Variable {_name(variable)!r}")
+        if self._has_schedule():  # Checked now, as a compiled `fit` cannot.
+            with native.outside_trace():
+                self._rate()
         known, undecayed = _saved.restore_selections(own.selections, variables)
         # A model must open whatever its keys. Its first step will raise, unless they are changed.
         own.matches = _multipliers.search(own.multipliers, variables, known, warn=own.is_loaded)
         _saved.restore_tags(own.tags, variables)
         unprojected, existing = _claim(self, variables), len(self.variables)
         super().build(variables)
+        own.undecayed = [
+            i for i, v in enumerate(variables) if i in undecayed or not self._decays(v)
+        ]
         weights = [
             Weight.of(
                 variable,
                 layerwise=self.layerwise,
                 is_unprojected=id(variable) in unprojected,
-                is_excluded=index in undecayed or not self._decays(variable),
+                is_excluded=index in own.undecayed,
             )
             for index, variable in enumerate(variables)
         ]
@@ -257,45 +166,8 @@ class RiemannianOptimizer(OptimizerInternals):
         calls = native.read(self._call_counter())
         if not native.is_concrete(calls) or int(calls) > 0:
             super().finalize_variable_values(var_list)
-
-    # Saving
-
-    def get_config(self) -> dict[str, Any]:
-        own = self._untracked
-        config = super().get_config()
-        for name in (*self.hyperparameters, "stabilize", "max_step_norm"):
-            config[name] = getattr(self, name)
-        config["lr_multipliers"] = _multipliers.checked(own.multipliers)
-        records = {"manifolds": own.tags, "selections": own.selections}
-        if self.built:
-            variables, weights = self._trained(), self._engine.plan.weights
-            undecayed = [i for i, weight in enumerate(weights) if weight.is_excluded]
-            records["manifolds"] = _saved.record_tags(variables)
-            records["selections"] = _saved.record_selections(own.matches, undecayed, variables)
-        return config | {key: record for key, record in records.items() if record}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        optimizer = super().from_config(dict(config), custom_objects)
-        optimizer._untracked.is_loaded = True
-        return optimizer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Keras's own way drops the state, as the copy is not built when it is loaded.
-        state = None
-        if self.built:
-            state = [tuple(v.shape) for v in self._trained()], [v.numpy() for v in self.variables]
-        elif snapshot := self._untracked.snapshot:
-            state = snapshot.shapes, [v.numpy() for v in self.variables] + snapshot.waiting
-        return type(self).from_config, (self.get_config(),), state
-
-    def __setstate__(self, state: tuple[list[tuple[int, ...]], list[Any]]) -> None:
-        shapes, values = state
-        for variable, value in zip(self.variables, values, strict=False):
-            variable.assign(value)
-        self._untracked.snapshot = Snapshot(shapes, values[len(self.variables) :])
-
-    # Helpers
+            for variable in var_list:  # JAX's next `fit` would donate one shared array twice.
+                variable.assign(keras.ops.copy(native.read(variable)))
 
     def _new_state(self, index: int, weight: Weight, slots: dict[str, Slot]) -> State:
         variable, dtype = self._trained()[index], working_dtype(weight.dtype)
@@ -304,13 +176,6 @@ class RiemannianOptimizer(OptimizerInternals):
             initial = slot.initial if isinstance(slot, ScalarSlot) else 0
             state[name] = self._add_state(variable, name, weight.slot_shape(slot), dtype, initial)
         return state
-
-    def _trained(self) -> list[Variable]:
-        if not self.built:
-            raise ValueError(
-                f"{type(self).__name__} does not know its variables yet. Call `build` first."
-            )
-        return self._built_variables()
 
     def _rate(self) -> Tensor:
         rate = self.learning_rate
@@ -325,8 +190,7 @@ class RiemannianOptimizer(OptimizerInternals):
     def _current_engine(self) -> Engine:
         """The engine, made anew if a setting has changed since its steps were compiled."""
         own, plan = self._untracked, self._engine.plan
-        hyperparameters = [getattr(self, name) for name in self.hyperparameters]
-        settings = (self._options(), list((own.multipliers or {}).items()), hyperparameters)
+        settings = (self._options(), list((own.multipliers or {}).items()), self._hyperparameters())
         if settings == own.settings:
             return self._engine
         if self.slots().keys() - plan.slots.keys():
@@ -345,16 +209,3 @@ class RiemannianOptimizer(OptimizerInternals):
         plan = dataclasses.replace(plan, options=self._options(), weights=weights)
         self._engine, own.settings = dataclasses.replace(self._engine, plan=plan), settings
         return self._engine
-
-
-def shows_shared_options(init: Init) -> Init:
-    """Have `help` and notebooks show the options that `*args` and `**kwargs` stand for."""
-    own = inspect.signature(init)
-    named = {k: p for k, p in own.parameters.items() if k not in ("args", "kwargs")}
-    shared = [
-        p if "args" in own.parameters or p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
-        for name, p in inspect.signature(RiemannianOptimizer.__init__).parameters.items()
-        if name not in named
-    ]
-    vars(init)["__signature__"] = own.replace(parameters=[*named.values(), *shared])
-    return init

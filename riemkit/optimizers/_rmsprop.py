@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot
 
 
@@ -29,7 +30,10 @@ class RiemannianRMSprop(RiemannianOptimizer):
         >>> optimizer = RiemannianRMSprop(1e-2, momentum=0.9, centered=True)
     """
 
-    hyperparameters = ("rho", "momentum", "epsilon", "centered")
+    rho = Hyperparameter("[0, 1]")
+    momentum = Hyperparameter("[0, 1]")
+    epsilon = Hyperparameter("(0, inf)")
+    centered = Hyperparameter()
 
     @shows_shared_options
     def __init__(
@@ -43,9 +47,9 @@ class RiemannianRMSprop(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.rho = require_in("[0, 1]", "rho", rho)
-        self.momentum = require_in("[0, 1]", "momentum", momentum)
-        self.epsilon = require_in("(0, inf)", "epsilon", epsilon)
+        self.rho = rho
+        self.momentum = momentum
+        self.epsilon = epsilon
         self.centered = centered
 
     def slots(self) -> dict[str, Slot]:

@@ -41,7 +41,7 @@ def checked_slots(optimizer: Any) -> dict[str, Slot]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
-    """One step, at the points being updated. The optimizer makes it, and hands it to its rule.
+    """One step, at the points being updated. Only the optimizer makes one, for its rule.
 
     The functions give one number for each point, in the shape of a `ScalarSlot`. A point of a
     plain variable is one entry, or the whole variable under a layerwise rule.

@@ -4,6 +4,8 @@ Attributes of a variable are not saved, and its path can change between processe
 is found again by its position and shape, and by its name only if the list has changed.
 """
 
+import functools
+import re
 import warnings
 from typing import Any, TypeAlias
 
@@ -94,8 +96,7 @@ def _roster(variables: list[Variable]) -> tuple[list[str], list[Entry]]:
 def _find(saved: Record, entries: list[Entry], variables: list[Variable]) -> list[int | None]:
     """The position of each entry among `variables`, or None."""
     names = list(map(_short_name, variables))
-    is_reordered = len(set(names)) == len(names) and set(names) == set(saved["names"])
-    by_index = len(names) == len(saved["names"]) and not is_reordered
+    by_index = _is_renamed(saved["names"], names)
 
     def position(entry: Entry) -> int | None:
         if by_index:
@@ -106,6 +107,17 @@ def _find(saved: Record, entries: list[Entry], variables: list[Variable]) -> lis
         return found[0] if len(found) == 1 else None
 
     return list(map(position, entries))
+
+
+def _is_renamed(old: list[str], new: list[str]) -> bool:
+    """Whether two lists may name the same variables in the same order."""
+    known, unnumbered = set(old), functools.partial(re.sub, r"_\d+", "")
+    if len(old) != len(new) or (len(set(new)) == len(new) and set(new) == known):
+        return False
+    # Keras's numbering can hand a layer the old name of another of its kind, but of no other kind.
+    return all(
+        b not in known or unnumbered(a) == unnumbered(b) for a, b in zip(old, new, strict=True)
+    )
 
 
 def _short_name(variable: Variable) -> str:

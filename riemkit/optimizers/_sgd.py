@@ -5,8 +5,9 @@ from typing import Any
 import keras
 
 from riemkit.backend import Tensor
-from riemkit.optimizers._arguments import require_in
-from riemkit.optimizers._optimizer import RiemannianOptimizer, shows_shared_options
+from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._configurable import shows_shared_options
+from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._rule import Context, Slot, State, TangentSlot
 
 
@@ -27,7 +28,8 @@ class RiemannianSGD(RiemannianOptimizer):
         >>> optimizer = RiemannianSGD(0.1, momentum=0.9, nesterov=True)
     """
 
-    hyperparameters = ("momentum", "nesterov")
+    momentum = Hyperparameter("[0, 1]")
+    nesterov = Hyperparameter()
 
     @shows_shared_options
     def __init__(
@@ -39,7 +41,7 @@ class RiemannianSGD(RiemannianOptimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, *args, **kwargs)
-        self.momentum = require_in("[0, 1]", "momentum", momentum)
+        self.momentum = momentum
         self.nesterov = nesterov
 
     def slots(self) -> dict[str, Slot]:

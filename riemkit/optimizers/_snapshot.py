@@ -4,7 +4,17 @@ import dataclasses
 import warnings
 from typing import Any
 
+import keras
+
 from riemkit.backend import Variable, native
+
+
+def rebuilt(cls: Any, config: dict[str, Any]) -> Any:
+    """The optimizer of a config that may hold a lambda. Pickles name this function: keep it."""
+    rate = config["learning_rate"]
+    if isinstance(rate, dict):
+        rate = keras.saving.deserialize_keras_object(rate, safe_mode=False)
+    return cls.from_config(config | {"learning_rate": rate})
 
 
 @dataclasses.dataclass

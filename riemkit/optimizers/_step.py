@@ -94,10 +94,13 @@ def _release(
     plan: Plan, store: Store, gradients: dict[int, Gradient], period: int
 ) -> tuple[Store, dict[int, Gradient]]:
     """The store with emptied accumulators, and the mean gradients that they held."""
-    weights, means = dict(store["weights"]), {}
+    weights = {
+        i: state | {"accumulated": ops.zeros_like(state["accumulated"])}
+        for i, state in store["weights"].items()
+    }
+    means = {}
     for i, gradient in gradients.items():
-        total = weights[i]["accumulated"]
-        weights[i] = weights[i] | {"accumulated": ops.zeros_like(total)}
+        total = store["weights"][i]["accumulated"]
         divisor = 1 if plan.weights[i].is_overwritten else period
         mean = ops.cast(total, dtype_of(gradient.values)) / divisor
         means[i] = dataclasses.replace(gradient, values=mean)

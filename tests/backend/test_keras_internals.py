@@ -39,6 +39,8 @@ def test_optimizer_state():
     with pytest.raises(ValueError, match="Unknown variable"):
         optimizer._positions([keras.Variable(1.0)])
     assert (optimizer._decays(a), optimizer._decays(b)) == (False, True)
+    assert not optimizer._has_schedule()
+    assert OptimizerInternals(keras.optimizers.schedules.CosineDecay(0.1, 9))._has_schedule()
     optimizer._call_counter().assign(5)
     assert int(optimizer.iterations) == 2
     state = optimizer._option_variables(1)
@@ -54,14 +56,14 @@ def test_optimizer_state():
 
 def test_the_loss_scaler_divides_through_the_hook():
     class Negating(LossScaleInternals):
-        def _divided(self, gradient, variable):
+        def _divided(self, gradient):
             return -gradient
 
     w, optimizer = keras.Variable([0.0]), Negating(RiemannianSGD(1.0), 8.0)
     optimizer.build([w])
     values = [v.value for v in optimizer.variables]
     assert_close(optimizer.stateless_apply(values, [keras.ops.ones(1)], [w.value])[0][0], [1])
-    optimizer._step_with_known(False, [], None)
+    optimizer._step_with_known(False, [], [])
     assert optimizer.dynamic_scale.numpy() == 4
 
 

@@ -12,7 +12,7 @@ from tests.support import assert_same, variable
 
 NAN = float("nan")
 BAD_VALUES = {
-    "learning_rate": [-0.1, NAN, np.inf, keras.optimizers.schedules.ExponentialDecay(-0.1, 9, 0.5)],
+    "learning_rate": [-0.1, NAN, np.inf],
     "beta_1": [1.0, -0.1, "0.9"],
     "beta_2": [1.0, -0.1, NAN],
     "rho": [1.5, -0.1],
@@ -32,6 +32,9 @@ def test_bad_arguments(case):
         for value in BAD_VALUES[name]:
             with pytest.raises(ValueError, match=f"`{name}"):
                 case.cls(**{name: value})
+            if name != "stabilize":
+                with pytest.raises(ValueError, match=f"`{name}"):
+                    setattr(case.cls(), name, value)
     with pytest.raises(ValueError, match=r"not recognized.*stabilise"):
         case.cls(stabilise=3)
     if not case.namesake:
@@ -39,12 +42,25 @@ def test_bad_arguments(case):
             case.cls(weight_decay=-0.1)
 
 
-def test_a_negative_rate_cannot_be_set_later():
-    optimizer = RiemannianAdam(0.5)
-    for target in (optimizer, keras.optimizers.LossScaleOptimizer(optimizer)):
-        with pytest.raises(ValueError, match=r"`learning_rate` must be a number in \[0, inf\)"):
-            target.learning_rate = -0.1
-    assert optimizer.learning_rate.numpy() == 0.5
+def test_a_negative_schedule_is_refused_also_where_the_step_is_compiled():
+    schedule = keras.optimizers.schedules.ExponentialDecay(-0.1, 9, 0.5)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile(RiemannianAdam(schedule), "mse")
+    before, message = model.get_weights()[0], r"`learning_rate` must be a number in \[0, inf\)"
+    with pytest.raises(ValueError, match=message):
+        model.fit(np.ones((1, 2)), np.ones(1), verbose=0)
+    assert_same(model.get_weights()[0], before)
+    with pytest.raises(ValueError, match=message):
+        RiemannianAdam().learning_rate = schedule
+
+
+def test_a_rate_that_decays_to_a_rounding_error_below_zero_is_no_error():
+    w = variable([1.0], dtype="float32")
+    RiemannianAdam(lambda: -9e-10).apply([np.ones(1)], [w])
+    assert w.numpy() == 1
+    optimizer = RiemannianAdam()
+    optimizer.learning_rate = -9e-10
+    assert RiemannianAdam.from_config(optimizer.get_config()).learning_rate.numpy() == 0
 
 
 ONES = [np.ones(2), np.ones(3)]

@@ -5,7 +5,13 @@ import pytest
 from keras import ops
 
 from riemkit.manifolds import Poincare
-from riemkit.optimizers import RiemannianOptimizer, ScalarSlot, TangentSlot
+from riemkit.optimizers import (
+    Hyperparameter,
+    RiemannianAdam,
+    RiemannianOptimizer,
+    ScalarSlot,
+    TangentSlot,
+)
 from tests.support import assert_close, sparse, variable
 
 
@@ -57,6 +63,27 @@ def test_mistakes(rule, slots, error, message):
     with pytest.raises(error, match=message):
         optimizer_with(rule, slots).apply([np.ones((2, 3))], [w])
     assert_close(w.value, 0)
+
+
+def test_a_subclass_adds_its_hyperparameters_to_those_of_its_base():
+    class Scaled(RiemannianAdam):
+        gain = Hyperparameter("(0, inf)")
+
+        def __init__(self, gain=1.0, **options):
+            super().__init__(**options)
+            self.gain = gain
+
+        def rule(self, grad, state, at):
+            step, state = super().rule(grad, state, at)
+            return self.gain * step, state
+
+    optimizer = Scaled.from_config(Scaled(2.0, learning_rate=1.0, beta_1=0.5).get_config())
+    assert (optimizer.gain, optimizer.beta_1) == (2, 0.5)
+    w = variable([0.0], dtype="float32")
+    optimizer.apply([np.ones(1)], [w])
+    optimizer.gain = 8
+    optimizer.apply([np.ones(1)], [w])
+    assert_close(w.value, [-10], 1e-3)
 
 
 def test_the_base_class_has_no_rule():

@@ -205,3 +205,22 @@ def test_novograd_starts_at_the_first_gradient_that_is_not_zero(epsilon):
     for grad in ([0, 0], [3, 4]):
         optimizer.apply([np.array(grad)], [w])
     assert_close(w.value, [-0.6, -0.8], 1e-6)
+
+
+def test_accumulation_forgets_a_window_that_ends_without_a_gradient():
+    """As Keras does on TensorFlow and PyTorch."""
+    variables = [variable([0.0], dtype="float32") for _ in range(2)]
+    optimizer = RiemannianSGD(1.0, gradient_accumulation_steps=2)
+    for grad in (10, None, 1, 1):
+        given = [np.ones(1)] + [np.full(1, grad)] * bool(grad)
+        optimizer.apply(given, variables[: len(given)])
+    assert_close([v.numpy() for v in variables], [[-2], [-1]])
+
+
+def test_a_second_fit_after_the_average_was_written_back():
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((1,)), layer])
+    model.compile(RiemannianSGD(1.0, use_ema=True, ema_momentum=0.5), lambda _, y: y)
+    for _ in range(2):
+        model.fit(np.ones(1), np.ones(1), verbose=0)
+    assert_close(layer.kernel.value, [[-1.5]])

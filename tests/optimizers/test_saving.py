@@ -110,6 +110,11 @@ def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
     assert int(stranger.iterations) == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*lambda")
+def test_a_copy_of_an_optimizer_whose_rate_is_a_lambda():
+    assert pickle.loads(pickle.dumps(RiemannianAdam(lambda: 0.25))).learning_rate == 0.25
+
+
 def test_a_model_stored_by_version_0_1_opens_and_trains_on():
     """The files were written on TensorFlow. They are a promise: never regenerate them."""
     model = keras.saving.load_model(STORED / "adam-0.1.keras")

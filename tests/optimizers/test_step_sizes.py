@@ -97,6 +97,14 @@ def test_exclusions_from_weight_decay_are_saved():
     variables = named("w_1", "w_2")
     optimizer = saved(variables, None, variables[1:], weight_decay=0.5)
     assert_close(rates(loaded(optimizer), named("w_2", "w_3")), [1.5, 1])
+    other, variables = loaded(optimizer), named("w_2", "w_3")
+    other.exclude_from_weight_decay(variables[:1])
+    assert_close(rates(other, variables), [1, 1.5])
+
+
+def test_a_config_follows_names_when_other_layers_are_frozen():
+    optimizer = saved(named("mid", "top"), {"mid": 4.0})
+    assert_close(rates(loaded(optimizer), named("low", "mid")), [1, 4])
 
 
 def test_a_key_whose_variable_was_frozen_before_saving_is_no_error():

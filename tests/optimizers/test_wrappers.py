@@ -109,3 +109,20 @@ def test_riemkits_loss_scaler_fits_and_saves(tmp_path):
     assert (int(optimizer.iterations), optimizer.dynamic_scale.numpy()) == (2, 2.0**14)
     with pytest.raises(TypeError, match="must be a Riemannian optimizer"):
         LossScaleOptimizer(keras.optimizers.SGD())
+
+
+def test_riemkits_loss_scaler_and_bad_input():
+    table = keras.Variable([[3.0, 4.0]], name="table")
+    table.constraint = riemkit.OnManifold(Sphere())
+    optimizer = LossScaleOptimizer(RiemannianSGD(lr_multipliers={"tabel": 2.0}), 8.0)
+    for grad, variables, message in [
+        (np.ones((1, 2)), None, "does not know its variables"),
+        (np.full(3, np.nan), [table], "must have shape"),
+        (np.ones((1, 2)), [table], "matches none"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            optimizer.apply([grad], variables)
+    assert_close(table.value, [[3, 4]])
+    optimizer.inner_optimizer.lr_multipliers = None
+    optimizer.apply([riemkit.SparseRows([7], np.full((1, 2), np.nan))], iter([table]))
+    assert [v.numpy() for v in optimizer.variables[2:5]] == [1, 8, 1]

@@ -1,0 +1,191 @@
+"""The options that all Riemannian optimizers share, and how they are saved and copied."""
+
+import dataclasses
+import functools
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import keras
+
+from riemkit.backend import Tensor, Variable, native
+from riemkit.backend.dtypes import as_tensor
+from riemkit.backend.keras_internals import OptimizerInternals
+from riemkit.optimizers import _multipliers, _saved
+from riemkit.optimizers._arguments import (
+    Hyperparameter,
+    require_in,
+    require_period,
+    require_rate,
+)
+from riemkit.optimizers._snapshot import Snapshot, rebuilt
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+@dataclasses.dataclass
+class _Untracked:
+    """What an optimizer keeps out of reach of the containers that Keras tracks and wraps.
+
+    Attributes:
+        tags, selections: The records of the config that it came from, for `build` to resolve.
+        matches, undecayed: The positions of variables that `build` has resolved.
+        settings: Those that its steps were last compiled for.
+    """
+
+    multipliers: _multipliers.Multipliers
+    tags: _saved.Record | None
+    selections: _saved.Record | None
+    is_loaded: bool = False
+    snapshot: Snapshot | None = None
+    matches: _multipliers.Matches = dataclasses.field(default_factory=dict)
+    undecayed: list[int] = dataclasses.field(default_factory=list)
+    settings: tuple[Any, ...] = ()
+
+
+class Configurable(OptimizerInternals):
+    """The part of `RiemannianOptimizer` that takes no step."""
+
+    max_step_norm = Hyperparameter("(0, inf)", optional=True)
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        *,
+        stabilize: int | None = None,
+        max_step_norm: float | None = None,
+        lr_multipliers: Mapping[str, float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        untracked = _Untracked(
+            _multipliers.checked(lr_multipliers),
+            tags=kwargs.pop("manifolds", None),  # Both are written by `get_config`.
+            selections=kwargs.pop("selections", None),
+        )
+        if isinstance(learning_rate, numbers.Real):
+            learning_rate = require_in("[0, inf)", "learning_rate", learning_rate)
+        super().__init__(
+            learning_rate,
+            weight_decay=weight_decay,
+            clipnorm=clipnorm,
+            clipvalue=clipvalue,
+            global_clipnorm=global_clipnorm,
+            use_ema=use_ema,
+            ema_momentum=ema_momentum,
+            ema_overwrite_frequency=ema_overwrite_frequency,
+            loss_scale_factor=loss_scale_factor,
+            gradient_accumulation_steps=gradient_accumulation_steps,
+            name=name,
+            **kwargs,
+        )
+        self.stabilize = require_period("stabilize", stabilize)
+        self.max_step_norm = max_step_norm
+        self.skipped_points = self.add_variable(
+            (), dtype="int", aggregation="only_first_replica", name="skipped_points"
+        )
+        self._untracked = untracked
+
+    @property
+    def learning_rate(self) -> Tensor:
+        """The rate of the next step."""
+        return super().learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Any) -> None:
+        if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
+            require_rate(as_tensor(value(self._call_counter()), "float32"))
+        elif not callable(value):
+            rate = native.read(as_tensor(value, "float32"))
+            require_rate(rate)
+            if (
+                native.is_concrete(rate) and rate < 0
+            ):
+                value = 0.0  # It is a rounding error, but a config that held it would not load.
+        keras.optimizers.Optimizer.learning_rate.fset(self, value)
+
+    @property
+    def lr_multipliers(self) -> dict[str, float] | None:
+        """The factors of the learning rate, by regular expression."""
+        return self._untracked.multipliers
+
+    @lr_multipliers.setter
+    def lr_multipliers(self, value: Mapping[str, float] | None) -> None:
+        self._untracked.multipliers = _multipliers.checked(value)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """As in Keras. It replaces the exclusions of the config that this optimizer came from."""
+        super().exclude_from_weight_decay(var_list, var_names)
+        if saved := self._untracked.selections:
+            self._untracked.selections = saved | {"undecayed": []}
+
+    def get_config(self) -> dict[str, Any]:
+        own = self._untracked
+        config = super().get_config() | self._hyperparameters() | {"stabilize": self.stabilize}
+        config["lr_multipliers"] = _multipliers.checked(own.multipliers)
+        records = {"manifolds": own.tags, "selections": own.selections}
+        if self.built:
+            variables = self._trained()
+            records["manifolds"] = _saved.record_tags(variables)
+            records["selections"] = _saved.record_selections(own.matches, own.undecayed, variables)
+        return config | {key: record for key, record in records.items() if record}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        optimizer = super().from_config(dict(config), custom_objects)
+        optimizer._untracked.is_loaded = True
+        return optimizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Keras's own way drops the state, as the copy is not built when it is loaded.
+        state = None
+        if self.built:
+            state = [tuple(v.shape) for v in self._trained()], [v.numpy() for v in self.variables]
+        elif snapshot := self._untracked.snapshot:
+            state = snapshot.shapes, [v.numpy() for v in self.variables] + snapshot.waiting
+        return rebuilt, (type(self), self.get_config()), state
+
+    def __setstate__(self, state: tuple[list[tuple[int, ...]], list[Any]]) -> None:
+        shapes, values = state
+        for variable, value in zip(self.variables, values, strict=False):
+            variable.assign(value)
+        self._untracked.snapshot = Snapshot(shapes, values[len(self.variables) :])
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._hyperparameter_names()}
+
+    @classmethod
+    @functools.cache
+    def _hyperparameter_names(cls) -> list[str]:
+        members = (member for base in cls.__mro__ for member in vars(base).items())
+        return [name for name, value in members if isinstance(value, Hyperparameter)]
+
+    def _trained(self) -> list[Variable]:
+        if not self.built:
+            raise ValueError(
+                f"{type(self).__name__} does not know its variables yet. Call `build` first."
+            )
+        return self._built_variables()
+
+
+def shows_shared_options(init: Init) -> Init:
+    """Have `help` and notebooks show the options that `*args` and `**kwargs` stand for."""
+    own = inspect.signature(init)
+    named = {k: p for k, p in own.parameters.items() if k not in ("args", "kwargs")}
+    shared = [
+        p if "args" in own.parameters or p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
+        for name, p in inspect.signature(Configurable.__init__).parameters.items()
+        if name not in named
+    ]
+    vars(init)["__signature__"] = own.replace(parameters=[*named.values(), *shared])
+    return init
