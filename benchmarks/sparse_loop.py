@@ -30,7 +30,7 @@ def gradient(table: Any, ids: Any) -> riemkit.SparseRows:
 
 def stateful_step(optimizer: Any, table: Any) -> Callable[[Any], None]:
     def step(ids: Any) -> None:
-        optimizer.apply([gradient(table.value, ids)], [table])
+        optimizer.apply([gradient(table, ids)], [table])
 
     if keras.backend.backend() == "torch":
         return step

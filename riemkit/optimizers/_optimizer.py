@@ -87,9 +87,8 @@ class RiemannianOptimizer(Configurable):
         _saved.restore_tags(own.tags, variables)
         unprojected, existing = _claim(self, variables), len(self.variables)
         super().build(variables)
-        own.undecayed = [
-            i for i, v in enumerate(variables) if i in undecayed or not self._decays(v)
-        ]
+        excluded = {i for i, variable in enumerate(variables) if not self._decays(variable)}
+        own.undecayed = sorted(excluded.union(undecayed))
         weights = [
             Weight.of(
                 variable,
