@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -19,6 +20,21 @@ hypothesis.settings.register_profile(
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Start the long tests at once: each worker gets an even share of the list, in order."""
+    long = [item for item in items if item.get_closest_marker("long")]
+    items[:] = [item for item in items if item not in long]
+    share = len(items) // max(len(long), 1) + 1
+    for place, item in enumerate(long):
+        items.insert(place * share, item)
+
+
+def pytest_collection_finish():
+    # Tracing makes millions of small objects, and each collection would walk the backend's too.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

@@ -108,7 +108,7 @@ class Configurable(OptimizerInternals):
         elif not callable(value):
             rate = native.read(as_tensor(value, "float32"))
             require_rate(rate)
-            if native.is_concrete(rate) and rate < 0:
+            if native.is_concrete(rate) and float(rate) < 0:
                 value = 0.0  # It is a rounding error, but a config that held it would not load.
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 

@@ -37,9 +37,10 @@ class LossScaleOptimizer(LossScaleInternals):
             )
         super().__init__(inner_optimizer, *args, **kwargs)
 
-    def build(self, variables: Iterable[Variable]) -> None:
+    def build(self, var_list: Iterable[Variable]) -> None:
+        """Create the scale, and the inner optimizer's state for `var_list`."""
         if not self.built:
-            variables = list(variables)
+            variables = list(var_list)
             self.inner_optimizer.build(variables)  # First, as it may refuse.
             super().build(variables)
 

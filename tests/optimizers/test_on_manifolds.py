@@ -219,6 +219,7 @@ def test_a_table_updated_in_blocks_equals_the_reference(case, name, monkeypatch)
     assert int(optimizer.skipped_points) == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", [BY_NAME["momentum"], BY_NAME["adam"]], ids=repr)
 def test_ten_thousand_float32_steps_without_stabilize(case):
     variables, optimizer, rng = fresh(case)

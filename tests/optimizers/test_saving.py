@@ -134,6 +134,15 @@ def test_the_stored_models_of_all_seven_optimizers_train_on(tmp_path):
         assert_weights(actual, np.load(f"{path}.npz").values(), 1e-5)
 
 
+def test_a_stored_pickle_of_an_optimizer_alone_opens():
+    """It took one step of 0.5 with the gradient (3, 4). Never regenerate it."""
+    optimizer = pickle.loads((STORED / "momentum-sgd.pickle").read_bytes())
+    w = variable([0.0, 0.0], dtype="float32")
+    optimizer.apply([np.zeros(2)], [w])
+    assert_close(w.value, -0.5 * np.array([3, 4]) * optimizer.momentum)
+    assert (int(optimizer.iterations), optimizer.momentum) == (2, 0.25)
+
+
 def test_hand_tags_survive_a_frozen_layer_and_the_loss_scale_wrapper(tmp_path):
     model = build(keras.optimizers.LossScaleOptimizer(RiemannianSGD()))
     model.optimizer.build(model.trainable_variables)
