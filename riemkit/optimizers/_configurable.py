@@ -13,12 +13,7 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor
 from riemkit.backend.keras_internals import OptimizerInternals
 from riemkit.optimizers import _multipliers, _saved
-from riemkit.optimizers._arguments import (
-    Hyperparameter,
-    require_in,
-    require_period,
-    require_rate,
-)
+from riemkit.optimizers._arguments import Hyperparameter, require_in, require_period, require_rate
 from riemkit.optimizers._snapshot import Snapshot, rebuilt
 
 Init = TypeVar("Init", bound=Callable[..., None])

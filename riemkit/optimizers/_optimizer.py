@@ -10,9 +10,7 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import in_stateless_scope
 from riemkit.optimizers import _multipliers, _saved
-from riemkit.optimizers._arguments import (
-    require_rate,
-)
+from riemkit.optimizers._arguments import require_rate
 from riemkit.optimizers._configurable import Configurable
 from riemkit.optimizers._engine import Engine, values_by_id
 from riemkit.optimizers._gradients import checked
