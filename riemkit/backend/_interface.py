@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import keras
 from keras import ops
@@ -47,6 +48,13 @@ class Backend(abc.ABC):
         The derivative must be self-adjoint in `dx`, as it serves forward and reverse mode alike.
         """
 
+    @abc.abstractmethod
+    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """A function of `(x, *constants)` that is 0, with the derivative `linear(dx, *constants)`.
+
+        `linear` must be self-adjoint. It may loop, and runs only when a derivative is asked for.
+        """
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -58,6 +66,18 @@ class Backend(abc.ABC):
             value = body(i, value)
         return value
 
+    # Factorisations
+
+    has_rough_eigh = False  # Whether `ops.eigh` may stop short of the dtype's precision.
+
+    @abc.abstractmethod
+    def cholesky(self, a: Tensor) -> Tensor:
+        """The lower factor, with NaN for a matrix that has none, where `ops.cholesky` raises."""
+
+    def is_positive_definite(self, a: Tensor) -> Tensor:
+        """One boolean for each finite, well scaled symmetric matrix, with its axes kept."""
+        return self.cholesky(a)[..., -1:, -1:] > 0
+
     # Compiling
 
     def untransformed(self, function: F) -> F:
@@ -67,6 +87,19 @@ class Backend(abc.ABC):
     def staged(self, function: F) -> F:
         """Compile `function` whole and once, where an eager call would compile it in pieces."""
         return function
+
+    def opaque(self, function: F) -> F:
+        """`function` without a derivative, so that it may loop, and traced once for many calls.
+
+        Its arguments and results are batches of matrices, all with the same batch axes.
+        """
+        staged = self.staged(function)
+
+        @functools.wraps(function)
+        def constant(*matrices: Tensor) -> Any:
+            return staged(*map(ops.stop_gradient, matrices))
+
+        return cast(F, constant)
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose work happens once and now, even while a function is being traced."""

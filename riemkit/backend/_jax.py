@@ -25,6 +25,19 @@ class Native(Backend):
         differentiable.defjvps(lambda dx, y, x: derivative(x, y, dx))
         return jax.jit(differentiable)
 
+    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def derivative(primals: tuple[Tensor, ...], tangents: tuple[Tensor, ...]) -> Any:
+            def apply(_: Any, dx: Tensor) -> Tensor:
+                return linear(dx, *primals[1:])
+
+            # The one way to tell JAX that a loop is its own transpose. The operator goes unused.
+            change = jax.lax.custom_linear_solve(lambda z: z, tangents[0], apply, symmetric=True)
+            return jnp.zeros_like(primals[0]), change
+
+        zero = jax.custom_jvp(lambda x, *_: jnp.zeros_like(x))
+        zero.defjvp(derivative)
+        return jax.jit(zero)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -33,6 +46,9 @@ class Native(Backend):
 
         # Only a loop of fixed length has a reverse derivative.
         return jax.lax.fori_loop(0, limit, once, value)
+
+    def cholesky(self, a: Tensor) -> Tensor:
+        return jnp.linalg.cholesky(a)
 
     def staged(self, function: F) -> F:
         return jax.jit(function)

@@ -1,8 +1,9 @@
 """The TensorFlow backend: steps are compiled by XLA, whatever the caller's `jit_compile`."""
 
 import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -20,6 +21,8 @@ from riemkit.backend.keras_internals import is_deferred
 
 
 class Native(Backend):
+    has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # TF32 can only be turned off for the whole process, and does not touch float64.
         if (
@@ -42,11 +45,48 @@ class Native(Backend):
 
         return differentiable
 
+    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def zero(x: Tensor, *constants: Tensor) -> Tensor:
+            # Forward mode differentiates the gradient, so that has its own gradient too.
+            @tf.custom_gradient
+            def gradient(dy: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+                return linear(tf.stop_gradient(dy), *constants), gradient
+
+            return self.with_derivative(tf.zeros_like, lambda _x, _y, dy: gradient(dy))(x)
+
+        return zero
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
         # Unrolled in a graph: the gradient of a loop cannot leave an XLA function.
         return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
+
+    def cholesky(self, a: Tensor) -> Tensor:
+        return tf.linalg.cholesky(a)
+
+    def is_positive_definite(self, a: Tensor) -> Tensor:
+        if not tf.executing_eagerly():
+            return super().is_positive_definite(a)
+        # Outside XLA, each Cholesky factorisation that fails prints a warning.
+        return tf.linalg.eigvalsh(a)[..., :1, None] > 0
+
+    def opaque(self, function: F) -> F:
+        @functools.cache
+        def traced(*signature: tf.TensorSpec) -> Callable[..., Any]:
+            return tf.function(function, signature, autograph=False)
+
+        @functools.wraps(function)
+        def constant(*matrices: Tensor) -> Any:
+            batch = matrices[0].shape[:-2]
+            unknown = [None] * len(batch)
+            call = traced(*(tf.TensorSpec([*unknown, *a.shape[-2:]], a.dtype) for a in matrices))
+            results = call(*map(tf.stop_gradient, matrices))
+            for result in tf.nest.flatten(results):
+                result.set_shape([*batch, None, None])
+            return results
+
+        return cast(F, constant)
 
     def untransformed(self, function: F) -> F:
         return tf.autograph.experimental.do_not_convert(function)

@@ -38,6 +38,19 @@ class Native(Backend):
 
         return Differentiable.apply
 
+    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def zero(x: Tensor, *constants: Tensor) -> Tensor:
+            def derivative(_x: Tensor, _y: Tensor, dx: Tensor) -> Tensor:
+                return linear(dx, *constants)
+
+            return self.with_derivative(torch.zeros_like, derivative)(x)
+
+        return zero
+
+    def cholesky(self, a: Tensor) -> Tensor:
+        factor, failed = torch.linalg.cholesky_ex(a)
+        return torch.where(failed[..., None, None] > 0, torch.nan, factor)
+
     def is_concrete(self, tensor: Tensor) -> bool:
         return not (torch.compiler.is_compiling() or tensor.is_meta)
 

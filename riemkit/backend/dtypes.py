@@ -1,5 +1,6 @@
 """Float types: their limits, exact constants, and conversion that never loses bits unnoticed."""
 
+import numbers
 from typing import Any
 
 import keras
@@ -32,6 +33,13 @@ def constant(value: Any, like: Tensor) -> Tensor:
     """
     dtype = dtype_of(like)
     return ops.convert_to_tensor(np.asarray(value, dtype), dtype)
+
+
+def is_integer(value: Any, least: int) -> bool:
+    """Whether an argument is a whole number from `least` up, which a boolean is not."""
+    return (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    )
 
 
 def require_float(dtype: Any, subject: str) -> str:

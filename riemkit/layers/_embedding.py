@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, require_float
+from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds._manifold import as_manifold
 from riemkit.variable import ManifoldInitializer, OnManifold, _mark_table, _onto
@@ -154,10 +154,7 @@ def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
 
 def _row_shape(output_dim: Any) -> tuple[int, ...]:
     sizes = tuple(output_dim) if isinstance(output_dim, list | tuple) else (output_dim,)
-    valid = (
-        isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) >= 1 for n in sizes
-    )
-    if not sizes or not all(valid):
+    if not sizes or not all(is_integer(n, least=1) for n in sizes):
         raise ValueError(
             f"`output_dim` must be a positive integer or a tuple of them; got {output_dim!r}."
         )

@@ -13,7 +13,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
-from riemkit.manifolds._symbolic import ManifoldOperation
+from riemkit.manifolds._symbolic import is_symbolic, record
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int | None, ...]
@@ -26,7 +26,7 @@ class Operation:
     Attributes:
         takes: A letter for each leading argument. `p` is a batch of points or tangents, `t` a
             table of points whose last batch axis does not broadcast, `n` a number for each point,
-            and `m` a matrix that acts on points.
+            `v` a vector of coordinates, and `m` a matrix that acts on points.
         gives_point: Whether the result, or the first of several, is a point.
     """
 
@@ -42,15 +42,10 @@ class Operation:
             if len(args) < len(names):
                 bound = signature.bind(manifold, *args, **kwargs)
                 args, kwargs = bound.args[1:], bound.kwargs
-            if any(isinstance(value, keras.KerasTensor) for value in args):
-                if any(map(native.is_variable, args)):
-                    raise TypeError(
-                        f"{manifold!r}: a model would not track a variable that is given to "
-                        f"`{method.__name__}` beside a symbolic tensor. Make the call in a layer."
-                    )
-                return ManifoldOperation(manifold, method.__name__)(*args, **kwargs)
+            if is_symbolic(args):
+                return record(manifold, method.__name__, *args, **kwargs)
             tensors, dtype = convert(manifold, dict(zip(names, args, strict=False)), self.takes)
-            tensors = self._align(manifold, names, tensors)
+            manifold, tensors = self._align(manifold, names, tensors)
             result = method(manifold, *tensors, *args[len(names) :], **kwargs)
             return (
                 result if dtype == working_dtype(dtype) else self._narrow(manifold, result, dtype)
@@ -58,7 +53,9 @@ class Operation:
 
         return cast(F, native.untransformed(checked))
 
-    def _align(self, manifold: Any, names: list[str], tensors: list[Tensor]) -> list[Tensor]:
+    def _align(
+        self, manifold: Any, names: list[str], tensors: list[Tensor]
+    ) -> tuple[Any, list[Tensor]]:
         ndims = manifold.ndims
         tensors = [
             _for_each_point(tensor, ndims) if kind == "n" else tensor
@@ -71,7 +68,7 @@ class Operation:
             for other in tensors[:-1]:
                 if not _covers(shape_of(tensors[-1]), shape_of(other)):
                     tensors[-1] = tensors[-1] + ops.zeros_like(other)
-        return tensors
+        return manifold._for_call(dict(zip(names, tensors, strict=True)), self.takes)
 
     def _narrow(self, manifold: Any, result: Any, dtype: str) -> Any:
         parts = [ops.cast(part, dtype) for part in keras.tree.flatten(result)]
@@ -128,11 +125,11 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
     ndims = manifold.ndims
     points, batches = [], []
     for (name, shape), kind in zip(shapes.items(), takes, strict=True):
-        own_axes = {"p": ndims, "t": ndims + 1, "n": ndims, "m": 2}[kind]
+        own_axes = {"p": ndims, "t": ndims + 1, "n": ndims, "v": 1, "m": 2}[kind]
         if kind in "pt":
             manifold._require_shape(shape, f"`{name}`")
             points.append(shape[len(shape) - ndims :])
-        if kind in "tm" and len(shape) < own_axes:
+        if kind in "tvm" and len(shape) < own_axes:
             raise ValueError(
                 f"{manifold!r}: `{name}` has shape {shape}, but needs at least {own_axes} axes."
             )

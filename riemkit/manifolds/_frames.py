@@ -5,11 +5,10 @@ from typing import Any
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import given_shape
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
-from riemkit.numerics._norms import clip_length, every
+from riemkit.numerics._norms import every
 from riemkit.numerics._orthonormal import polar_factor
 
 
@@ -34,11 +33,6 @@ class Frames(Manifold):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
-
-
-def resolvable(u: Tensor) -> Tensor:
-    """`u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
-    return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), 2)
 
 
 def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, epsilon
-from riemkit.manifolds._frames import Frames, resolvable, sweep
+from riemkit.manifolds._frames import Frames, sweep
 from riemkit.numerics._matrix import (
     identity,
     matmul,
@@ -18,7 +18,7 @@ from riemkit.numerics._matrix import (
     transpose,
     without_nan,
 )
-from riemkit.numerics._norms import dot, length
+from riemkit.numerics._norms import dot, length, resolvable
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import safe_sqrt
 
@@ -47,7 +47,7 @@ class Grassmannian(Frames):
         return y, self.proju(y, v)  # The polar factor is already aligned with x.
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        u = self.proju(x, resolvable(u))
+        u = self.proju(x, resolvable(u, 2))
         return polar_factor(sweep(x, ops.zeros_like(tmatmul(x, u)), u))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 import abc
 import inspect
 import math
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable
+from typing import Any, NoReturn, Self, TypeAlias
 
 import keras
 from keras import ops
@@ -20,10 +21,14 @@ from riemkit.manifolds._boundary import (
     static_shape,
 )
 from riemkit.manifolds._value import Value
+from riemkit.numerics._matrix import pairwise_flat
 from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 Seed: TypeAlias = int | keras.random.SeedGenerator | None
+Named: TypeAlias = dict[str, Tensor]
+# (manifold, points and tangents, scalars) -> (tangents, scalars)
+FactorStep: TypeAlias = Callable[["Manifold", Named, Named], tuple[Named, Named]]
 
 _OPERATIONS = {
     "projx": Operation("p", gives_point=True),
@@ -142,7 +147,9 @@ class Manifold(Value, abc.ABC):
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances between `n` points and `m` points."""
-        return self.dist(ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2))
+        if self.ndims and (charted := self._chart(xs)) is not None:
+            return pairwise_flat(charted, self._chart(ys), self.ndims)
+        return self.dist(*self._all_pairs(xs, ys))
 
     # Random points and tangents
 
@@ -187,13 +194,13 @@ class Manifold(Value, abc.ABC):
     def check_vector_on_tangent(
         self, x: Tensor, u: Tensor, atol: float | None = None, rtol: float | None = None
     ) -> Tensor:
-        """Whether `|proju(x, u) − u| <= atol + rtol |u|` at every point, as one boolean."""
+        """Whether every `u` is within `atol + rtol |u|` of a tangent, as one boolean."""
         (x, u), dtype = convert(self, {"x": x, "u": u}, "pp")
         try:
             require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")
         except ValueError:
             return ops.zeros((), "bool")
-        return ops.all(self._close(self.proju(x, u), u, *self._tolerances(x, dtype, atol, rtol)))
+        return ops.all(self._is_tangent(x, u, *self._tolerances(x, dtype, atol, rtol)))
 
     # What a built-in geometry may override
 
@@ -209,11 +216,40 @@ class Manifold(Value, abc.ABC):
         """Whether each point is on the manifold, with the point's axes kept."""
         return self._close(self.projx(x), x, atol, rtol)
 
+    def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
+        """Whether each `u` is tangent, with the point's axes kept."""
+        return self._close(self.proju(x, u), u, atol, rtol)
+
     def _round_point(self, x: Tensor, dtype: str) -> Tensor:
         """A point in a type that may be narrower than the one it was computed in."""
         return ops.cast(x, dtype)
 
+    def _chart(self, x: Tensor) -> Tensor | None:
+        """On a flat manifold, coordinates of the shape of `x` whose distances are Euclidean."""
+        return None
+
+    @property
+    def _holds_tensors(self) -> bool:
+        """Whether a parameter is a tensor, so that the manifold is no constant value."""
+        return False
+
+    def _for_call(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
+        """The manifold and the arguments of one call, with such tensors fitted to its batch."""
+        return self, list(arguments.values())
+
+    @property
+    def _scalar_shape(self) -> tuple[int, ...]:
+        """The shape of one number for each factor of a point, as optimizers store it."""
+        return (1,) * self.ndims
+
+    def _each_factor(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
+        """Run `step` on each factor that has scalars of its own, and join the results."""
+        return step(self, ambient, scalars)
+
     # Shared helpers
+
+    def _all_pairs(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2)
 
     def _members(self, x: Tensor, atol: float | None = None, rtol: float | None = None) -> Tensor:
         (x,), dtype = convert(self, {"x": x}, "p")
@@ -258,7 +294,7 @@ def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:
     return ops.cast(keras.random.normal(shape, dtype="float32", seed=seed), dtype)
 
 
-def as_manifold(manifold: Any) -> Manifold:
+def as_manifold(manifold: Any, *, constant: bool = True) -> Manifold:
     """The argument `manifold`, given as an object or as the config that Keras saves for it."""
     if isinstance(manifold, dict) and "class_name" in manifold:
         manifold = keras.saving.deserialize_keras_object(manifold)
@@ -269,4 +305,9 @@ def as_manifold(manifold: Any) -> Manifold:
         )
     if not isinstance(getattr(manifold, "ndims", None), int):
         raise TypeError(f"{manifold!r} must set `ndims`, the number of axes of one point.")
+    if constant and manifold._holds_tensors:
+        raise ValueError(
+            f"{manifold!r} has a tensor as its curvature, so it cannot be assigned to a variable. "
+            "Train tangents as plain weights, and map them with exp0 inside the loss."
+        )
     return manifold

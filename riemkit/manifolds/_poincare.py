@@ -1,9 +1,6 @@
 """Hyperbolic space, as the Poincaré ball."""
 
 import dataclasses
-import math
-import numbers
-from fractions import Fraction
 
 import keras
 from keras import ops
@@ -11,9 +8,9 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation
-from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._hyperbolic import Hyperbolic
 from riemkit.numerics._ball import pairwise_length, rim_gap
-from riemkit.numerics._matrix import matmul, transpose
+from riemkit.numerics._matrix import transpose
 from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._scalar import asinhc_sqrt, sech2_sqrt, tanhc_sqrt
 
@@ -24,7 +21,7 @@ _MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64":
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Poincare(Manifold):
+class Poincare(Hyperbolic):
     """The open ball of radius `1/√c`, with curvature `−c` and conformal factor `2 / (1 − c|x|²)`.
 
     The operations are those of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018),
@@ -32,7 +29,8 @@ class Poincare(Manifold):
     Results saturate at `1 − 1e-5` of the radius in float32, and `1 − 1e-14` in float64.
 
     Args:
-        curvature: A negative number.
+        curvature: A negative number, or a tensor or variable of them that broadcasts over the
+            batch and receives gradients.
 
     Example:
         >>> ball = Poincare()
@@ -40,18 +38,8 @@ class Poincare(Manifold):
         3.0
     """
 
-    curvature: float = -1.0
-    ndims = 1
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.curvature, numbers.Real):
-            raise TypeError(f"`curvature` must be a negative number; got {self.curvature!r}.")
-        if not -math.inf < self.curvature < 0:
-            raise ValueError(f"`curvature` must be negative and finite; got {self.curvature!r}.")
-        object.__setattr__(self, "curvature", float(self.curvature))
-
     def projx(self, x: Tensor) -> Tensor:
-        return self._saturate(x, dtype_of(x))
+        return saturate(x, self._radius(x), dtype_of(x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u
@@ -102,16 +90,16 @@ class Poincare(Manifold):
         return self.projx((y_gap * x + x_gap * y) / weight)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        return self._per_point(self._dist(length(y - x), self._gap(x) * self._gap(y)), keepdims)
+        chord = length(y - x) * ops.rsqrt(self._gap(x) * self._gap(y))
+        return self._per_point(self._dist(chord), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
-        ratio = asinhc_sqrt(constant(-self.curvature, x) * chord2)
-        return self._per_point(4 * chord2 * ops.square(ratio), keepdims)
+        return self._per_point(self._dist2(chord2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        offsets = pairwise_length(xs, ys, self._radius2)
-        return self._dist(offsets, self._gap(xs) * transpose(self._gap(ys)))
+        offsets = pairwise_length(xs, ys, self._exact_c(xs))
+        return self._dist(offsets * ops.rsqrt(self._gap(xs) * transpose(self._gap(ys))))
 
     @Operation("p", gives_point=True)
     def exp0(self, u: Tensor) -> Tensor:
@@ -134,52 +122,27 @@ class Poincare(Manifold):
         """x ⊕ y: the image of `y` under the translation that takes the origin to `x`."""
         return self._add(x, self._gap(x), y, self._gap(y))
 
-    @Operation("np", gives_point=True)
-    def mobius_scalar_mul(self, r: Tensor, x: Tensor) -> Tensor:
-        """r ⊗ x = exp0(r log0(x)), where `r` is a number or a batch of numbers."""
-        return self.exp0(r * self.log0(x))
-
     @Operation("mp", gives_point=True)
     def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
         """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
-        if m.shape[-1] != x.shape[-1]:
-            raise ValueError(
-                f"{self!r}: `m` has shape {tuple(m.shape)} and `x` has shape {tuple(x.shape)}, "
-                "but their last axes must be equal."
-            )
-        return self.exp0(matmul(self.log0(x)[..., None, :], transpose(m))[..., 0, :])
+        return self.exp0(self._times(m, self.log0(x)))
 
     @Operation("p")
     def to_hyperboloid(self, x: Tensor) -> Tensor:
         """The same point on the hyperboloid `t² − |s|² = 1/c`, as `(t, s)`."""
         factor = 2 / self._gap(x)
-        return ops.concatenate([(factor - 1) * constant(self._radius, x), factor * x], axis=-1)
-
-    @property
-    def _radius(self) -> float:
-        return (-self.curvature) ** -0.5
-
-    @property
-    def _radius2(self) -> Fraction:
-        return -1 / Fraction(self.curvature)  # Exact, as its rounding would move the rim.
-
-    def _c_dot(self, u: Tensor, v: Tensor) -> Tensor:
-        return constant(-self.curvature, u) * dot(u, v)
+        return ops.concatenate([(factor - 1) * self._radius(x), factor * x], axis=-1)
 
     def _gap(self, x: Tensor) -> Tensor:
         """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
         floor = constant(epsilon(dtype_of(x)) / 2, x)
-        gap = rim_gap(x, self._radius2)
+        gap = rim_gap(x, self._exact_c(x))
         return ops.where(gap < floor, floor, gap)
-
-    def _dist(self, offset: Tensor, gaps: Tensor) -> Tensor:
-        radius = constant(self._radius, offset)
-        return 2 * radius * ops.arcsinh(offset * ops.rsqrt(gaps) / radius)
 
     def _from_origin(self, u: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
         """exp0(u / divisor) and its gap, which stays accurate where the point rounds to the rim."""
         # Half a diameter of the saturated ball is under 17 radii; the cut keeps squares finite.
-        u = clip_length(u, constant(40 * self._radius, u) * divisor) / divisor
+        u = clip_length(u, 40 * self._radius(u) * divisor) / divisor
         t2 = self._c_dot(u, u)
         return tanhc_sqrt(t2) * u, sech2_sqrt(t2)
 
@@ -188,16 +151,18 @@ class Poincare(Manifold):
         change = x_gap * (total - y_gap * x) / (x_gap * y_gap + self._c_dot(total, total))
         return self.projx(x + change)
 
-    def _saturate(self, x: Tensor, dtype: str) -> Tensor:
-        limit = constant((1 - _MARGIN[dtype]) * self._radius, x)
-        # With slack, a point that has been clipped once is not clipped again by rounding.
-        return clip_length(x, limit, slack=4 * epsilon(dtype_of(x)))
-
     def _from_noise(self, noise: Tensor) -> Tensor:
-        return self.exp0(noise * (min(self._radius, 1) / 8 / math.sqrt(noise.shape[-1])))
+        return self.exp0(noise * self._spread(noise) / 2)
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
-        return rim_gap(x, self._radius2) > 0  # An open set: no tolerance reaches its rim.
+        return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
 
     def _round_point(self, x: Tensor, dtype: str) -> Tensor:
-        return x if dtype == dtype_of(x) else ops.cast(self._saturate(x, dtype), dtype)
+        return x if dtype == dtype_of(x) else ops.cast(saturate(x, self._radius(x), dtype), dtype)
+
+
+def saturate(x: Tensor, radius: Tensor, dtype: str) -> Tensor:
+    """`x`, no nearer to the rim than the margin of `dtype`."""
+    # With slack, a point that has been clipped once is not clipped again by rounding.
+    slack = 4 * epsilon(dtype_of(x))
+    return clip_length(x, constant(1 - _MARGIN[dtype], x) * radius, slack=slack)

@@ -1,7 +1,6 @@
 """The unit sphere."""
 
 import dataclasses
-from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -10,27 +9,10 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._arc import Arc
 from riemkit.numerics._matrix import matmul, transpose
-from riemkit.numerics._norms import clip_length, dot, length, normalize
-from riemkit.numerics._scalar import atanc_sqrt, cos_sqrt, nonzero, safe_sqrt, sinc_sqrt
-
-
-class _Arc(NamedTuple):
-    """`y = cos * x + across`, with `across` tangent at `x`."""
-
-    across: Tensor
-    cos: Tensor
-
-    def angle(self) -> Tensor:
-        return ops.arctan2(length(self.across), self.cos)
-
-    def is_short(self) -> Tensor:
-        return self.cos > 0.5
-
-    def short_log(self) -> Tensor:
-        """The logarithm of a short arc, in a form that is smooth at length 0."""
-        tangent = self.across / nonzero(self.cos, ~self.is_short())
-        return atanc_sqrt(dot(tangent, tangent)) * tangent
+from riemkit.numerics._norms import dot, length, normalize, resolvable
+from riemkit.numerics._scalar import cos_sqrt, safe_sqrt, sinc_sqrt
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -54,15 +36,12 @@ class Sphere(Manifold):
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the great circle: cos(|u|) x + sinc(|u|) u."""
-        # Past 1 / epsilon the rounding of `u` is a radian, and its square may overflow.
-        u = clip_length(u, constant(1 / epsilon(dtype_of(u)), u))
+        u = resolvable(u, 1)
         angle2 = dot(u, u)
         return self.projx(cos_sqrt(angle2) * x + sinc_sqrt(angle2) * u)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        arc = self._arc(x, y)
-        direction = normalize(arc.across, default=self._any_direction(x))
-        return ops.where(arc.is_short(), arc.short_log(), arc.angle() * direction)
+        return self._arc(x, y).log(default=self._any_direction(x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Turn the part of `v` along the great circle; unlike 1 / (1 + x·y), sound at `y = −x`."""
@@ -74,16 +53,13 @@ class Sphere(Manifold):
         return self._per_point(self._arc(x, y).angle(), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        arc = self._arc(x, y)
-        u = arc.short_log()
-        angle2 = ops.where(arc.is_short(), dot(u, u), ops.square(arc.angle()))
-        return self._per_point(angle2, keepdims)
+        return self._per_point(self._arc(x, y).angle2(), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
         return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
 
-    def _arc(self, x: Tensor, y: Tensor) -> _Arc:
+    def _arc(self, x: Tensor, y: Tensor) -> Arc:
         cos = dot(x, y)
         # The offset from the nearer of x and −x is exact where `y − cos * x` would cancel.
         offset = y - ops.where(cos < 0, -x, x)
@@ -91,7 +67,7 @@ class Sphere(Manifold):
         across = self.proju(x, once)
         # What a second projection removes was rounding along x, which has no direction to give.
         is_noise = (cos < 0) & (length(across) < length(once) / 2)
-        return _Arc(ops.where(is_noise, ops.zeros_like(across), across), cos)
+        return Arc(ops.where(is_noise, ops.zeros_like(across), across), cos)
 
     def _any_direction(self, x: Tensor) -> Tensor:
         """A unit tangent: towards the first axis, or the last if `x` is close to the first."""

@@ -7,7 +7,9 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds._frames import Frames, resolvable, sweep
+from riemkit.manifolds._frames import Frames, sweep
+from riemkit.manifolds._stiefel_log import logarithm
+from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import (
     expm,
     identity,
@@ -18,8 +20,10 @@ from riemkit.numerics._matrix import (
     transpose,
     without_nan,
 )
-from riemkit.numerics._norms import clip_length, dot
+from riemkit.numerics._norms import clip_length, dot, resolvable
 from riemkit.numerics._orthonormal import polar_factor, qr_factor
+from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics._symmetric import sqrtm
 
 _CHOICES = {"metric": ("euclidean", "canonical"), "retraction": ("polar", "qr", "cayley")}
 
@@ -30,8 +34,8 @@ class Stiefel(Frames):
     """`n x p` matrices with orthonormal columns, `n >= p`.
 
     Metrics and geodesics follow Edelman, Arias and Smith, "The geometry of algorithms with
-    orthogonality constraints" (1998). No `n x n` matrix is formed. `log`, `dist` and `ptransp`
-    have no closed form, and raise `NotImplementedError`.
+    orthogonality constraints" (1998). No `n x n` matrix is formed unless `n <= 2p`. `log` and the
+    distances are iterative, and NaN for a pair that does not converge. There is no `ptransp`.
 
     Args:
         metric: `"euclidean"`, `tr(uᵀv)`, or `"canonical"`, `tr(uᵀ(I − xxᵀ/2)v)`.
@@ -72,10 +76,29 @@ class Stiefel(Frames):
         return polar_factor(_cayley(x, u) if self.retraction == "cayley" else x + u)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        turn, across = _split(x, resolvable(u))
+        turn, across = _split(x, resolvable(u, 2))
         if self.metric == "canonical":
             return polar_factor(sweep(x, turn, across))
         return polar_factor(matmul(sweep(x, 2 * turn, across), expm(-turn)))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return logarithm(x, y, self.metric)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self.norm(x, logarithm(x, y, self.metric, for_length=True), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        u = logarithm(x, y, self.metric, for_length=True)
+        return self.inner(x, u, u, keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        (xs, ys), (n, p) = self._all_pairs(xs, ys), xs.shape[-2:]
+        if n > 2 * p:  # The overlap of two frames decides their place in a space of 2p rows.
+            overlap = tmatmul(xs, ys)
+            rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
+            rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
+            xs, ys = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
+        return safe_sqrt(self.dist2(xs, ys), 8 * p * epsilon(dtype_of(xs)))
 
 
 def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:

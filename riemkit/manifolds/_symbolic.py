@@ -1,8 +1,11 @@
 """A manifold's method as a node of a functional Keras model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
+
+from riemkit.backend import native
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -27,3 +30,17 @@ class ManifoldOperation(keras.Operation):
     def from_config(cls, config: dict[str, Any]) -> "ManifoldOperation":
         manifold = keras.saving.deserialize_keras_object(config["manifold"])
         return cls(manifold, config["method"], config["name"])
+
+
+def is_symbolic(args: Sequence[Any]) -> bool:
+    return any(isinstance(value, keras.KerasTensor) for value in args)
+
+
+def record(manifold: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    """The symbolic result of a method."""
+    if manifold._holds_tensors or any(map(native.is_variable, args)):
+        raise TypeError(
+            f"{manifold!r}: a model would not track a variable that is given to `{method}`, or "
+            "is the curvature, beside a symbolic tensor. Make the call in a layer."
+        )
+    return ManifoldOperation(manifold, method)(*args, **kwargs)

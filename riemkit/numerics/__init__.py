@@ -1,3 +1,5 @@
-"""Numerical building blocks that know no manifold. None of them is public."""
+"""Numerical building blocks that know no manifold. The matrix functions are public."""
 
-__all__: list[str] = []
+from riemkit.numerics._symmetric import sym_expm, sym_funcm, sym_logm, sym_sqrtm
+
+__all__ = ["sym_expm", "sym_funcm", "sym_logm", "sym_sqrtm"]

@@ -3,6 +3,8 @@
 Near the rim of the unit ball, `1 − |x|²` is 2e-5 with a float32 error of 1e-7, and `|x − y|²`
 from a matrix product is noise. Both are recovered by splitting each coordinate into a head on a
 grid so coarse that products of heads, and their sums, are exact, and a small tail.
+
+The ball has the radius `1/√c`, where `c` is a Python number or a tensor that broadcasts.
 """
 
 import math
@@ -13,25 +15,32 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._exact import halves, power_of_two
+from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import pairwise_dot, pairwise_noise
 from riemkit.numerics._norms import dot, total
 from riemkit.numerics._scalar import safe_sqrt
 
 
-def rim_gap(x: Tensor, radius2: Fraction) -> Tensor:
-    """1 − |x|² / radius2, with about 11 more correct bits than the plain sum in float32."""
-    grid = _grid(x, radius2, level=1)
+def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
+    """1 − c|x|², with about 11 more correct bits than the plain sum in float32."""
+    grid = _grid(x, c, level=1)
     head, tail = _split(x, grid)
-    radius2_head = round(radius2 / grid**2) * Fraction(grid**2)
-    exact = constant(float(radius2_head), x) - dot(head, head)
-    rest = dot(tail, x + head) - constant(float(radius2 - radius2_head), x)
-    return (exact - rest) * constant(float(1 / radius2), x)
+    exact, rest = dot(head, head), dot(tail, x + head)
+    if isinstance(c, float):
+        radius2, step = 1 / Fraction(c), Fraction(grid**2)  # Rounding would move the rim.
+        near = round(radius2 / step) * step
+        exact, rest = constant(float(near), x) - exact, rest - constant(float(radius2 - near), x)
+        return (exact - rest) * constant(c, x)
+    (c_head, c_tail), (exact_head, exact_tail) = halves(c), halves(exact)
+    gap = (1 - c_head * exact_head) - (c_head * exact_tail + c_tail * exact + c * rest)
+    return refined(1 - c * dot(x, x), gap)
 
 
-def pairwise_length(xs: Tensor, ys: Tensor, radius2: Fraction) -> Tensor:
+def pairwise_length(xs: Tensor, ys: Tensor, c: float | Tensor) -> Tensor:
     """The table of |x − y| from matrix products, with about 22 more bits in float32."""
-    heads, tails = zip(*(_split(z, _grid(z, radius2, level=1)) for z in (xs, ys)), strict=True)
-    mids, rests = zip(*(_split(z, _grid(z, radius2, level=2)) for z in tails), strict=True)
+    heads, tails = zip(*(_split(z, _grid(z, c, level=1)) for z in (xs, ys)), strict=True)
+    mids, rests = zip(*(_split(z, _grid(z, c, level=2)) for z in tails), strict=True)
     exact = pairwise_dot(heads, heads) + 2 * pairwise_dot(heads, mids)
     rest = 2 * pairwise_dot(heads, rests) + pairwise_dot(tails, tails)
     parts = zip(heads, rests, tails, strict=True)
@@ -39,11 +48,14 @@ def pairwise_length(xs: Tensor, ys: Tensor, radius2: Fraction) -> Tensor:
     return safe_sqrt(exact + rest, pairwise_noise(*sizes))
 
 
-def _grid(x: Tensor, radius2: Fraction, level: int) -> float:
-    bits = (np.finfo(dtype_of(x)).nmant - 1) // 2
-    return 2.0 ** (math.ceil(math.log2(radius2) / 2) - level * bits)
+def _grid(x: Tensor, c: float | Tensor, level: int) -> float | Tensor:
+    fraction = 2.0 ** (-level * ((np.finfo(dtype_of(x)).nmant - 1) // 2))
+    if isinstance(c, float):
+        return fraction * 2.0 ** math.ceil(-math.log2(c) / 2)
+    return fraction / power_of_two(ops.sqrt(c))
 
 
-def _split(x: Tensor, grid: float) -> tuple[Tensor, Tensor]:
-    head = ops.round(ops.stop_gradient(x) * constant(1 / grid, x)) * constant(grid, x)
+def _split(x: Tensor, grid: float | Tensor) -> tuple[Tensor, Tensor]:
+    per_unit, grid = (constant(z, x) if isinstance(z, float) else z for z in (1 / grid, grid))
+    head = ops.round(ops.stop_gradient(x) * per_unit) * grid
     return head, x - head

@@ -10,6 +10,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._norms import dot, every, length
+from riemkit.numerics._scalar import safe_sqrt
 
 matmul = native.matmul
 
@@ -46,6 +47,21 @@ def identity(a: Tensor) -> Tensor:
     return ops.eye(a.shape[-1], dtype=dtype_of(a))
 
 
+def diagonal(a: Tensor) -> Tensor:
+    """The diagonal of a square matrix, as a row."""
+    return ops.sum(a * identity(a), axis=-2, keepdims=True)
+
+
+def congruence(a: Tensor, b: Tensor) -> Tensor:
+    """a b aᵀ."""
+    return matmul(matmul(a, b), transpose(a))
+
+
+def polish(q: Tensor) -> Tensor:
+    """The polar factor of a matrix that is orthonormal but for rounding."""
+    return q - matmul(q, tmatmul(q, q) - identity(q)) / 2
+
+
 def without_nan(a: Tensor) -> Tensor:
     """`a` with I for each matrix that is not finite.
 
@@ -65,6 +81,19 @@ def pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
 def pairwise_noise(x_sizes: Tensor, y_sizes: Tensor) -> Tensor:
     """The rounding error of a `pairwise_dot` whose products have these sizes for each vector."""
     return 2 * epsilon(dtype_of(x_sizes)) * ops.stop_gradient(x_sizes + transpose(y_sizes))
+
+
+def pairwise_flat(xs: Tensor, ys: Tensor, ndims: int) -> Tensor:
+    """The table of Euclidean distances between two stacks of arrays with `ndims >= 1` axes."""
+    xs, ys = (
+        ops.reshape(z, (*ops.shape(z)[:-ndims], math.prod(ops.shape(z)[-ndims:]))) for z in (xs, ys)
+    )
+    # Centred, so that the error follows the spread of the points and not their offset.
+    finite = ops.where(ops.isfinite(xs), xs, ops.zeros_like(xs))
+    count = ops.cast(ops.maximum(ops.shape(xs)[-2], 1), dtype_of(xs))
+    centre = ops.stop_gradient(ops.sum(finite, axis=-2, keepdims=True) / count)
+    pair = (xs - centre, ys - centre)
+    return safe_sqrt(pairwise_dot(pair, pair), pairwise_noise(*(dot(z, z) for z in pair)))
 
 
 def polynomial(coefficients: Sequence[float], a: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """Euclidean inner products and lengths over the last `ndims` axes, which are kept with size 1."""
 
+import functools
+import operator
+
 import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 
@@ -60,3 +63,14 @@ def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0)
     length2 = dot(scaled, scaled, ndims)
     short = ops.sqrt(ops.stop_gradient(length2)) <= limit * scale * constant(1 + slack, u)
     return ops.where(short, u, scaled * (limit * ops.rsqrt(nonzero(length2, short))))
+
+
+def resolvable(u: Tensor, ndims: int) -> Tensor:
+    """An angle `u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
+    return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), ndims)
+
+
+def broadcast(*tensors: Tensor) -> list[Tensor]:
+    """The tensors at their common shape, which need not be known before run time."""
+    zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
+    return [tensor + zero for tensor in tensors]

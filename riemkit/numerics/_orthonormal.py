@@ -5,23 +5,36 @@ and form an `n x n` matrix on TensorFlow.
 """
 
 import math
+from collections.abc import Callable
 
 import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon
-from riemkit.numerics._matrix import identity, matmul, skew, sym, tmatmul, transpose, without_nan
+from riemkit.numerics._eigen import eigh
+from riemkit.numerics._matrix import (
+    diagonal,
+    identity,
+    matmul,
+    polish,
+    skew,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
 from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
 
 
-def _newton_schulz(a: Tensor) -> Tensor:
+def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor] = lambda q: q) -> Tensor:
     """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
 
     One round serves a point a short step from the manifold. A small singular value grows by half
     each round; one that has not arrived after `patience` rounds was zero to working precision, and
-    its direction is filled in.
+    its direction is filled in. `structure` projects each iterate on a subspace that holds `a`, so
+    that neither the filling nor amplified rounding leaves it.
     """
     n, p = a.shape[-2:]
     dtype = dtype_of(a)
@@ -32,7 +45,8 @@ def _newton_schulz(a: Tensor) -> Tensor:
     tolerance2 = max(eps, (8 * p * eps) ** 2)
 
     def iterate(q: Tensor, rounds: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        q = native.when(ops.equal(rounds % patience, patience - 1), _fill_null_space, q)
+        is_due = ops.equal(rounds % patience, patience - 1)
+        q = structure(native.when(is_due, _fill_null_space, q))
         gram = tmatmul(q, q)
         defect2 = dot(gram - eye, gram - eye, 2)
         # The iteration needs eigenvalues below 3; 1 + |defect| bounds them, and later rounds keep
@@ -57,6 +71,22 @@ def _fill_null_space(q: Tensor) -> Tensor:
     return q + fill - matmul(q, tmatmul(q, fill))
 
 
+_polar_value = native.opaque(newton_schulz)
+
+
+@native.opaque
+def _rotation_value(a: Tensor) -> Tensor:
+    """The polar factor, mirrored in the weakest singular direction if it is a reflection."""
+    q = _polar_value(a)
+    is_mirror = ops.det(without_nan(q))[..., None, None] < 0
+
+    def unmirror(q: Tensor) -> Tensor:
+        axis = eigh(sym(tmatmul(q, a * range_scale(a, 2))))[1][..., :1]
+        return ops.where(is_mirror, polish(q - 2 * matmul(q, axis) * transpose(axis)), q)
+
+    return native.when(ops.any(is_mirror), unmirror, q)
+
+
 def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
     """With `a = q h`: `dq = q Ω + (I − q qᵀ) da h⁻¹`, where `h Ω + Ω h = qᵀ da − daᵀ q`.
 
@@ -65,8 +95,7 @@ def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
     """
     scale = range_scale(a, 2)
     h = without_nan(sym(tmatmul(q, a * scale)))
-    values, basis = ops.eigh(h)
-    values = values[..., None, :]
+    values, basis = eigh(h)
     sums = values + transpose(values)
     unique = sums > values[..., -1:] * epsilon(dtype_of(a))
     weights = ops.where(unique, 1 / nonzero(sums, ~unique), ops.zeros_like(sums))
@@ -75,7 +104,7 @@ def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
         return matmul(matmul(basis, matmul(tmatmul(basis, b), basis) * weights), transpose(basis))
 
     def sylvester(b: Tensor) -> Tensor:
-        """The `z` with `h z + z h = b`. Refined once, as XLA's `eigh` stops at 1e-6."""
+        """The `z` with `h z + z h = b`. The second pass gives it a derivative in `h`."""
         z = roughly(b)
         return z + roughly(b - matmul(h, z) - matmul(z, h))
 
@@ -86,7 +115,8 @@ def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
     return dq * scale
 
 
-_polar = native.with_derivative(_newton_schulz, _polar_derivative)
+_polar = native.with_derivative(_polar_value, _polar_derivative)
+_rotation = native.with_derivative(_rotation_value, _polar_derivative)
 
 
 def polar_factor(a: Tensor) -> Tensor:
@@ -94,9 +124,14 @@ def polar_factor(a: Tensor) -> Tensor:
     return _polar(a)
 
 
+def rotation_factor(a: Tensor) -> Tensor:
+    """The nearest rotation to a square matrix, or one of the nearest."""
+    return _rotation(a)
+
+
 def qr_factor(a: Tensor) -> Tensor:
     """The `q` of `a = q r`, with the signs that make the diagonal of `r` non-negative."""
     basis = polar_factor(a)
     q, r = ops.qr(tmatmul(basis, a * range_scale(a, 2)))
-    flipped = ops.sum(r * identity(r), axis=-2, keepdims=True) < 0
+    flipped = diagonal(r) < 0
     return matmul(basis, ops.where(flipped, -q, q))

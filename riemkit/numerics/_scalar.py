@@ -27,6 +27,11 @@ def nonzero(t: Tensor, unused: Tensor) -> Tensor:
     return ops.where(unused, ops.ones_like(t), t)
 
 
+def clamp(t: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """`t` within its bounds. Unlike `ops.clip`, it keeps NaN, and the derivative at a bound."""
+    return ops.where(t < low, low, ops.where(t > high, high, t))
+
+
 def cos_sqrt(t: Tensor) -> Tensor:
     """cos(√t)."""
     return _even(ops.cos, t, 2)
@@ -52,9 +57,22 @@ def asinhc_sqrt(t: Tensor) -> Tensor:
     return _even(lambda r: ops.arcsinh(r) / r, t, 6)
 
 
+def sinhc_sqrt(t: Tensor) -> Tensor:
+    """sinh(√t) / √t."""
+    return _even(lambda r: ops.sinh(r) / r, t, -6)
+
+
 def sech2_sqrt(t: Tensor) -> Tensor:
     """1 − tanh²(√t), without its cancellation for large `t`."""
     return _even(lambda r: 4 * ops.exp(-2 * r) / ops.square(1 + ops.exp(-2 * r)), t, 1)
+
+
+def log_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
+    """log(a / b) for positive numbers, as accurate near `a = b` as their `difference`, `a − b`."""
+    near = ops.abs(difference) < b / 2
+    small = ops.where(near, difference, ops.zeros_like(difference)) / b
+    # The roots keep the ratio in range, where a difference of logarithms would cancel.
+    return ops.where(near, ops.log1p(small), 2 * ops.log(ops.sqrt(a) / ops.sqrt(b)))
 
 
 def _even(function: Callable[[Tensor], Tensor], t: Tensor, divisor: int) -> Tensor:

@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import is_integer
 
 
 class Hyperparameter:
@@ -53,7 +54,7 @@ def require_period(name: str, value: Any) -> int | None:
     """`value` as a number of steps, or None."""
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+    if not is_integer(value, least=1):
         raise ValueError(f"`{name}` must be a positive integer or None; got {value!r}.")
     return int(value)
 

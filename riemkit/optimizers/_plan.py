@@ -68,8 +68,10 @@ class Weight:
         return len(self.shape) if self.is_layer else self.geometry.ndims
 
     def slot_shape(self, slot: Slot) -> tuple[int, ...]:
-        ndims = 0 if isinstance(slot, TangentSlot) else self.rule_ndims
-        return self.shape[: len(self.shape) - ndims] + (1,) * ndims
+        if isinstance(slot, TangentSlot):
+            return self.shape
+        scalar = self.manifold._scalar_shape if self.manifold else (1,) * self.rule_ndims
+        return self.shape[: len(self.shape) - self.rule_ndims] + scalar
 
 
 @dataclasses.dataclass(frozen=True)

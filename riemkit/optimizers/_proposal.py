@@ -6,10 +6,13 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import dot, length
 from riemkit.optimizers._gradients import shapes_agree
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import Context, State
+
+_GRAD = "<gradient>"  # Among the slots: the gradient, and later the step or |gradient|².
 
 
 def propose(
@@ -26,19 +29,34 @@ def propose(
     decay = 0 if weight.manifold or weight.is_excluded else options.weight_decay or 0
     if decay and not options.couples_weight_decay:
         x = x - x * constant(decay, x) * rate
-    grad = manifold.egrad2rgrad(x, grad)
-    inner, norm, point_norm = _metric(weight, x, whole)
-    grad_norm2 = inner(grad, grad)
-    at = Context(
-        rate=rate,
-        count=count,
-        point=x,
-        weight_decay=constant(decay, x),
-        inner=lambda u, v: grad_norm2 if u is grad and v is grad else inner(u, v),
-        norm=norm,
-        point_norm=point_norm,
+
+    def ask(factor: Manifold, ambient: State, scalars: State) -> tuple[State, State]:
+        x, grad = ambient["value"], ambient[_GRAD]
+        inner, norm, point_norm = _metric(weight, factor, x, whole)
+        grad_norm2 = inner(grad, grad)
+        at = Context(
+            rate=rate,
+            count=count,
+            point=x,
+            weight_decay=constant(decay, x),
+            inner=lambda u, v: grad_norm2 if u is grad and v is grad else inner(u, v),
+            norm=norm,
+            point_norm=point_norm,
+        )
+        given = {name: (ambient | scalars)[name] for name in plan.slots}
+        step, new = _ask_rule(plan, weight, grad, given, at)
+        return (
+            {_GRAD: step} | {name: new[name] for name in plan.tangent_slots},
+            {_GRAD: grad_norm2} | {name: new[name] for name in scalars},
+        )
+
+    tangents = {name: old[name] for name in plan.tangent_slots}
+    tangents, scalars = manifold._each_factor(
+        ask,
+        {"value": x, _GRAD: manifold.egrad2rgrad(x, grad)} | tangents,
+        {name: old[name] for name in plan.slots if name not in tangents},
     )
-    step, state = _ask_rule(plan, weight, grad, {name: old[name] for name in plan.slots}, at)
+    step, grad_norm2, state = tangents.pop(_GRAD), scalars.pop(_GRAD), tangents | scalars
     if options.max_step_norm is not None:
         cap, size = constant(options.max_step_norm, x), manifold.norm(x, step, keepdims=True)
         step = ops.where(size > cap, step / size * cap, step)
@@ -51,9 +69,11 @@ def propose(
     return state | {"value": manifold._round_point(y, weight.dtype)}, grad_norm2
 
 
-def _metric(weight: Weight, x: Tensor, whole: Tensor) -> tuple[Callable[..., Tensor], ...]:
+def _metric(
+    weight: Weight, manifold: Manifold, x: Tensor, whole: Tensor
+) -> tuple[Callable[..., Tensor], ...]:
     """The functions `inner`, `norm` and `point_norm` of a `Context`."""
-    if manifold := weight.manifold:
+    if weight.manifold:
         return (
             lambda u, v: manifold.inner(x, u, v, keepdims=True),
             lambda u: manifold.norm(x, u, keepdims=True),

@@ -17,7 +17,10 @@ class TangentSlot:
 
 @dataclasses.dataclass(frozen=True)
 class ScalarSlot:
-    """State that is one number for each point, with the point's axes kept at size 1."""
+    """State that is one number for each point, with the point's axes kept at size 1.
+
+    A rule sees each factor of a `Product` as a point of its own.
+    """
 
     initial: float = 0.0
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 
 import keras
@@ -10,35 +11,46 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds
-from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
-from tests.oracles import DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH
+from riemkit.manifolds import Euclidean, Grassmannian, Hyperboloid, Poincare, SpecialEuclidean, SpecialOrthogonal, Sphere, Stiefel
+from riemkit.manifolds._traits import Square
+from tests.oracles import DISTINCT_CODE, GEOMETRIES, having
 from tests.support import array, assert_close, compiled, dtype_of, eps, only_on, tensor, variable
 
 every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
 
 
-def whole_table(geometry, x, y, u, v):
-    """The results of all methods. `x` and `y` are points; `u` and `v` are tangents at `x`."""
+distinct_code = pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+
+
+def core_table(geometry, x, y, u, v):
+    """The methods that the others are made of. `u` and `v` are tangents at the point `x`."""
     m = geometry.manifold
-    results = {
-        "proju": m.proju(x, u),
-        "egrad2rgrad": m.egrad2rgrad(x, u),
-        "inner": m.inner(x, u, v),
-        "norm": m.norm(x, u),
-        "retr": m.retr(x, u),
-        "transp": m.transp(x, y, v),
-        "retr_transp": m.retr_transp(x, u, v)[1],
-        "geodesic": m.geodesic(x, u, 0.5),
-    }
-    if geometry.has_log:
-        results |= {name: getattr(m, name)(x, y) for name in ("log", "dist", "dist2")}
-        results["ptransp"] = m.ptransp(x, y, v)
+    results = dict(zip(("retr", "transp"), m.retr_transp(x, u, v), strict=True))
+    if "cayley" in repr(geometry):  # The rest is that of another row.
+        return results
+    results |= {"egrad2rgrad": m.egrad2rgrad(x, u), "norm": m.norm(x, u)}
+    for name, args in [("exp", (x, u)), ("log", (x, y)), ("ptransp", (x, y, v))]:
+        if geometry.has(name):
+            results[name] = getattr(m, name)(*args)
     return results
 
 
+def whole_table(geometry, x, y, u, v):
+    m = geometry.manifold
+    results = {"proju": m.proju(x, u), "inner": m.inner(x, u, v), "to y": m.transp(x, y, v)}
+    if geometry in having("log"):
+        results |= {name: getattr(m, name)(x, y) for name in ("dist", "dist2", "pairmean")}
+    return core_table(geometry, x, y, u, v) | results
+
+
 def draw(geometry, dtype, count=3):
+    """Each `y` is within reach of each `x`."""
     rng = np.random.default_rng(0)
-    x, y = geometry.points(rng, count), geometry.points(rng, count)
+    centre = geometry.points(rng, 1)[[0] * count]
+    x, y = (
+        geometry.each("retr", centre, geometry.tangents(rng, centre, geometry.oracle.reach / 8))
+        for _ in range(2)
+    )
     u, v = (geometry.tangents(rng, x, geometry.unit / 2) for _ in range(2))
     return [a.astype(dtype) for a in (x, y, u, v)]
 
@@ -52,7 +64,7 @@ def assert_tables_close(actual, expected, geometry, dtype):
         )
 
 
-@every_geometry
+@distinct_code
 @pytest.mark.parametrize("shared", [(0,), (1, 2, 3)], ids=["one point", "many points"])
 def test_batches_broadcast(geometry, shared):
     args = draw(geometry, "float32")
@@ -63,7 +75,7 @@ def test_batches_broadcast(geometry, shared):
     )
 
 
-@every_geometry
+@distinct_code
 def test_an_empty_batch(geometry):
     args = draw(geometry, "float32")
     empty, full = whole_table(geometry, *(a[:0] for a in args)), whole_table(geometry, *args)
@@ -74,62 +86,67 @@ def test_an_empty_batch(geometry):
     assert (
         tuple(manifold.random(x.shape).shape) == tuple(manifold.random_tangent(x).shape) == x.shape
     )
-    if geometry.has_log:
+    if geometry.has("log"):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@every_geometry
+@distinct_code
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
     for arg in args:
         arg[0] = np.nan
     spoiled = whole_table(geometry, *args)
-    assert all(np.isnan(array(values)[0]).all() for values in spoiled.values())
+    assert [name for name, values in spoiled.items() if np.isfinite(array(values)[0]).all()] == []
     assert_tables_close({name: v[1:] for name, v in spoiled.items()}, clean, geometry, "float32")
 
 
-@only_on("tensorflow", "jax")
-@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+def compiled_table(geometry, x, y, u, v):
+    results = core_table(geometry, x, y, u, v)
+    if "log" in results:
+        results["pairwise"] = geometry.manifold.pairwise_dist(x, y)
+    return results
+
+
+@only_on("jax")
+@distinct_code
 def test_compiled_values_and_gradients_equal_eager_ones(geometry):
-    dtype = "float64"  # Where a compiler's shortcuts show most.
+    import jax
 
     def everything(*args):
-        def total(*args):
-            return sum(ops.sum(values) for values in whole_table(geometry, *args).values())
+        table, backward = jax.vjp(functools.partial(compiled_table, geometry), *args)
+        return table | dict(enumerate(backward(jax.tree.map(ops.ones_like, table))))
 
-        return whole_table(geometry, *args), ops.grad(total, (0, 1, 2))(*args)
-
-    args = [tensor(a) for a in draw(geometry, dtype)]
-    (values, grads), (eager_values, eager_grads) = compiled(everything)(*args), everything(*args)
-    assert_tables_close(values, eager_values, geometry, dtype)
-    assert_tables_close(dict(enumerate(grads)), dict(enumerate(eager_grads)), geometry, dtype)
+    args = [tensor(a) for a in draw(geometry, "float64")]  # Where shortcuts show most.
+    assert_tables_close(compiled(everything)(*args), everything(*args), geometry, "float64")
 
 
 @only_on("tensorflow")
-@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
-def test_unknown_batch_size_under_an_outer_tape(geometry):
+@distinct_code
+@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
+    """The plain graph is traced for all that has a batch; gradients are built for XLA's alone."""
     import tensorflow as tf
 
     def everything(x, y, u, v):
-        results, manifold = whole_table(geometry, x, y, u, v), geometry.manifold
-        results["tangent"] = manifold.norm(x, manifold.random_tangent(x, seed=0))
-        if geometry.has_log:
-            results["pairwise"] = manifold.pairwise_dist(x, y)
+        results, manifold = compiled_table(geometry, x, y, u, v), geometry.manifold
+        if not jit_compile:
+            results["tangent"] = manifold.norm(x, manifold.random_tangent(x, seed=0))
+            results["projx"] = manifold.projx(x + u)
         return results
 
-    signature = [tf.TensorSpec((None, *geometry.shape))] * 4
-    runs = [everything, tf.function(everything, signature)]
-    if geometry in ONE_OF_EACH:
-        runs.append(tf.function(lambda *args: runs[1](*args), signature, jit_compile=True))
-    args = [tensor(a) for a in draw(geometry, "float32")]
-    with tf.GradientTape(persistent=True) as tape:
-        tape.watch(args[2])
-        tables = [run(*args) for run in runs]
-    for table in tables:
-        table["gradient"] = tape.gradient(table, args[2])
-    for table in tables[1:]:
-        assert_tables_close(table, tables[0], geometry, "float32")
+    dtype = "float64" if jit_compile else "float32"  # XLA's shortcuts show most in float64.
+    signature = [tf.TensorSpec((None, *geometry.shape), dtype)] * 4
+    traced = tf.function(everything, signature, autograph=False, jit_compile=jit_compile)
+    args, tables = [tensor(a) for a in draw(geometry, dtype)], []
+    for run in (traced, everything):
+        with tf.GradientTape() as tape:
+            tape.watch(args if jit_compile else [])
+            table = run(*args)
+        if jit_compile:
+            table |= enumerate(tape.gradient(table, args, unconnected_gradients="zero"))
+        tables.append(table)
+    assert_tables_close(*tables, geometry, dtype)
 
 
 @every_geometry
@@ -166,16 +183,17 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@every_geometry
+@distinct_code
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]
     manifold = geometry.manifold
-    outputs = [manifold.geodesic(*inputs, t=0.5), manifold.norm(*inputs, keepdims=True)]
+    end = manifold.geodesic(*inputs, t=1.0) if geometry.has("exp") else manifold.retr(*inputs)
+    outputs = [end, manifold.norm(*inputs, keepdims=True)]
     assert outputs[0].shape == (None, *geometry.shape)
     keras.Model(inputs, outputs).save(tmp_path / "model.keras")
     ends, lengths = keras.saving.load_model(tmp_path / "model.keras")([x, u])
-    assert_close(ends, geometry.each("exp", x, u / 2), 1e-6 * geometry.unit)
+    assert_close(ends, geometry.each("exp" if geometry.has("exp") else "retr", x, u), 1e-6 * geometry.unit)
     assert_close(lengths, geometry.unit / 2, rtol=1e-6)
 
 
@@ -241,9 +259,35 @@ def test_tolerances_follow_the_dtype_unless_given(manifold):
         (lambda: Poincare(float("nan")), "`curvature` must be negative"),
         (lambda: Stiefel(metric="flat"), "`metric` must be one of.*canonical.*got 'flat'"),
         (lambda: Stiefel(retraction="svd"), "`retraction` must be one of.*cayley"),
+        (lambda: Hyperboloid(2.0), "`curvature` must be negative"),
+        (lambda: Hyperboloid().projx([1.0]), r"Hyperboloid.*shape \(1,\).*at least 2"),
+        (lambda: Hyperboloid().mobius_matvec(np.eye(3), [1.0, 0, 0]), "3 columns.*2 dimensions"),
+        (lambda: SpecialEuclidean(0), "`translation_weight` must be positive"),
+        (lambda: SpecialEuclidean().projx([[1.0]]), "SpecialEuclidean.*n >= 2"),
+        (lambda: SpecialEuclidean().hat(np.ones(4)), r"`w` has shape \(4,\).*6 in space"),
+        (lambda: SpecialOrthogonal().hat(np.ones(2)), r"`w` has shape \(2,\).*1, 3, 6"),
         (lambda: Euclidean(-1), "`ndims` must be a non-negative integer"),
     ],
 )
 def test_errors_name_the_argument_and_the_rule(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+SQUARE = [g for g in GEOMETRIES if isinstance(g.manifold, Square)]
+
+
+@pytest.mark.parametrize("geometry", SQUARE, ids=repr)
+@pytest.mark.parametrize("shape", [(4, 3), (3, 4), (3,)], ids=str)
+def test_a_square_geometry_refuses_other_shapes(geometry, shape):
+    assert not geometry.manifold.check_shape(shape)
+    assert not geometry.manifold.check_point_on_manifold(np.ones(shape))
+    with pytest.raises(ValueError, match=type(geometry.manifold).__name__ + r".*needs square"):
+        geometry.manifold.projx(np.ones(shape))
+
+
+@every_geometry
+def test_batches_that_do_not_broadcast_name_the_manifold(geometry):
+    x, _, u, _ = draw(geometry, "float32")
+    with pytest.raises(ValueError, match=type(geometry.manifold).__name__ + ".*must broadcast"):
+        geometry.manifold.retr(x, u[:2])

@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.oracles import GEOMETRIES, WITH_LOG
+from tests.oracles import GEOMETRIES, having
 from tests.support import array, assert_close, eps, gradient, hessian_product, tensor
 
 every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
-with_log = pytest.mark.parametrize("geometry", WITH_LOG, ids=repr)
+with_log = pytest.mark.parametrize("geometry", having("log"), ids=repr)
+every_step = pytest.mark.parametrize(
+    ("geometry", "method"), [(g, "retr") for g in GEOMETRIES] + [(g, "exp") for g in having("exp")], ids=str
+)
 
 
 def tolerance(dtype):
     return {"float32": 3e-5, "float64": 1e-9}[dtype]
 
 
-def slope(function, step=1e-3):
+def slope(function, step=3e-4):
     """The derivative at 0, to fourth order."""
     near, far = (function(h) - function(-h) for h in (step, 2 * step))
     return (8 * near - far) / (12 * step)
@@ -33,8 +36,7 @@ def draw(geometry):
     return rng, x, u, geometry.tangents(rng, x, geometry.unit), rng.standard_normal(x.shape)
 
 
-@every_geometry
-@pytest.mark.parametrize("method", ["exp", "retr"])
+@every_step
 def test_steps_in_the_tangent(geometry, dtype, method):
     _, x, u, du, w = draw(geometry)
     u = u / 3 if method == "retr" else u
@@ -49,14 +51,13 @@ def test_steps_in_the_tangent(geometry, dtype, method):
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
-@every_geometry
-@pytest.mark.parametrize("method", ["exp", "retr"])
+@every_step
 def test_steps_in_the_point(geometry, dtype, method):
     _, x, u, dx, w = draw(geometry)
     u, manifold = u / 3, geometry.manifold
 
     def along(t):
-        moved = geometry.each("exp", x, t * dx)
+        moved = geometry.each("retr", x, t * dx)
         return per_point(w, geometry.each(method, moved, geometry.each("proju", moved, u)))
 
     def step(x):
@@ -71,7 +72,7 @@ def test_projx_on_the_manifold_has_the_derivative_proju(geometry, dtype):
     _, x, _, _, w = draw(geometry)
     [grad] = gradient(lambda x: geometry.manifold.projx(x) * tensor(w, dtype), x.astype(dtype))
     assert np.isfinite(grad).all()
-    assert_close(geometry.each("proju", x, grad), geometry.each("proju", x, w), tolerance(dtype))
+    assert_close(geometry.each("rgrad", x, grad), geometry.each("rgrad", x, w), tolerance(dtype))
 
 
 @every_geometry
@@ -93,50 +94,77 @@ def test_norm(geometry, dtype):
     assert_close(per_point(u_grad[1:], du), expected, tolerance(dtype) * geometry.unit)
 
 
+@every_geometry
+def test_the_metric_and_the_gradient_in_the_point(geometry, dtype):
+    rng, x, _, dx, w = draw(geometry)
+    a, b = rng.standard_normal((2, *x.shape))
+
+    def along(t):
+        moved = geometry.each("retr", x, t * dx)
+        u, v = geometry.each("proju", moved, a), geometry.each("rgrad", moved, b)
+        return geometry.each("inner", moved, u, u + v) + per_point(w, v)
+
+    def value(x):
+        m = geometry.manifold
+        u, v = m.proju(x, tensor(a, dtype)), m.egrad2rgrad(x, tensor(b, dtype))
+        return ops.sum(m.inner(x, u, u + v)) + ops.sum(tensor(w, dtype) * v)
+
+    [grad], expected = gradient(value, x.astype(dtype)), slope(along)
+    assert_close(per_point(grad, dx), expected, tolerance(dtype) * max(1, np.abs(expected).max()))
+
+
 @with_log
 def test_distances_vanish_with_zero_gradient(geometry, dtype):
     x = draw(geometry)[1].astype(dtype)
     for method in (geometry.manifold.dist, geometry.manifold.dist2):
         for grad in gradient(method, x, x):
             assert_close(grad, 0)
-    x, diagonal = geometry.points(np.random.default_rng(0), 40), tensor(np.eye(40), dtype)
-    for grad in gradient(
-        lambda x, y: geometry.manifold.pairwise_dist(x, y) * diagonal, *[x.astype(dtype)] * 2
-    ):
+    rng = np.random.default_rng(0)
+    x = geometry.others(rng, [x[0].astype(float)] * 12).astype(dtype)
+    for grad in gradient(lambda x, y: ops.diagonal(geometry.manifold.pairwise_dist(x, y)), x, x):
         assert_close(grad, 0)
 
 
 @with_log
-@pytest.mark.parametrize("method", ["dist", "dist2", "pairwise_dist"])
-def test_distances_of_unrelated_points(geometry, dtype, method):
+def test_distances_of_unrelated_points(geometry, dtype):
     rng, x, _, dx, _ = draw(geometry)
-    y = geometry.points(rng, 3)
-    dy, power = geometry.tangents(rng, y, geometry.unit), 2 if method == "dist2" else 1
+    y, manifold = geometry.others(rng, x), geometry.manifold
+    dy, distance = geometry.tangents(rng, y, geometry.unit), geometry.each("dist", x, y)
 
     def along(t):
-        ends = geometry.each("exp", x, t * dx), geometry.each("exp", y, t * dy)
-        return geometry.each("dist", *ends) ** power
+        return geometry.each("dist", geometry.each("exp", x, t * dx), geometry.each("exp", y, t * dy))
 
-    def distances(x, y):
-        values = getattr(geometry.manifold, method)(x, y)
-        return values * tensor(np.eye(3), dtype) if method == "pairwise_dist" else values
+    def diagonal(x, y):
+        return ops.diagonal(manifold.pairwise_dist(x, y))
 
-    x_grad, y_grad = gradient(distances, x.astype(dtype), y.astype(dtype))
-    actual = per_point(x_grad, dx) + per_point(y_grad, dy)
-    assert_close(actual, slope(along, 3e-4), tolerance(dtype) * geometry.unit**power)
+    expected = slope(along)
+    for method, factor in [(manifold.dist, 1), (manifold.dist2, 2 * distance), (diagonal, 1)]:
+        x_grad, y_grad = gradient(method, x.astype(dtype), y.astype(dtype))
+        actual = (per_point(x_grad, dx) + per_point(y_grad, dy)) / factor
+        assert_close(actual, expected, tolerance(dtype) * geometry.unit)
 
 
 @with_log
 def test_log_undoes_the_derivative_of_exp(geometry, dtype):
-    _, x, u, du, w = draw(geometry)
-    y = geometry.each("exp", x, u)
-    dy = slope(lambda t: geometry.each("exp", x, u + t * du))
-    log = geometry.manifold.log
-    [grad] = gradient(lambda y: log(tensor(x, dtype), y) * tensor(w, dtype), y.astype(dtype))
-    assert_close(per_point(grad, dy), per_point(w, du), tolerance(dtype) * geometry.unit)
+    rng, x, u, du, w = draw(geometry)
+    dx = geometry.tangents(rng, x, geometry.unit)
+
+    def start(t):
+        return geometry.each("exp", x, t * dx)
+
+    def step(t):
+        return geometry.each("proju", start(t), u + t * du)
+
+    y, dy = geometry.each("exp", x, u), slope(lambda t: geometry.each("exp", start(t), step(t)))
+    x, y, log, expected = x.astype(dtype), y.astype(dtype), geometry.manifold.log, slope(step)
+    x_grad, y_grad = gradient(lambda x, y: log(x, y) * tensor(w, dtype), x, y)
+    actual = per_point(x_grad, dx) + per_point(y_grad, dy)
+    assert_close(actual, per_point(w, expected), tolerance(dtype) * geometry.unit)
+    forward = ops.jvp(log, (tensor(x), tensor(y)), (tensor(dx, dtype), tensor(dy, dtype)))
+    assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
-@with_log
+@pytest.mark.parametrize("geometry", having("ptransp"), ids=repr)
 def test_parallel_transport_in_its_target(geometry, dtype):
     rng, x, u, du, w = draw(geometry)
     v, y = geometry.tangents(rng, x, geometry.unit), geometry.each("exp", x, u)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import ortho_group
 
-from riemkit.manifolds import Grassmannian, Stiefel
+from riemkit.manifolds import Grassmannian, SpecialOrthogonal, Stiefel
 from tests import oracles
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
@@ -43,14 +43,7 @@ def test_no_n_by_n_matrix_is_formed(manifold):
         assert oracles.Frames().is_point(array(end).astype("float64"), 2e-5)
 
 
-@pytest.mark.parametrize("method", ["log", "dist", "dist2", "pairmean", "pairwise_dist", "ptransp"])
-def test_stiefel_says_what_it_lacks(method):
-    x = np.eye(3, 2)[None]
-    with pytest.raises(NotImplementedError, match=r"Stiefel\(.*no algorithm.*Use "):
-        getattr(Stiefel(), method)(*[x] * (3 if method == "ptransp" else 2))
-
-
-@pytest.mark.parametrize(("manifold", "n"), [(grassmannian, 3), (Stiefel(), 1)], ids=repr)
+@pytest.mark.parametrize(("manifold", "n"), [(grassmannian, 3), (Stiefel(), 1), (SpecialOrthogonal(), 1)], ids=repr)
 def test_dimension_zero_has_no_tangents(manifold, n, dtype):
     x = manifold.random((50, n, n), dtype=dtype, seed=0)
     assert_close(manifold.random_tangent(x, seed=1), 0)
@@ -107,3 +100,8 @@ def test_principal_angles_at_and_near_the_cut_locus(dtype, angles, rotate):
     [grad] = gradient(lambda y: m.dist(tensor(x), y), y)
     assert_close(m.norm(y, m.proju(y, grad)), 1, 3 * tolerance)
     assert all(np.isfinite(grad).all() for grad in gradient(m.log, x, y))
+
+
+def test_the_two_axes_of_the_plane_are_a_right_angle_apart(dtype):
+    x, y = np.eye(2, dtype=dtype)[:, :, None]
+    assert_close(grassmannian.dist(x, y), np.pi / 2, eps(dtype))

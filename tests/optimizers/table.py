@@ -45,19 +45,24 @@ class Case:
 
     def reference(self, oracle, start, grads, rate=RATE, max_step_norm=np.inf):
         """Where each point ends. A gradient of None leaves a point out of a step."""
-        ends = []
-        for i, x in enumerate(np.asarray(start, "float64")):
-            state = {"m": np.zeros_like(x), "a": np.zeros_like(x)}
-            for t, grad in enumerate(grads, 1):
-                if grad[i] is None:
-                    continue
-                at = numpy_rules.At(rate, t, lambda u, x=x: oracle.inner(x, u, u))
-                step = self.rule(oracle.rgrad(x, np.asarray(grad[i], "float64")), state, at)
-                y = oracle.retr(x, step / max(1, np.sqrt(at.norm2(step)) / max_step_norm))
-                state |= {key: oracle.transp(x, y, state[key]) for key in "ma"}
-                x = y
-            ends.append(x)
-        return np.array(ends)
+        ends = np.array(start, "float64")
+        for i in range(len(ends)):
+            for factor, at in oracle.factors(ends[i]):
+                own = [None if g[i] is None else np.asarray(g[i], "float64")[at] for g in grads]
+                ends[i, at] = self._end(factor, ends[i, at], own, rate, max_step_norm)
+        return ends
+
+    def _end(self, oracle, x, grads, rate, max_step_norm):
+        state = {"m": np.zeros_like(x), "a": np.zeros_like(x)}
+        for t, grad in enumerate(grads, 1):
+            if grad is None:
+                continue
+            at = numpy_rules.At(rate, t, lambda u, x=x: oracle.inner(x, u, u))
+            step = self.rule(oracle.rgrad(x, grad), state, at)
+            y = oracle.retr(x, step / max(1, np.sqrt(at.norm2(step)) / max_step_norm))
+            state |= {key: oracle.transp(x, y, state[key]) for key in "ma" if state[key].any()}
+            x = y
+        return x
 
 
 # The last case of a family has all its features on.

@@ -23,15 +23,15 @@ from tests.optimizers.table import (
     rewinder,
     slots_of,
 )
-from tests.oracles import GEOMETRIES, ONE_OF_EACH
-from tests.support import assert_close, assert_same, eps, tensor, variable
+from tests.oracles import DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH
+from tests.support import BACKEND, assert_close, assert_same, eps, tensor, variable
 
-BALL, SPHERE, CANONICAL = (
-    oracles.BY_NAME[name] for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr")
+BALL, SPHERE, CANONICAL, CONE = (
+    oracles.BY_NAME[name] for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr", "SPDAffineInvariant")
 )
 
 
-def start(rng, dtype="float32", geometries=GEOMETRIES):
+def start(rng, dtype="float32", geometries=ONE_OF_EACH):
     """A variable on each manifold, so that one compiled step serves them all."""
     return [variable(g.points(rng, 4), g.manifold, dtype) for g in geometries]
 
@@ -40,21 +40,29 @@ def noise(rng, variables):
     return [rng.standard_normal(v.shape).astype(v.dtype) for v in variables]
 
 
-def assert_on_manifolds(variables, geometries=GEOMETRIES, tolerance=2e-6):
+def assert_on_manifolds(variables, geometries, tolerance=2e-6):
     for geometry, v in zip(geometries, variables, strict=True):
         assert geometry.manifold.check_point_on_manifold(v), geometry
         assert geometry.contains(v.numpy(), tolerance), geometry
 
 
+def geometries_for(case, dtype="float32"):
+    """Every rule meets every manifold where nothing is compiled, and elsewhere one rule does."""
+    if BACKEND == "torch":
+        return GEOMETRIES
+    return DISTINCT_CODE if (case.name, dtype) == ("adam", "float32") else ONE_OF_EACH
+
+
 @functools.cache
 def _built(case, dtype):
-    variables, optimizer = start(np.random.default_rng(0), dtype), case.make()
+    variables = start(np.random.default_rng(0), dtype, geometries_for(case, dtype))
+    optimizer = case.make()
     optimizer.build(variables)
     return variables, optimizer, rewinder(variables + optimizer.variables)
 
 
 def fresh(case, dtype="float32"):
-    """Variables on every manifold, their optimizer and a generator, with a step compiled once."""
+    """Variables on many manifolds, their optimizer and a generator, with a step compiled once."""
     variables, optimizer, rewind = _built(case, dtype)
     rewind()
     return variables, optimizer, np.random.default_rng(1)
@@ -69,7 +77,7 @@ def test_equals_the_numpy_reference(case, dtype):
     history = [[g / 4 for g in noise(rng, variables)] for _ in range(8)]
     for grads in history:
         optimizer.apply(grads, variables)
-    for i, geometry in enumerate(GEOMETRIES):
+    for i, geometry in enumerate(geometries_for(case, dtype)):
         expected = case.reference(geometry.oracle, first[i], [grads[i] for grads in history])
         assert_close(variables[i].value, expected, 100 * eps(dtype) * geometry.unit)
 
@@ -90,7 +98,7 @@ def test_second_moments_are_one_number_for_each_point():
 def test_a_bad_gradient_skips_its_point_only(case, options):
     variables, optimizer, rng = fresh(case)
     if options:
-        variables, optimizer = start(rng, geometries=ONE_OF_EACH), case.make(**options)
+        variables, optimizer = start(rng), case.make(**options)
     optimizer.apply(noise(rng, variables), variables)
     everything, grads, ends = variables + optimizer.variables, noise(rng, variables), []
     before, rewind = [v.numpy() for v in everything], rewinder(everything)
@@ -113,7 +121,7 @@ def test_huge_gradients_leave_points_and_state_sound(case):
     variables, optimizer, rng = fresh(case)
     for size in (1e3, 1e15, 1e30, 1e-30, 0.0, 1.0):
         optimizer.apply([size * g for g in noise(rng, variables)], variables)
-        assert_on_manifolds(variables)
+        assert_on_manifolds(variables, geometries_for(case))
         assert all(np.isfinite(slot).all() for slot in slots_of(optimizer))
 
 
@@ -123,7 +131,7 @@ def test_training_goes_on_as_if_a_1e30_gradient_had_not_come(case):
     first, grads = [v.numpy() for v in variables], [g / 4 for g in noise(rng, variables)]
     for size in (1e30, 1.0):
         optimizer.apply([size * g for g in grads], variables)
-    for geometry, v, x, grad in zip(GEOMETRIES, variables, first, grads, strict=True):
+    for geometry, v, x, grad in zip(geometries_for(case), variables, first, grads, strict=True):
         expected = case.reference(geometry.oracle, x, [[None] * 4, grad])
         assert_close(v.value, expected, 100 * eps("float32") * geometry.unit)
 
@@ -157,7 +165,9 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
 @each_family
 def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
-    geometries = GEOMETRIES if case.name == "amsgrad" else [BALL, SPHERE]
+    geometries = [BALL, SPHERE]
+    if case.name == "amsgrad":
+        geometries = GEOMETRIES if BACKEND == "torch" else [*ONE_OF_EACH, CONE]
     variables = start(rng, geometries=geometries)
     optimizer = case.make(
         use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2, gradient_accumulation_steps=2
@@ -219,19 +229,18 @@ def test_a_table_updated_in_blocks_equals_the_reference(case, name, monkeypatch)
     assert int(optimizer.skipped_points) == 2
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("case", [BY_NAME["momentum"], BY_NAME["adam"]], ids=repr)
-def test_ten_thousand_float32_steps_without_stabilize(case):
+def test_a_long_float32_run_without_stabilize(case):
     variables, optimizer, rng = fresh(case)
     drift = noise(rng, variables)
-    # A steady pull drives the ball's points to the rim, and keeps the compact ones turning.
+    # A steady pull drives points to where they saturate, and keeps the compact ones turning.
     pool = [
         [tensor(a + b) for a, b in zip(drift, noise(rng, variables), strict=True)]
         for _ in range(37)
     ]
-    for step in range(10_000):
+    for step in range(300 if BACKEND == "torch" else 10_000):  # Uncompiled steps are slow.
         optimizer.apply(pool[step % len(pool)], variables)
-    assert_on_manifolds(variables)
+    assert_on_manifolds(variables, geometries_for(case))
     assert int(optimizer.skipped_points) == 0
 
 

@@ -1,0 +1,170 @@
+"""Manifolds whose points are made of points of other manifolds, with the product metric."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import dtype_of, is_integer
+from riemkit.manifolds._boundary import Shape
+from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._matrix import pairwise_flat
+from riemkit.numerics._norms import broadcast, every, length, total
+
+
+class Part(NamedTuple):
+    """A manifold, and how many axes of independent copies of it a whole point holds."""
+
+    manifold: Manifold
+    copy_axes: int = 0
+
+
+class Composite(Manifold):
+    """Does each operation part by part. A subclass says how to split a point, and to join it."""
+
+    @property
+    @abc.abstractmethod
+    def _parts(self) -> Sequence[Part]: ...
+
+    @abc.abstractmethod
+    def _split(self, x: Tensor) -> Sequence[Tensor]: ...
+
+    @abc.abstractmethod
+    def _join(self, parts: Sequence[Tensor]) -> Tensor:
+        """The tangent with these parts."""
+
+    def _join_point(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._join(parts)
+
+    def projx(self, x: Tensor) -> Tensor:
+        return self._join_point(self._each("projx", x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._each("proju", x, u))
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        return self._join(self._each("egrad2rgrad", x, g))
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        return self._sum(self._each("inner", x, u, v), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        return self._root_sum(self._each("norm", x, u), keepdims)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join_point(self._each("retr", x, u))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._join(self._each("transp", x, y, v))
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        points, tangents = zip(*self._each("retr_transp", x, u, v), strict=True)
+        return self._join_point(points), self._join(tangents)
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join_point(self._each("exp", x, u))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._join(self._each("log", x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._join(self._each("ptransp", x, y, v))
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._join_point(self._each("pairmean", x, y))
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._root_sum(self._each("dist", x, y), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._sum(self._each("dist2", x, y), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        tables = map(_pairwise, self._parts, self._split(xs), self._split(ys))
+        return _hypot(list(tables))
+
+    @property
+    def _holds_tensors(self) -> bool:
+        return any(part.manifold._holds_tensors for part in self._parts)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self._join_point(self._each("_from_noise", noise))
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        whole = ops.abs(self._join_point(self._split(x)) - x) <= atol + rtol
+        return self._all(whole, self._each("_contains", x, atol=atol, rtol=rtol))
+
+    def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
+        whole = self._close(self._join(self._split(u)), u, atol, rtol)
+        return self._all(whole, self._each("_is_tangent", x, u, atol=atol, rtol=rtol))
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        if dtype == dtype_of(x):
+            return x
+        parts = [ops.cast(part, dtype_of(x)) for part in self._each("_round_point", x, dtype=dtype)]
+        return ops.cast(self._join_point(parts), dtype)
+
+    def _each(self, method: str, *tensors: Tensor, **options: Any) -> list[Any]:
+        pieces = zip(self._parts, *map(self._split, tensors), strict=True)
+        return [getattr(part.manifold, method)(*args, **options) for part, *args in pieces]
+
+    def _sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
+        pairs = zip(self._parts, values, strict=True)
+        sums = [_dropped(total(value, part.copy_axes), part.copy_axes) for part, value in pairs]
+        return self._kept(sum(sums[1:], sums[0]), keepdims)
+
+    def _root_sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
+        pairs = zip(self._parts, values, strict=True)
+        return self._kept(_hypot([_over_copies(value, part) for part, value in pairs]), keepdims)
+
+    def _all(self, whole: Tensor, conditions: list[Tensor]) -> Tensor:
+        result = every(whole, self.ndims)
+        for part, condition in zip(self._parts, conditions, strict=True):
+            axes = part.copy_axes + part.manifold.ndims
+            result = result & self._kept(_dropped(every(condition, axes), axes), keepdims=True)
+        return result
+
+    def _kept(self, values: Tensor, keepdims: bool) -> Tensor:
+        return values[(..., *[None] * self.ndims)] if keepdims else values
+
+
+def _pairwise(part: Part, xs: Tensor, ys: Tensor) -> Tensor:
+    manifold, copies = part
+    axes = copies + manifold.ndims
+    if axes and (charted := manifold._chart(xs)) is not None:
+        return pairwise_flat(charted, manifold._chart(ys), axes)
+    # The copies become batch axes of the table, and then go last.
+    xs, ys = (ops.moveaxis(z, -axes - 1, -manifold.ndims - 1) for z in (xs, ys))
+    tables = ops.moveaxis(manifold.pairwise_dist(xs, ys), [-2, -1], [-copies - 2, -copies - 1])
+    return _over_copies(tables, part)
+
+
+def _over_copies(lengths: Tensor, part: Part) -> Tensor:
+    return _dropped(length(lengths, part.copy_axes), part.copy_axes) if part.copy_axes else lengths
+
+
+def _hypot(lengths: list[Tensor]) -> Tensor:
+    if len(lengths) == 1:
+        return lengths[0]
+    return length(ops.stack(broadcast(*lengths), axis=-1))[..., 0]
+
+
+def _dropped(kept: Tensor, axes: int) -> Tensor:
+    return kept[(..., *[0] * axes)] if axes else kept
+
+
+def as_shape(shape: Any, owner: str) -> tuple[int, ...]:
+    """The argument `shape` of a constructor."""
+    sizes = tuple(shape) if np.iterable(shape) else (shape,)
+    if not all(is_integer(size, least=1) for size in sizes):
+        raise ValueError(f"{owner}: `shape` must be positive integers; got {shape!r}.")
+    return tuple(map(int, sizes))
+
+
+def ends_in(shape: Shape, end: tuple[int, ...]) -> bool:
+    """Whether `shape` can end in `end`, given that some of its sizes may be unknown."""
+    pairs = zip(reversed(shape), reversed(end), strict=False)
+    return len(shape) >= len(end) and all(size in (None, wanted) for size, wanted in pairs)

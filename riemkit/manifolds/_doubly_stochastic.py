@@ -1,0 +1,40 @@
+"""The interior of the Birkhoff polytope."""
+
+import dataclasses
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._fisher import Fisher
+from riemkit.manifolds._traits import Square
+from riemkit.numerics._sinkhorn import balanced, without_sums
+
+# The least entry, times n. Any smaller would hardly show in a sum, and `proju` would lose it.
+_FLOOR = {"float32": 1e-6, "float64": 1e-14}
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class DoublyStochastic(Fisher, Square):
+    """Positive `n x n` matrices whose rows and columns sum to 1, with the metric `Σ uv / x`.
+
+    See Douik and Hassibi, "Manifold optimization over the set of doubly stochastic matrices"
+    (2019). Geodesics have no closed form, so there is no `exp`, `log`, distance or `ptransp`.
+
+    Example:
+        >>> round(float(DoublyStochastic().projx([[1.0, 1.0], [1.0, 4.0]])[0, 0]), 4)
+        0.6667
+    """
+
+    def projx(self, x: Tensor) -> Tensor:
+        """Raise the entries above 0, scale rows and columns, and keep clear of the boundary."""
+        n, floor = x.shape[-1], _FLOOR[dtype_of(x)]
+        y = balanced(self._positive(x, floor**2))
+        lowest = ops.min(ops.stop_gradient(y), axis=(-2, -1), keepdims=True)
+        # Mixing with the uniform matrix raises the lowest entry, and keeps the sums.
+        return y + ops.relu(constant(floor / n, y) - lowest) * (1 - n * y)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return without_sums(x, u)

@@ -1,0 +1,252 @@
+"""Hyperbolic space, as the upper sheet of a hyperboloid."""
+
+import dataclasses
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._boundary import Operation, given_shape
+from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds._poincare import saturate
+from riemkit.manifolds._traits import Framed, Linear
+from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._exact import halves
+from riemkit.numerics._first_order import refined
+from riemkit.numerics._matrix import transpose
+from riemkit.numerics._norms import clip_length, dot, every, length, total
+from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
+
+# Results saturate at this length of the spatial part, in radii, where its cube is still in range.
+_FARTHEST = {"float32": 1e12, "float64": 1e80}
+# `retr` goes no farther out than the ball does: there one rounding moves a point by 0.01 radii.
+_DEEPEST = {"float32": 1e5, "float64": 1e14}
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Hyperboloid(Hyperbolic, Framed):
+    """The points `(t, s)` with `t² − |s|² = 1/c` and `t > 0`, with the Minkowski metric.
+
+    Far from the origin, Minkowski products cancel to nothing. So formulas read only the spatial
+    part `s` of a point or tangent, from which its time follows, and use `τ = √c t`.
+
+    Args:
+        curvature: `−c`: a negative number, or a tensor or variable of them that broadcasts over
+            the batch and receives gradients.
+
+    Example:
+        >>> space = Hyperboloid()
+        >>> round(float(space.dist([1.0, 0.0, 0.0], space.exp0([0.0, 0.0, 9.0]))), 4)
+        9.0
+    """
+
+    def projx(self, x: Tensor) -> Tensor:
+        """Keep the spatial part, and put the time right."""
+        return self._point(_space(x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """u + c⟨x, u⟩x. A product within its rounding counts as 0, as `x` would amplify it."""
+        s, along = _space(x), _space(x) * _space(u)
+        timelike = self._tau(s) * self._radius(s) * u[..., :1]
+        product = total(along) - timelike
+        noise = 8 * epsilon(dtype_of(x)) * (total(ops.abs(along)) + ops.abs(timelike))
+        product = refined(product, ops.where(ops.abs(product) < noise, 0 * product, product))
+        return self._tangent(s, _space(u) + self._c(s) * product * s)
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        s = _space(x)
+        g = _space(g) + g[..., :1] * self._time_gradient(s)
+        return self._tangent(s, g + self._c_dot(s, g) * s)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, but a point does not move out beyond the depth that the dtype resolves."""
+        s = _space(x)
+        deepest = constant(_DEEPEST[dtype_of(x)], x) * self._radius(s)
+        limit = ops.maximum(deepest, ops.stop_gradient(length(s)))
+        return self._point(clip_length(self._exp(s, _space(u)), limit, slack=_slack(x)))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport by way of the origin."""
+        return self._up(_space(y), self._down(_space(x), _space(v)))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._point(self._exp(_space(x), _space(u)))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """(y − x cosh d) d / sinh d."""
+        s, z = _space(x), _space(y)
+        chord = self._chord(s, z)
+        sinh2 = self._c_dot(chord, chord)  # Of half the distance.
+        ratio = asinhc_sqrt(sinh2) * ops.rsqrt(1 + sinh2)
+        return self._tangent(s, ratio * (z - s) - (2 * ratio * sinh2) * s)
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """v + c⟨y, v⟩(x + y) / (1 + cosh d), with the product taken at the origin."""
+        s, z, v = _space(x), _space(y), _space(v)
+        chord = self._chord(s, z)
+        sinh2 = self._c_dot(chord, chord)
+        toward = (self._offset(s, z) - 2 * sinh2 * (s / self._tau(s))) / (2 + 2 * sinh2)
+        return self._tangent(z, v + self._c_dot(toward, self._down(s, v)) * (s + z))
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        chord = self._chord(_space(x), _space(y))
+        return self._point(_space(x + y) * ops.rsqrt(4 + 4 * self._c_dot(chord, chord)))
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(self._dist(length(self._chord(_space(x), _space(y)))), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        chord = self._chord(_space(x), _space(y))
+        return self._per_point(self._dist2(dot(chord, chord)), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """By way of the ball, whose offsets a matrix product can give without cancelling."""
+        above = [1 + self._tau(_space(points)) for points in (xs, ys)]
+        offsets = pairwise_length(_space(xs) / above[0], _space(ys) / above[1], self._exact_c(xs))
+        return self._dist(offsets * ops.sqrt(above[0]) * transpose(ops.sqrt(above[1])) / 2)
+
+    @Operation("p", gives_point=True)
+    def exp0(self, u: Tensor) -> Tensor:
+        """`exp` at the origin `(1/√c, 0, …)`, whose tangents have time 0."""
+        return self._point(self._exp0(_space(u)))
+
+    @Operation("p")
+    def log0(self, y: Tensor) -> Tensor:
+        """`log` at the origin."""
+        s = _space(y)
+        return _at_origin(asinhc_sqrt(self._c_dot(s, s)) * s)
+
+    @Operation("pp")
+    def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport of `v` from the origin to `y`."""
+        return self._up(_space(y), _space(v))
+
+    @Operation("pp", gives_point=True)
+    def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x ⊕ y: the image of `y` under the boost that takes the origin to `x`."""
+        return self._point(self._add(_space(x), _space(y)))
+
+    @Operation("mp", gives_point=True)
+    def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
+        """m ⊗ x = exp0(m log0(x)), where `m`, `[..., outputs, inputs]`, acts on spatial parts."""
+        return self._point(self._exp0(self._times(m, _space(self.log0(x)))))
+
+    @Operation("p")
+    def to_poincare(self, x: Tensor) -> Tensor:
+        """The same point in the ball of the same curvature, which saturates at its own bound."""
+        s = _space(x)
+        return saturate(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        return super().check_shape(shape_or_tensor) and given_shape(shape_or_tensor)[-1] != 1
+
+    @property
+    def _shape_rule(self) -> str:
+        return "a last axis of at least 2: the time, and then the spatial coordinates"
+
+    # From spatial parts to ambient coordinates
+
+    def _tau(self, s: Tensor) -> Tensor:
+        return ops.sqrt(1 + self._c_dot(s, s))
+
+    def _time_gradient(self, s: Tensor) -> Tensor:
+        return s / (self._tau(s) * self._radius(s))
+
+    def _point(self, s: Tensor) -> Tensor:
+        limit = constant(_FARTHEST[dtype_of(s)], s) * self._radius(s)
+        s = clip_length(s, limit, slack=_slack(s))
+        return ops.concatenate([self._tau(s) * self._radius(s), s], axis=-1)
+
+    def _tangent(self, s: Tensor, u: Tensor) -> Tensor:
+        time = dot(self._time_gradient(s), u)
+        return ops.concatenate([time, u + ops.zeros_like(time)], axis=-1)
+
+    # The geometry of spatial parts
+
+    def _frame(self, x: Tensor) -> Linear:
+        return lambda u: self._down(_space(x), _space(u))
+
+    def _down(self, s: Tensor, u: Tensor) -> Tensor:
+        """Parallel transport to the origin, which divides the part of `u` along `s` by τ."""
+        tau, (head, tail) = self._tau(s), halves(s)
+        # That part may be τ times the rest. Most of it is taken out by exact products.
+        share = halves(self._c_dot(s, u) / (tau * tau))[0]
+        rest = (u - share * head) - share * tail
+        return rest + (share - self._c_dot(s, rest) / (1 + tau)) * (s / tau)
+
+    def _up(self, s: Tensor, w: Tensor) -> Tensor:
+        return self._tangent(s, w + self._c_dot(s / (1 + self._tau(s)), w) * s)
+
+    def _offset(self, s: Tensor, z: Tensor) -> Tensor:
+        """`_down(s, z − s)`, without that subtraction where it would round."""
+        near = 16 * dot(z - s, z - s) <= dot(s, s)
+        moved = self._down(s, ops.where(near, z - s, z))
+        return ops.where(near, moved, moved - s / self._tau(s))
+
+    def _chord(self, s: Tensor, z: Tensor) -> Tensor:
+        """A vector of length sinh(√c d/2) / √c.
+
+        With `k = 1 + c s·z`, `cosh(√c d) − 1` is `τ τ′ − k`. Where `k > 0` that cancels, and its
+        product with `τ τ′ + k` is used, which is `c τ² |offset|²`.
+        """
+        tau, offset = self._tau(s), self._offset(s, z)
+        k = 1 / tau + self._c_dot(s / tau, z)
+        size = (self._tau(z) + ops.abs(k)) / 2
+        opposed = k < 0
+        factor2 = ops.where(
+            opposed, size / nonzero(self._c_dot(offset, offset), ~opposed), 0.25 / size
+        )
+        return offset * ops.sqrt(tau * factor2)
+
+    def _exp0(self, w: Tensor) -> Tensor:
+        # Past this many radii the result saturates; the cut keeps its square finite.
+        limit = {"float32": 30, "float64": 190}[dtype_of(w)]
+        w = clip_length(w, limit * self._radius(w))
+        return sinhc_sqrt(self._c_dot(w, w)) * w
+
+    def _exp(self, s: Tensor, u: Tensor) -> Tensor:
+        u = clip_length(u, constant(_FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
+        w = self._down(s, u)
+        angle2 = self._c_dot(w, w)
+        long = angle2 > 1  # On the way back in, cosh · s and sinh · u cancel.
+        angle2 = nonzero(angle2, long)
+        step = sinhc_sqrt(angle2) * u + angle2 / 2 * ops.square(sinhc_sqrt(angle2 / 4)) * s
+        return ops.where(long, self._add(s, self._exp0(w)), s + step)
+
+    def _add(self, s: Tensor, z: Tensor) -> Tensor:
+        """The boost, by the sum of the two points in the ball, so that only that sum cancels."""
+        above = 1 + self._tau(z)
+        both = s / (1 + self._tau(s)) + z / above
+        return above * (both + self._c_dot(both, both) / 2 * s)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self.exp0(noise * self._spread(_space(noise)))
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        s = _space(x)
+        time = length(ops.concatenate([ops.zeros_like(s[..., :1]) + self._radius(s), s], axis=-1))
+        return (ops.abs(x[..., :1] - time) <= atol + rtol * time) & every(ops.isfinite(x))
+
+    def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
+        return self._close(self._tangent(_space(x), _space(u)), u, atol, rtol)
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        if dtype != "float16":
+            return ops.cast(x, dtype)
+        return ops.cast(self._point(clip_length(_space(x), constant(1e4, x))), dtype)
+
+
+def _space(x: Tensor) -> Tensor:
+    return x[..., 1:]
+
+
+def _at_origin(w: Tensor) -> Tensor:
+    return ops.concatenate([ops.zeros_like(w[..., :1]), w], axis=-1)
+
+
+def _slack(x: Tensor) -> float:
+    """So that a point that has been clipped once is not clipped again by rounding."""
+    return 4 * epsilon(dtype_of(x))

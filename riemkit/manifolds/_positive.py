@@ -1,0 +1,77 @@
+"""Positive numbers."""
+
+import dataclasses
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._traits import BOUND, Framed, Linear
+from riemkit.numerics._scalar import clamp, log_ratio
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Positive(Framed):
+    """Positive numbers, with the metric `uv / x²` in which `log x` is a straight line.
+
+    Each entry is a point. `projx` and `retr` saturate at 1e±15 in float32 and 1e±150 in float64.
+
+    Example:
+        >>> round(float(Positive().pairmean(1.0, 100.0)), 4)
+        10.0
+    """
+
+    ndims = 0
+
+    def projx(self, x: Tensor) -> Tensor:
+        return _within(x, BOUND[dtype_of(x)])
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return u
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        return x * (x * g)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.projx(self.exp(x, u))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.ptransp(x, y, v)
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """x exp(u / x), in two halves that cannot overflow."""
+        bound, base = BOUND[dtype_of(x)] ** 2, ops.stop_gradient(x)
+        room, place = constant(math.log(bound), x), ops.log(base)
+        half = ops.exp(clamp(u, (-room - place) * base, (room - place) * base) / x / 2)
+        return x * half * half
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * log_ratio(y, x, y - x)
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return v / x * y
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        return ops.sqrt(x) * ops.sqrt(y)
+
+    def _frame(self, x: Tensor) -> Linear:
+        return lambda u: u / x
+
+    def _chart(self, x: Tensor) -> Tensor:
+        return ops.log(x)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return ops.exp(noise / 16)
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return (x > 0) & ops.isfinite(x)
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        return ops.cast(_within(x, BOUND[dtype]) if dtype == "float16" else x, dtype)
+
+
+def _within(x: Tensor, bound: float) -> Tensor:
+    return clamp(x, constant(1 / bound, x), constant(bound, x))

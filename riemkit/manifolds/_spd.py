@@ -1,0 +1,119 @@
+"""What the geometries of symmetric positive definite matrices share: the cone, and its edge."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._traits import BOUND, Framed, Square
+from riemkit.numerics._eigen import Spectrum
+from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose, without_nan
+from riemkit.numerics._norms import clip_length, every, length
+from riemkit.numerics._scalar import clamp, nonzero
+from riemkit.numerics._symmetric import expm
+
+
+class SPD(Square, Framed):
+    """A geometry of symmetric positive definite matrices. Tangents are symmetric matrices."""
+
+    @abc.abstractmethod
+    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, finite for a step of any length, but perhaps singular."""
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The symmetric part, with its eigenvalues clamped unless it is safely definite."""
+        return _projected(x, dtype_of(x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return sym(u)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return saturated(self._exp(x, bounded(x, u)))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        return saturated(self._exp(x, bounded(x, u)), power=2)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return expm(Spectrum.of(noise / constant(4 * math.sqrt(noise.shape[-1]), noise)))
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return self._close(transpose(x), x, atol, rtol) & _is_definite(sym(x), margin=0)
+
+    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+        return x if dtype == dtype_of(x) else ops.cast(_projected(x, dtype), dtype)
+
+
+def bounded(x: Tensor, u: Tensor) -> Tensor:
+    """The symmetric part of `u`, cut where a step saturates on any of the geometries."""
+    bound = constant(BOUND[dtype_of(x)], x)
+    return sym(clip_length(u, ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound, 2))
+
+
+def square_of(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
+    """`new newᵀ`, where `x = near nearᵀ`. A short step is added to `x`, so that 0 leaves it."""
+    new = clip_length(new, constant(2 * new.shape[-1] * BOUND[dtype_of(x)], x), 2)
+    short = 4 * length(new - near, 2) < length(near, 2)
+    left, right = ops.where(short, new - near, new), ops.where(short, new + near, new)
+    return sym(ops.where(short, x, ops.zeros_like(x)) + matmul(left, transpose(right)))
+
+
+def saturated(x: Tensor, power: int = 1) -> Tensor:
+    """`projx` of a symmetric result, for the price of a Cholesky factorisation if it is inside.
+
+    The bound on its size is raised to `power`. What saturates has derivative 0.
+    """
+    dtype = dtype_of(x)
+    inside = _is_inside(x, dtype, BOUND[dtype] ** power)
+    return ops.where(inside, x, _clamped_unless(power)(x, ops.cast(inside, dtype)))
+
+
+@functools.cache
+def _clamped_unless(power: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def clamped(x: Tensor, inside: Tensor) -> Tensor:
+        dtype = dtype_of(x)
+        repair = functools.partial(_clamped, dtype=dtype, bound=BOUND[dtype] ** power)
+        return native.when(ops.any(inside < 1), repair, x)
+
+    return native.opaque(clamped)
+
+
+def _projected(x: Tensor, dtype: str) -> Tensor:
+    x = sym(clip_length(x, constant(BOUND[dtype_of(x)] ** 2, x), 2))
+    return ops.where(_is_inside(x, dtype, BOUND[dtype]), x, _clamped(x, dtype, BOUND[dtype]))
+
+
+def _margin(x: Tensor, dtype: str) -> float:
+    """How far from singular a matrix with a unit diagonal must be to be stored and factorised."""
+    return min(math.sqrt(x.shape[-1]) * (epsilon(dtype) + 3 * epsilon(dtype_of(x))), 0.25)
+
+
+def _is_inside(x: Tensor, dtype: str, bound: float) -> Tensor:
+    scales = diagonal(x)
+    in_range = (scales >= constant(1 / bound, x)) & (scales <= constant(bound, x))
+    return every(in_range) & _is_definite(x, _margin(x, dtype))
+
+
+def _is_definite(x: Tensor, margin: float) -> Tensor:
+    """Whatever the units of its variables: the test is on the matrix scaled to a unit diagonal."""
+    x = ops.stop_gradient(x)
+    scales = ops.rsqrt(diagonal(x))
+    unit = x * scales * transpose(scales)
+    shifted = without_nan(unit) - constant(margin, x) * identity(x)
+    return every(ops.isfinite(unit), 2) & native.is_positive_definite(shifted)
+
+
+def _clamped(x: Tensor, dtype: str, bound: float) -> Tensor:
+    """The nearest matrix whose eigenvalues are so far inside the limits that it stays there."""
+    spectrum = Spectrum.of(x)
+    values, high = spectrum.values, constant(bound / 2, x)
+    top = ops.minimum(ops.max(ops.abs(values), axis=-1, keepdims=True), high)
+    low = ops.maximum(constant(3 * _margin(x, dtype), x) * top, constant(2 / bound, x))
+    images, gaps = clamp(values, low, high), transpose(values) - values
+    same = ops.equal(gaps, 0)
+    slopes = (transpose(images) - images) / nonzero(gaps, same)
+    kept = ops.cast(ops.equal(images, values), dtype_of(x))
+    return spectrum.apply(images, ops.where(same, kept, slopes))

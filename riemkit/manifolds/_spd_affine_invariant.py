@@ -1,0 +1,103 @@
+"""The affine-invariant geometry of positive definite matrices."""
+
+import dataclasses
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._spd import SPD, bounded, saturated, square_of
+from riemkit.manifolds._traits import BOUND, Linear
+from riemkit.numerics._eigen import Spectrum
+from riemkit.numerics._first_order import refined, variation
+from riemkit.numerics._matrix import congruence, identity, matmul, sym, tmatmul, transpose
+from riemkit.numerics._norms import clip_length, dot, length
+from riemkit.numerics._orthonormal import polar_factor
+from riemkit.numerics._slopes import log_slopes
+from riemkit.numerics._symmetric import expm, logm, without_rounding
+from riemkit.numerics._triangular import Factor
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SPDAffineInvariant(SPD):
+    """Positive definite matrices with the metric `tr(x⁻¹ u x⁻¹ v)`, which no `a x aᵀ` changes.
+
+    See Pennec, Fillard and Ayache, "A Riemannian framework for tensor computing" (2006). Two points
+    are compared by the quotient of their Cholesky factors, not by `x⁻¹y`, whose condition number
+    is the square of that quotient's.
+
+    Example:
+        >>> mean = SPDAffineInvariant().pairmean([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))
+        >>> round(float(mean[0, 0]), 4)
+        3.0
+    """
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        return sym(congruence(x, g))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """x + u + u x⁻¹ u / 2, which is never less than x / 2."""
+        u, limit = bounded(x, u), constant(BOUND[dtype_of(x)], x)
+        w = clip_length(matmul(Factor.of(x).inverse, u), limit, 2)
+        return saturated(sym(x + u + tmatmul(w, w) / 2))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Keep the whitened `v`: parallel transport without its rotation."""
+        return Factor.of(y).colour(Factor.of(x).whiten(v))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        start = Factor.of(x)
+        return start.colour(_whitened_log(start, Factor.of(y), y - x))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        start, end = Factor.of(x), Factor.of(y)
+        turn = polar_factor(matmul(start.inverse, end.lower))
+        return end.colour(congruence(transpose(turn), start.whiten(v)))
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        start, end = Factor.of(x), Factor.of(y)
+        turn = polar_factor(matmul(start.inverse, end.lower))
+        return saturated(sym(matmul(matmul(start.lower, turn), transpose(end.lower))), power=2)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
+        return self._per_point(length(w, 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
+        return self._per_point(dot(w, w, 2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        xs, ys = self._all_pairs(xs, ys)  # Each is factorised once.
+        return length(_whitened_log(Factor.of(xs), Factor.of(ys), ys - xs), 2)[..., 0, 0]
+
+    def _frame(self, x: Tensor) -> Linear:
+        return Factor.of(x).whiten
+
+    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
+        start = Factor.of(x)
+        half = Spectrum.of(start.whiten(u) / 2)
+        most = constant(math.log(BOUND[dtype_of(x)]), x)
+        root = expm(half._replace(values=ops.minimum(half.values, most)))
+        return square_of(matmul(start.lower, root), near=start.lower, x=x)
+
+
+def _whitened_log(start: Factor, end: Factor, offset: Tensor) -> Tensor:
+    """log m, for the whitened end point `m`. Near I it is `(m − I) log(m) / (m − I)`."""
+    root = _root(matmul(start.inverse, end.lower))
+    plain, excess = 2 * logm(root), start.whiten(offset)
+    ratios = log_slopes(ops.square(root.values), ops.ones_like(root.values))
+    precise = sym(matmul(excess, root.out_of(identity(ratios) * ratios)))
+    return refined(plain, ops.where(length(excess, 2) < 0.5, precise, plain))
+
+
+def _root(b: Tensor) -> Spectrum:
+    """The spectrum of `√(b bᵀ)`, from the polar decomposition of `b`."""
+    aligned = matmul(b, transpose(polar_factor(ops.stop_gradient(b))))
+    root = without_rounding(Spectrum.of(aligned), epsilon(dtype_of(b)))
+    shares = root.values / (root.values + transpose(root.values))
+    change = congruence(transpose(root.basis), variation(aligned))
+    return root._replace(change=2 * sym(change * shares))

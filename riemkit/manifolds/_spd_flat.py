@@ -1,0 +1,70 @@
+"""Geometries of positive definite matrices that a logarithm makes flat."""
+
+import abc
+from typing import Protocol, Self
+
+from riemkit.backend import Tensor
+from riemkit.manifolds._spd import SPD, saturated
+from riemkit.manifolds._traits import Linear
+from riemkit.numerics._norms import dot, length
+
+
+class Chart(Protocol):
+    """The logarithm near a batch of points. `w` is a change of its value."""
+
+    def value(self) -> Tensor: ...
+
+    def push(self, u: Tensor) -> Tensor:
+        """The derivative."""
+
+    def pull(self, w: Tensor) -> Tensor:
+        """The inverse of `push`."""
+
+    def gradient(self, g: Tensor) -> Tensor:
+        """The transpose of `pull`."""
+
+    def offset(self, other: Self) -> Tensor:
+        """`other.value() − value()`, to its own relative accuracy."""
+
+    def moved(self, w: Tensor) -> Tensor:
+        """The points whose logarithm is `value() + w`."""
+
+
+class FlatSPD(SPD):
+    @abc.abstractmethod
+    def _at(self, x: Tensor) -> Chart: ...
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        chart = self._at(x)
+        return chart.pull(chart.gradient(g))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self.ptransp(x, y, v)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        chart = self._at(x)
+        return chart.pull(chart.offset(self._at(y)))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._at(y).pull(self._at(x).push(v))
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        chart = self._at(x)
+        return saturated(chart.moved(chart.offset(self._at(y)) / 2), power=2)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(length(self._at(x).offset(self._at(y)), 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        w = self._at(x).offset(self._at(y))
+        return self._per_point(dot(w, w, 2), keepdims)
+
+    def _frame(self, x: Tensor) -> Linear:
+        return self._at(x).push
+
+    def _chart(self, x: Tensor) -> Tensor:
+        return self._at(x).value()
+
+    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
+        chart = self._at(x)
+        return chart.moved(chart.push(u))

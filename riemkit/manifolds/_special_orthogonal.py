@@ -1,0 +1,110 @@
+"""Rotations."""
+
+import dataclasses
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._boundary import Operation, shape_of
+from riemkit.manifolds._frames import Frames
+from riemkit.manifolds._traits import Square
+from riemkit.numerics._matrix import matmul, polish, skew, tmatmul, transpose, without_nan
+from riemkit.numerics._norms import clip_length, dot, length, resolvable
+from riemkit.numerics._orthonormal import polar_factor, rotation_factor
+from riemkit.numerics._rotations import generator, hat, quaternion, rotation, size_for, vee
+from riemkit.numerics._scalar import safe_sqrt
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SpecialOrthogonal(Square, Frames):
+    """`n x n` rotations with the Frobenius metric, in which a turn by θ has length `√2 θ`.
+
+    The tangents at `x` are `x @ hat(w)`. For `n <= 3`, `exp` and `log` have closed forms.
+
+    Example:
+        >>> so = SpecialOrthogonal()
+        >>> turn = so.exp(keras.ops.eye(3), so.hat([0.0, 0.0, 1.0]))
+        >>> round(float(so.dist(keras.ops.eye(3), turn)), 4)
+        1.4142
+    """
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The nearest rotation."""
+        return rotation_factor(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return matmul(x, _body(x, u))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """The polar factor of `x + u`."""
+        # A longer step would drown the directions that it leaves fixed, and with them the sign.
+        turn = clip_length(_body(x, u), constant(epsilon(dtype_of(u)) ** -0.5, u), 2)
+        return polar_factor(x + matmul(x, turn))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Left translation, `y xᵀ v`."""
+        return matmul(y, _body(x, v))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        return polish(matmul(x, rotation(resolvable(_body(x, u), 2))))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        return matmul(x, generator(x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        half = rotation(generator(x, y) / 2)
+        return matmul(y, skew(matmul(tmatmul(half, _body(x, v)), half)))
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(length(generator(x, y, for_length=True), 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        turn = generator(x, y, for_length=True)
+        return self._per_point(dot(turn, turn, 2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        if xs.shape[-1] > 3:
+            turn = generator(*self._all_pairs(xs, ys), for_length=True)
+            return length(turn, 2)[..., 0, 0]
+        cos = matmul(quaternion(xs), transpose(quaternion(ys)))  # Of half the angle.
+        cos = ops.where(cos < 0, -cos, cos)
+        sin = safe_sqrt((1 - cos) * (1 + cos), 8 * epsilon(dtype_of(xs)))
+        return constant(math.sqrt(8), xs) * ops.arctan2(sin, cos)
+
+    @Operation("pp", gives_point=True)
+    def compose(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x @ y`, without the rounding that would build up in a long chain."""
+        return polish(matmul(x, y))
+
+    @Operation("p", gives_point=True)
+    def inverse(self, x: Tensor) -> Tensor:
+        """The opposite rotation, `xᵀ`."""
+        return transpose(x)
+
+    @Operation("v")
+    def hat(self, w: Tensor) -> Tensor:
+        """The skew matrix with `n(n − 1)/2` coordinates. For `n = 3`, `hat(w) a = w × a`."""
+        if size_for(w.shape[-1]) is None:
+            raise ValueError(
+                f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n - 1)/2 "
+                "coordinates: 1, 3, 6, 10, ..."
+            )
+        return hat(w)
+
+    @Operation("p")
+    def vee(self, u: Tensor) -> Tensor:
+        """The coordinates of a skew matrix: the inverse of `hat`."""
+        return vee(u)
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        is_proper = ops.det(without_nan(ops.stop_gradient(x)))[..., None, None] > 0
+        return super()._contains(x, atol, rtol) & is_proper
+
+
+def _body(x: Tensor, u: Tensor) -> Tensor:
+    """The skew `turn` for which `x turn` is nearest to `u`."""
+    return skew(tmatmul(x, u))

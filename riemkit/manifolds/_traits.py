@@ -1,0 +1,48 @@
+"""What several unrelated geometries have in common."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from riemkit.backend import Tensor
+from riemkit.manifolds._boundary import given_shape
+from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._norms import dot, length
+
+Linear: TypeAlias = Callable[[Tensor], Tensor]
+
+# Where a positive number saturates, with its inverse. A Riemannian gradient is about its square.
+BOUND = {"float16": 1e4, "bfloat16": 1e15, "float32": 1e15, "float64": 1e150}
+
+
+class Square(Manifold):
+    """A manifold whose points are square matrices."""
+
+    ndims = 2
+    _least_size = 1
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        if not super().check_shape(shape_or_tensor):
+            return False
+        sizes = set(given_shape(shape_or_tensor)[-2:]) - {None}
+        return len(sizes) <= 1 and all(n and n >= self._least_size for n in sizes)
+
+    @property
+    def _shape_rule(self) -> str:
+        return f"square matrices, a shape [..., n, n] with n >= {self._least_size}"
+
+
+class Framed(Manifold):
+    """A manifold whose metric is the Euclidean one after a linear map of the tangents."""
+
+    @abc.abstractmethod
+    def _frame(self, x: Tensor) -> Linear:
+        """That map at `x`."""
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        frame = self._frame(x)
+        first = frame(u)
+        return self._per_point(dot(first, first if v is u else frame(v), self.ndims), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        return self._per_point(length(self._frame(x)(u), self.ndims), keepdims)

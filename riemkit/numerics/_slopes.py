@@ -1,0 +1,45 @@
+"""Divided differences `(f(a) − f(b)) / (a − b)`, which tend to `f′` without cancellation."""
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.numerics._matrix import transpose
+from riemkit.numerics._scalar import log_ratio, nonzero
+
+
+def log_slopes(a: Tensor, b: Tensor) -> Tensor:
+    same = ops.equal(a - b, 0)
+    return ops.where(same, 1 / a, log_ratio(a, b, a - b) / nonzero(a - b, same))
+
+
+def exp_slopes(a: Tensor, b: Tensor) -> Tensor:
+    gap = ops.abs(a - b)
+    same = ops.equal(gap, 0)
+    return ops.exp(ops.maximum(a, b)) * nonzero(-ops.expm1(-gap) / nonzero(gap, same), same)
+
+
+def log_second_slopes(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """The second divided difference of log, to about two thirds of the dtype's digits."""
+    low, high = ops.minimum(ops.minimum(a, b), c), ops.maximum(ops.maximum(a, b), c)
+    middle = ops.maximum(ops.minimum(a, b), ops.minimum(ops.maximum(a, b), c))
+    close = high - low < high * constant(epsilon(dtype_of(a)) ** (1 / 3), a)
+    quotient = (log_slopes(high, middle) - log_slopes(middle, low)) / nonzero(high - low, close)
+    return ops.where(close, -4.5 / ops.square(low + middle + high), quotient)
+
+
+def any_slopes(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:
+    """The table for a function known only by rows of its values and derivatives.
+
+    The mean of two derivatives serves wherever the quotient is too noisy to contradict it. That
+    needs no scale, and leaves the quotient across a kink.
+    """
+    eps = constant(epsilon(dtype_of(points)), points)
+    gap, rise = transpose(points) - points, transpose(images) - images
+    mean = (transpose(derivatives) + derivatives) / 2
+    noise = 2 * eps * (ops.abs(images) + ops.abs(points * derivatives))
+    agrees = ops.abs(rise - mean * gap) <= noise + transpose(noise)
+    # A formula such as exp(t) − 1 is noisier than its size tells, but shows no bend up close.
+    is_straight = ops.abs(derivatives - mean) < ops.sqrt(eps) * ops.abs(mean)
+    tangent = agrees | ops.equal(gap, 0) | (is_straight & (ops.abs(gap) < ops.sqrt(eps)))
+    return ops.where(tangent, mean, rise / nonzero(gap, tangent))

@@ -1,0 +1,126 @@
+"""Functions of symmetric matrices, whose first derivatives are right at repeated eigenvalues."""
+
+import math
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import (
+    as_tensor,
+    constant,
+    dtype_of,
+    epsilon,
+    require_float,
+    working_dtype,
+)
+from riemkit.numerics._eigen import Spectrum
+from riemkit.numerics._matrix import transpose
+from riemkit.numerics._scalar import nonzero
+from riemkit.numerics._slopes import any_slopes, exp_slopes, log_slopes
+
+
+def sym_logm(x: Tensor) -> Tensor:
+    """The logarithm of positive definite matrices, `[..., n, n]`; NaN for any other.
+
+    Like its siblings, it reads the symmetric part of `x` and has first derivatives only.
+
+    Example:
+        >>> round(float(sym_logm([[1.0, 0.0], [0.0, 100.0]])[1, 1]), 4)
+        4.6052
+    """
+    return _of_matrices("sym_logm", logm, x)
+
+
+def sym_expm(x: Tensor) -> Tensor:
+    """The exponential of symmetric matrices, `[..., n, n]`.
+
+    Example:
+        >>> round(float(sym_expm([[0.0, 1.0], [1.0, 0.0]])[0, 0]), 4)
+        1.5431
+    """
+    return _of_matrices("sym_expm", expm, x)
+
+
+def sym_sqrtm(x: Tensor) -> Tensor:
+    """The square root of positive semidefinite matrices, `[..., n, n]`; NaN for any other.
+
+    The derivative within a null space, which would be infinite, is 0.
+
+    Example:
+        >>> round(float(sym_sqrtm([[5.0, 4.0], [4.0, 5.0]])[0, 0]), 4)
+        2.0
+    """
+    return _of_matrices("sym_sqrtm", sqrtm, x)
+
+
+def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], Tensor]) -> Tensor:
+    """The matrices with the eigenvectors of `x`, and `f` of its eigenvalues.
+
+    Args:
+        x: Symmetric matrices, `[..., n, n]`.
+        f: An elementwise function of the eigenvalues, `[..., n]`. Tensors that it closes over
+            receive gradients.
+        df: Its derivative. Where that is not finite, it counts as 0.
+
+    Example:
+        >>> cube = sym_funcm([[1.0, 1.0], [1.0, 1.0]], lambda t: t**3, lambda t: 3 * t**2)
+        >>> round(float(cube[0, 1]), 4)
+        4.0
+    """
+    for name, function in {"f": f, "df": df}.items():
+        if not callable(function):
+            raise TypeError(f"sym_funcm: `{name}` must be a function; got {function!r}.")
+
+    def funcm(x: Spectrum) -> Tensor:
+        values, zeros = x.values[..., 0, :], ops.zeros_like(x.values[..., 0, :])
+        images, derivatives = (
+            (as_tensor(g(values), dtype_of(values)) + zeros)[..., None, :] for g in (f, df)
+        )
+        slopes = ops.stop_gradient(any_slopes(x.values, images, derivatives))
+        return x.apply(images, ops.where(ops.isfinite(slopes), slopes, ops.zeros_like(slopes)))
+
+    return _of_matrices("sym_funcm", funcm, x)
+
+
+def logm(x: Spectrum) -> Tensor:
+    return x.apply(ops.log(x.values), log_slopes(transpose(x.values), x.values))
+
+
+def expm(x: Spectrum) -> Tensor:
+    return x.apply(ops.exp(x.values), exp_slopes(transpose(x.values), x.values))
+
+
+def sqrtm(x: Spectrum) -> Tensor:
+    roots = ops.sqrt(without_rounding(x, 0).values)
+    sums = roots + transpose(roots)
+    zero = ops.equal(sums, 0)
+    return x.apply(roots, ops.where(zero, sums, 1 / nonzero(sums, zero)))
+
+
+def without_rounding(x: Spectrum, fraction: float) -> Spectrum:
+    """Make eigenvalues that rounding took to 0 or below this fraction of the largest one.
+
+    One that is more negative than rounding explains becomes NaN.
+    """
+    largest, n = x.values[..., -1:], x.values.shape[-1]
+    noise = constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest
+    floor = constant(fraction, largest) * largest
+    floor = ops.where(x.values >= -noise, floor, constant(math.nan, largest))
+    return x._replace(values=ops.where(x.values > 0, x.values, floor))
+
+
+@native.untransformed
+def _of_matrices(name: str, function: Callable[[Spectrum], Tensor], x: Tensor) -> Tensor:
+    if x is None:
+        raise TypeError(f"{name}: `x` must be a tensor, array or list; got None.")
+    first = keras.tree.flatten(x)[0] if isinstance(x, list | tuple) and x else x
+    dtype = dtype_of(first) if hasattr(first, "dtype") else "int32"
+    if "int" in dtype or dtype == "bool":
+        dtype = keras.config.floatx()
+    x = native.read(as_tensor(x, working_dtype(require_float(dtype, f"{name}: `x`"))))
+    shape = tuple(x.shape)
+    if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
+        raise ValueError(f"{name}: `x` has shape {shape}, but needs square matrices, [..., n, n].")
+    return ops.cast(function(Spectrum.of(x)), dtype)

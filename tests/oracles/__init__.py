@@ -1,0 +1,124 @@
+"""Each geometry once more, by other formulas, in NumPy, SciPy and mpmath.
+
+An oracle's methods take and return one float64 point or tangent; `exp` and `exact_dist` also take
+arrays of mpmath numbers. Adding a row to `GEOMETRIES` puts a manifold under the whole contract,
+the optimizers and the embedding layer.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from riemkit import manifolds
+from tests.oracles import composite, spd
+from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
+from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
+from tests.oracles.hyperbolic import Hyperboloid, Poincare
+
+__all__ = ["Frames"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Geometry:
+    """A manifold, its oracle, and the shapes of a point: a generic one, then the smallest."""
+
+    manifold: manifolds.Manifold
+    oracle: Flat
+    shapes: tuple
+    lacks: tuple = ()  # Of exp, log and ptransp.
+    unit: float = 1.0  # The size of a point, which absolute tolerances are relative to.
+
+    def __repr__(self):
+        options = [v for v in self.manifold.get_config().values() if isinstance(v, str | float | int)]
+        return type(self.manifold).__name__ + "-".join(map(str, options))
+
+    @property
+    def shape(self):
+        return self.shapes[0]
+
+    def has(self, method):
+        return method not in self.lacks
+
+    def points(self, rng, count, shape=None):
+        shape = self.shape if shape is None else shape
+        return np.array([self.oracle.point(rng, shape) for _ in range(count)])
+
+    def others(self, rng, points):
+        return np.array([self.oracle.other(rng, x) for x in points])
+
+    def tangents(self, rng, points, length=1.0):
+        """`length` is one number, or one for each point."""
+        lengths = np.broadcast_to(length, len(points))
+        return np.array([self.oracle.tangent(rng, *pair) for pair in zip(points, lengths, strict=True)])
+
+    def each(self, name, *batches):
+        """The oracle's method `name` over batches."""
+        rows = zip(*(np.asarray(batch, "float64") for batch in batches), strict=True)
+        return np.array([getattr(self.oracle, name)(*row) for row in rows])
+
+    def contains(self, points, tolerance):
+        return all(self.oracle.is_point(x, tolerance) for x in np.asarray(points, "float64"))
+
+
+FRAMES, SQUARES = ((7, 3), (3, 3), (4, 1)), ((3, 3), (1, 1))
+CURVATURES = (-1.0, -5.0, -1e-6)
+GEOMETRIES = [
+    Geometry(manifolds.Euclidean(), Flat(), ((),), unit=10),
+    Geometry(manifolds.Euclidean(2), Flat(), ((2, 3),), unit=10),
+    Geometry(manifolds.Sphere(), Sphere(), ((5,), (2,))),
+    *(
+        Geometry(manifolds.Stiefel(*options), Stiefel(*options), FRAMES, lacks=("ptransp",))
+        for options in [("euclidean", "polar"), ("canonical", "qr"), ("canonical", "cayley")]
+    ),
+    Geometry(manifolds.Grassmannian(), Grassmannian(), ((7, 3), (3, 2), (4, 1))),
+    *(
+        Geometry(manifolds.Poincare(k), Poincare(k), ((5,), (1,)), unit=(-k) ** -0.5)
+        for k in CURVATURES
+    ),
+    *(
+        Geometry(manifolds.Hyperboloid(k), Hyperboloid(k), ((5,), (2,)), unit=(-k) ** -0.5)
+        for k in CURVATURES
+    ),
+    Geometry(manifolds.SpecialOrthogonal(), Rotations(), ((5, 5), (3, 3), (2, 2))),
+    Geometry(manifolds.SpecialEuclidean(2.5), composite.RigidMotions(2.5), ((4, 4), (2, 2))),
+    Geometry(manifolds.SPDAffineInvariant(), spd.AffineInvariant(), SQUARES),
+    Geometry(manifolds.SPDLogEuclidean(), spd.LogEuclidean(), SQUARES),
+    Geometry(manifolds.SPDLogCholesky(), spd.LogCholesky(), SQUARES),
+    Geometry(manifolds.SPDBuresWasserstein(), spd.BuresWasserstein(), SQUARES, lacks=("ptransp",)),
+    Geometry(manifolds.Cholesky(), composite.Cholesky(), SQUARES),
+    Geometry(manifolds.Positive(), Positive(), ((),)),
+    Geometry(manifolds.Simplex(), Simplex(), ((5,), (2,))),
+    Geometry(
+        manifolds.DoublyStochastic(),
+        DoublyStochastic(),
+        ((3, 3), (2, 2)),
+        lacks=("exp", "log", "ptransp"),
+    ),
+    Geometry(
+        manifolds.Product(
+            (manifolds.Sphere(), (2, 3)), (manifolds.Positive(), 2), (manifolds.Euclidean(2), (1, 2))
+        ),
+        composite.Product(
+            [(Sphere(), (3,))] * 2 + [(Positive(), ())] * 2 + [(composite.Weighted(1.0), (1, 2))]
+        ),
+        ((10,),),
+    ),
+    Geometry(
+        manifolds.Reshaped(manifolds.Cholesky(), (2, 1, 2), transpose=True),
+        composite.Transposed(composite.Cholesky()),
+        ((2, 1, 2),),
+    ),
+]
+BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
+# Compiling takes seconds, and a curvature changes only the constants in what is compiled.
+DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
+# For what the engine does alike on every manifold: points of 0, 1 and 2 axes, and of factors.
+ONE_OF_EACH = [
+    BY_NAME[name]
+    for name in ("Euclidean0", "Sphere", "Stiefeleuclidean-polar", "Poincare-5.0", "Product")
+]
+
+
+def having(method):
+    """The geometries with this operation. A retraction makes no difference to it."""
+    return [g for g in GEOMETRIES if g.has(method) and "cayley" not in repr(g)]
