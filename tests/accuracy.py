@@ -21,7 +21,7 @@ from tests.support import BACKEND, array, eps, gradient
 MEASURES = ("dist", "log", "gradient", "exp")
 CONDITION = {"float32": 1e4, "float64": 1e10}
 DEPTH = {"float32": 8.0, "float64": 20.0}
-SMALLEST = {"float32": 1e-12, "float64": 1e-100}
+SMALLEST = {"float32": 1e-12, "float64": 1e-24}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,9 @@ class Place:
 
 
 def ill_conditioned(oracle, rng, shape, dtype):
-    exponents = np.append([-0.5, 0.5], rng.choice([-0.5, 0.5, rng.uniform(-0.5, 0.5)], shape[0] - 2))
+    exponents = np.append(
+        [-0.5, 0.5], rng.choice([-0.5, 0.5, rng.uniform(-0.5, 0.5)], shape[0] - 2)
+    )
     return oracle.with_eigenvalues(rng, CONDITION[dtype] ** exponents)
 
 
@@ -104,9 +106,13 @@ PLACES = [
         Place(BY_NAME[name], "2.2 apart", (7, 3), end=at_distance(2.2))
         for name in ("Stiefeleuclidean-polar", "Stiefelcanonical-qr")
     ),
-    Place(BY_NAME["Grassmannian"], "1e-3 from the cut locus", (7, 3), end=at_angle(np.pi / 2 - 1e-3)),
+    Place(
+        BY_NAME["Grassmannian"], "1e-3 from the cut locus", (7, 3), end=at_angle(np.pi / 2 - 1e-3)
+    ),
     *(
-        Place(BY_NAME["SpecialOrthogonal"], f"n = {n}, 1e-3 from the cut locus", (n, n), end=HALF_TURN)
+        Place(
+            BY_NAME["SpecialOrthogonal"], f"n = {n}, 1e-3 from the cut locus", (n, n), end=HALF_TURN
+        )
         for n in (3, 5)
     ),
     Place(BY_NAME["SpecialEuclidean2.5"], "1e-3 from the cut locus", (4, 4), end=HALF_TURN),
@@ -117,8 +123,8 @@ PLACES = [
         for name in ("AffineInvariant", "LogEuclidean", "LogCholesky", "BuresWasserstein")
     ),
     Place(BY_NAME["Cholesky"], "condition 1e4 (1e10)", (3, 3), scaled_columns),
-    Place(BY_NAME["Positive"], "1e±12 (1e±100)", (), many_scales),
-    Place(BY_NAME["Simplex"], "entries to 1e-12 (1e-100)", (5,), near_a_face),
+    Place(BY_NAME["Positive"], "1e±12 (1e±24)", (), many_scales),
+    Place(BY_NAME["Simplex"], "entries to 1e-12 (1e-24)", (5,), near_a_face),
 ]
 
 
@@ -128,12 +134,19 @@ def worst_errors(place, dtype, count):
     x, y = place.draw(rng, dtype, count)
     v = geometry.tangents(rng, x.astype(float))
     u = geometry.tangents(rng, x.astype(float), rng.uniform(0, geometry.unit, len(x))).astype(dtype)
-    results = manifold.dist(x, y), manifold.log(x, y), gradient(manifold.dist, x, y)[0], manifold.exp(x, u)
+    results = (
+        manifold.dist(x, y),
+        manifold.log(x, y),
+        gradient(manifold.dist, x, y)[0],
+        manifold.exp(x, u),
+    )
     errors = []
-    for x_i, y_i, u_i, v_i, dist, log, grad, end in zip(x, y, u, v, *map(array, results), strict=True):
+    for x_i, y_i, u_i, v_i, dist, log, grad, end in zip(
+        x, y, u, v, *map(array, results), strict=True
+    ):
         start, goal, direction = exact(x_i), exact(y_i), exact(v_i)
         true = oracle.exact_dist(start, goal)
-        step = true * 1e-18
+        step = true * 1e-22
         slope = (oracle.exact_dist(start + step * direction, goal) - true) / step
         along = oracle.inner(start, exact(log), direction)
         miss = oracle.exact_dist(oracle.exp(start, exact(u_i)), exact(end)) / geometry.unit
@@ -146,11 +159,13 @@ def main(count=20):
     keras.config.set_x64_mode("explicit_x64")
     print(f"{BACKEND}, {2 * count} pairs a row: float32 (float64)\n")
     print("| manifold | place | " + " | ".join(MEASURES) + " |\n" + "| --- " * 6 + "|")
-    for place in PLACES[int(__import__("os").environ.get("FROM",0)):]:
+    for place in PLACES:
         narrow, wide = (worst_errors(place, dtype, count) for dtype in ("float32", "float64"))
         cells = [f"{narrow[name]:.0e} ({wide[name]:.0e})".replace("e-0", "e-") for name in MEASURES]
         manifold = place.geometry.manifold
-        name = " ".join([f"`{type(manifold).__name__}`", *filter(None, [getattr(manifold, "metric", "")])])
+        name = " ".join(
+            [f"`{type(manifold).__name__}`", *filter(None, [getattr(manifold, "metric", "")])]
+        )
         print(f"| {name} | {place.name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -78,13 +78,20 @@ class Native(Backend):
 
         @functools.wraps(function)
         def constant(*matrices: Tensor) -> Any:
-            batch = matrices[0].shape[:-2]
-            unknown = [None] * len(batch)
-            call = traced(*(tf.TensorSpec([*unknown, *a.shape[-2:]], a.dtype) for a in matrices))
-            results = call(*map(tf.stop_gradient, matrices))
-            for result in tf.nest.flatten(results):
-                result.set_shape([*batch, None, None])
-            return results
+            batch, known = tf.shape(matrices[0])[:-2], matrices[0].shape[:-2]
+            count = tf.reduce_prod(batch)
+
+            def unstacked(stack: Tensor | None) -> Tensor | None:
+                if stack is None:
+                    return None
+                # Stopped at this end too, or a graph would build the gradient and then drop it.
+                result = tf.reshape(tf.stop_gradient(stack), tf.concat([batch, stack.shape[1:]], 0))
+                result.set_shape(known + stack.shape[1:])
+                return result
+
+            stacks = [tf.reshape(tf.stop_gradient(a), [count, *a.shape[-2:]]) for a in matrices]
+            call = traced(*(tf.TensorSpec([None, *a.shape[-2:]], a.dtype) for a in matrices))
+            return tf.nest.map_structure(unstacked, call(*stacks))
 
         return cast(F, constant)
 

@@ -9,6 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._fisher import Fisher
 from riemkit.manifolds._traits import Square
+from riemkit.numerics._norms import largest
 from riemkit.numerics._sinkhorn import balanced, without_sums
 
 # The least entry, times n. Any smaller would hardly show in a sum, and `proju` would lose it.
@@ -32,7 +33,7 @@ class DoublyStochastic(Fisher, Square):
         """Raise the entries above 0, scale rows and columns, and keep clear of the boundary."""
         n, floor = x.shape[-1], _FLOOR[dtype_of(x)]
         y = balanced(self._positive(x, floor**2))
-        lowest = ops.min(ops.stop_gradient(y), axis=(-2, -1), keepdims=True)
+        lowest = -largest(-ops.stop_gradient(y), 2)
         # Mixing with the uniform matrix raises the lowest entry, and keeps the sums.
         return y + ops.relu(constant(floor / n, y) - lowest) * (1 - n * y)
 

@@ -6,7 +6,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._traits import BOUND, Framed, Linear
 from riemkit.numerics._exact import power_of_two
-from riemkit.numerics._norms import every, last_axes
+from riemkit.numerics._norms import every, largest, last_axes
 from riemkit.numerics._scalar import clamp, nonzero
 
 
@@ -46,9 +46,9 @@ class Fisher(Framed):
 
     def _positive(self, x: Tensor, floor: float) -> Tensor:
         """`x` scaled by a power of two to a largest entry near 1, and raised to `floor`."""
-        top = ops.max(x, axis=last_axes(self.ndims), keepdims=True)
+        top = largest(x, self.ndims)
         bound = constant(BOUND[dtype_of(x)] ** 2, x)  # Beyond it, an inverse may be out of range.
         top = clamp(nonzero(top, top <= 0), 1 / bound, bound)
         x, least = x / power_of_two(top), constant(floor, x)
         x = ops.where(x < least, least, x)
-        return x / power_of_two(ops.max(x, axis=last_axes(self.ndims), keepdims=True))
+        return x / power_of_two(largest(x, self.ndims))

@@ -9,6 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._traits import BOUND, Framed, Linear
+from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
 
 
@@ -56,6 +57,12 @@ class Positive(Framed):
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         return ops.sqrt(x) * ops.sqrt(y)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return length(log_ratio(y, x, y - x), 0)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        return ops.square(log_ratio(y, x, y - x))
 
     def _frame(self, x: Tensor) -> Linear:
         return lambda u: u / x

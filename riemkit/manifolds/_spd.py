@@ -12,7 +12,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._traits import BOUND, Framed, Square
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose, without_nan
-from riemkit.numerics._norms import clip_length, every, length
+from riemkit.numerics._norms import clip_length, every, largest, length
 from riemkit.numerics._scalar import clamp, nonzero
 from riemkit.numerics._symmetric import expm
 
@@ -110,7 +110,7 @@ def _clamped(x: Tensor, dtype: str, bound: float) -> Tensor:
     """The nearest matrix whose eigenvalues are so far inside the limits that it stays there."""
     spectrum = Spectrum.of(x)
     values, high = spectrum.values, constant(bound / 2, x)
-    top = ops.minimum(ops.max(ops.abs(values), axis=-1, keepdims=True), high)
+    top = ops.minimum(largest(ops.abs(values)), high)
     low = ops.maximum(constant(3 * _margin(x, dtype), x) * top, constant(2 / bound, x))
     images, gaps = clamp(values, low, high), transpose(values) - values
     same = ops.equal(gaps, 0)

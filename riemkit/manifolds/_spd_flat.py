@@ -17,6 +17,9 @@ class Chart(Protocol):
     def push(self, u: Tensor) -> Tensor:
         """The derivative."""
 
+    def frame(self, u: Tensor) -> Tensor:
+        """`push` in any orthonormal basis."""
+
     def pull(self, w: Tensor) -> Tensor:
         """The inverse of `push`."""
 
@@ -60,7 +63,7 @@ class FlatSPD(SPD):
         return self._per_point(dot(w, w, 2), keepdims)
 
     def _frame(self, x: Tensor) -> Linear:
-        return self._at(x).push
+        return self._at(x).frame
 
     def _chart(self, x: Tensor) -> Tensor:
         return self._at(x).value()

@@ -46,6 +46,8 @@ class _LogFactor:
     def push(self, u: Tensor) -> Tensor:
         return self.factor.derivative(u) * self._triangle(1, 1 / self.pivots)
 
+    frame = push
+
     def pull(self, w: Tensor) -> Tensor:
         return 2 * sym(matmul(w * self.units, transpose(self.factor.lower)))
 

@@ -46,8 +46,11 @@ class _Logarithm:
         return logm(self.spectrum)
 
     def push(self, u: Tensor) -> Tensor:
+        return self.spectrum.out_of(self.frame(u))
+
+    def frame(self, u: Tensor) -> Tensor:
         u = self.spectrum.into(u)
-        return self.spectrum.out_of(self.slopes * u + self._bend(u))
+        return self.slopes * u + self._bend(u)
 
     def pull(self, w: Tensor) -> Tensor:
         u = self.spectrum.into(w) / self.slopes

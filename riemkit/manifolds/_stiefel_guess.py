@@ -6,7 +6,6 @@ progress, and ends near a geodesic that no nearby path beats.
 
 import math
 
-import keras
 import numpy as np
 from keras import ops
 

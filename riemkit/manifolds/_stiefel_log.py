@@ -25,8 +25,8 @@ from riemkit.numerics._first_order import variation
 from riemkit.numerics._krylov import conjugate_gradient
 from riemkit.numerics._matrix import congruence, matmul, skew, sym, tmatmul, transpose
 from riemkit.numerics._norms import broadcast, clip_length, dot, length, normalize
-from riemkit.numerics._orthonormal import polar_factor, rotation_factor
-from riemkit.numerics._planes import Planes, rotation_log, sinc
+from riemkit.numerics._orthonormal import polar_factor
+from riemkit.numerics._planes import Planes, sinc
 from riemkit.numerics._scalar import clamp
 
 _MOST_SHOTS = 60

@@ -1,6 +1,7 @@
 """Euclidean inner products and lengths over the last `ndims` axes, which are kept with size 1."""
 
 import functools
+import math
 import operator
 
 import numpy as np
@@ -21,6 +22,12 @@ def total(u: Tensor, ndims: int = 1) -> Tensor:
 
 def dot(u: Tensor, v: Tensor, ndims: int = 1) -> Tensor:
     return total(u * v, ndims)
+
+
+def largest(u: Tensor, ndims: int = 1) -> Tensor:
+    """The largest entry. PyTorch wants the initial value for an empty batch."""
+    initial = -math.inf if 0 in tuple(u.shape) else None
+    return ops.max(u, axis=last_axes(ndims), keepdims=True, initial=initial)
 
 
 def every(condition: Tensor, ndims: int = 1) -> Tensor:

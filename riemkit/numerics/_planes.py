@@ -17,7 +17,7 @@ from riemkit.numerics._matrix import (
     tmatmul,
     transpose,
 )
-from riemkit.numerics._norms import length
+from riemkit.numerics._norms import largest, length
 from riemkit.numerics._orthonormal import newton_schulz
 from riemkit.numerics._scalar import nonzero, sinc_sqrt
 
@@ -124,5 +124,5 @@ def _widest_gap(cosines: Tensor) -> Tensor:
     inner = ops.minimum(ops.maximum(cosines, -edge), edge)
     end = ops.zeros_like(inner[..., :1]) + edge
     lows, highs = ops.concatenate([-end, inner], axis=-1), ops.concatenate([inner, end], axis=-1)
-    widest = highs - lows >= ops.max(highs - lows, axis=-1, keepdims=True)
-    return ops.min(ops.where(widest, (lows + highs) / 2, edge), axis=-1, keepdims=True)
+    widest = highs - lows >= largest(highs - lows)
+    return largest(ops.where(widest, (lows + highs) / 2, -edge))

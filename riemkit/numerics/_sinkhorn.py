@@ -8,7 +8,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import identity, matmul, tmatmul, without_nan
-from riemkit.numerics._norms import every, total
+from riemkit.numerics._norms import every, largest, total
 from riemkit.numerics._scalar import nonzero
 
 _MOST_ROUNDS = 100
@@ -28,7 +28,11 @@ def without_sums(x: Tensor, u: Tensor) -> Tensor:
     for _ in range(3):
         u = u - x * matmul(_column_sums(u), inverse)
         u = u - x * total(u)
-    return u
+    # What is left then belongs in the smallest entries. Mere rounding is kept out of them.
+    even = u - total(u) / x.shape[-1]
+    even = even - _column_sums(even) / x.shape[-1]
+    rounding = 4 * epsilon(dtype_of(u)) * largest(_column_sums(ops.abs(u)))
+    return ops.where(largest(ops.abs(_column_sums(u))) > rounding, even, u)
 
 
 _scaling_change = native.linearized(lambda relative, y: without_sums(y, y * relative))
@@ -52,8 +56,8 @@ def _balance(a: Tensor) -> Tensor:
         y = _unit_rows(old / _column_sums(old))
         # Undamped, an excess within rounding would move entries too small to show in a sum.
         step = matmul(1 - _column_sums(y), _inverse_laplacian(y, damping=tolerance))
-        step = step - ops.min(step, axis=-1, keepdims=True)
-        spread = ops.max(step, axis=-1, keepdims=True)
+        step = step + largest(-step)
+        spread = largest(step)
         step = step * ops.log1p(spread) / nonzero(spread, ops.equal(spread, 0))
         return rounds + 1, ops.where(is_done(old), old, _unit_rows(y * ops.exp(step)))
 

@@ -11,7 +11,16 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds
-from riemkit.manifolds import Euclidean, Grassmannian, Hyperboloid, Poincare, SpecialEuclidean, SpecialOrthogonal, Sphere, Stiefel
+from riemkit.manifolds import (
+    Euclidean,
+    Grassmannian,
+    Hyperboloid,
+    Poincare,
+    SpecialEuclidean,
+    SpecialOrthogonal,
+    Sphere,
+    Stiefel,
+)
 from riemkit.manifolds._traits import Square
 from tests.oracles import DISTINCT_CODE, GEOMETRIES, having
 from tests.support import array, assert_close, compiled, dtype_of, eps, only_on, tensor, variable
@@ -193,7 +202,9 @@ def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     assert outputs[0].shape == (None, *geometry.shape)
     keras.Model(inputs, outputs).save(tmp_path / "model.keras")
     ends, lengths = keras.saving.load_model(tmp_path / "model.keras")([x, u])
-    assert_close(ends, geometry.each("exp" if geometry.has("exp") else "retr", x, u), 1e-6 * geometry.unit)
+    assert_close(
+        ends, geometry.each("exp" if geometry.has("exp") else "retr", x, u), 1e-6 * geometry.unit
+    )
     assert_close(lengths, geometry.unit / 2, rtol=1e-6)
 
 

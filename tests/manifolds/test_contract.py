@@ -10,7 +10,8 @@ from tests.support import array, assert_close, dtype_of, eps
 
 every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
 with_exp, with_log, with_ptransp = (
-    pytest.mark.parametrize("geometry", having(name), ids=repr) for name in ("exp", "log", "ptransp")
+    pytest.mark.parametrize("geometry", having(name), ids=repr)
+    for name in ("exp", "log", "ptransp")
 )
 COUNT = 6
 

@@ -10,7 +10,9 @@ from tests.support import array, assert_close, eps, gradient, hessian_product, t
 every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
 with_log = pytest.mark.parametrize("geometry", having("log"), ids=repr)
 every_step = pytest.mark.parametrize(
-    ("geometry", "method"), [(g, "retr") for g in GEOMETRIES] + [(g, "exp") for g in having("exp")], ids=str
+    ("geometry", "method"),
+    [(g, "retr") for g in GEOMETRIES] + [(g, "exp") for g in having("exp")],
+    ids=str,
 )
 
 
@@ -132,7 +134,9 @@ def test_distances_of_unrelated_points(geometry, dtype):
     dy, distance = geometry.tangents(rng, y, geometry.unit), geometry.each("dist", x, y)
 
     def along(t):
-        return geometry.each("dist", geometry.each("exp", x, t * dx), geometry.each("exp", y, t * dy))
+        return geometry.each(
+            "dist", geometry.each("exp", x, t * dx), geometry.each("exp", y, t * dy)
+        )
 
     def diagonal(x, y):
         return ops.diagonal(manifold.pairwise_dist(x, y))

@@ -43,7 +43,9 @@ def test_no_n_by_n_matrix_is_formed(manifold):
         assert oracles.Frames().is_point(array(end).astype("float64"), 2e-5)
 
 
-@pytest.mark.parametrize(("manifold", "n"), [(grassmannian, 3), (Stiefel(), 1), (SpecialOrthogonal(), 1)], ids=repr)
+@pytest.mark.parametrize(
+    ("manifold", "n"), [(grassmannian, 3), (Stiefel(), 1), (SpecialOrthogonal(), 1)], ids=repr
+)
 def test_dimension_zero_has_no_tangents(manifold, n, dtype):
     x = manifold.random((50, n, n), dtype=dtype, seed=0)
     assert_close(manifold.random_tangent(x, seed=1), 0)

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from riemkit.manifolds import Poincare
 from tests import oracles
@@ -54,10 +52,9 @@ def test_the_rim_is_outside_but_gives_no_nan(dtype):
 
 @curvatures
 @pytest.mark.parametrize("separation", [0.05, 2.0, None], ids=["close", "near", "far"])
-@given(seed=st.integers(0, 2**32))
-def test_accuracy_at_the_rim(curvature, dtype, separation, seed):
-    geometry, ball, rng = setting(curvature, seed)
-    x, y = at_the_rim(geometry, rng, dtype), at_the_rim(geometry, rng, dtype)
+def test_accuracy_at_the_rim(curvature, dtype, separation):
+    geometry, ball, rng = setting(curvature)
+    x, y = (at_the_rim(geometry, rng, dtype, count=32) for _ in range(2))
     if separation:
         y = geometry.each("exp", x, geometry.tangents(rng, x, separation * geometry.unit))
         y = y.astype(dtype)

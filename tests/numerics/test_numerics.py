@@ -16,6 +16,7 @@ EVEN_FUNCTIONS = {
     "tanhc_sqrt": lambda r: mpmath.tanh(r) / r,
     "asinhc_sqrt": lambda r: mpmath.asinh(r) / r,
     "sech2_sqrt": lambda r: mpmath.sech(r) ** 2,
+    "sinhc_sqrt": lambda r: mpmath.sinh(r) / r,
 }
 
 

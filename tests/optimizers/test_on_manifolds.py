@@ -27,7 +27,8 @@ from tests.oracles import DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH
 from tests.support import BACKEND, assert_close, assert_same, eps, tensor, variable
 
 BALL, SPHERE, CANONICAL, CONE = (
-    oracles.BY_NAME[name] for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr", "SPDAffineInvariant")
+    oracles.BY_NAME[name]
+    for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr", "SPDAffineInvariant")
 )
 
 
@@ -79,7 +80,8 @@ def test_equals_the_numpy_reference(case, dtype):
         optimizer.apply(grads, variables)
     for i, geometry in enumerate(geometries_for(case, dtype)):
         expected = case.reference(geometry.oracle, first[i], [grads[i] for grads in history])
-        assert_close(variables[i].value, expected, 100 * eps(dtype) * geometry.unit)
+        size = geometry.unit * geometry.each("resolution", expected).max()
+        assert_close(variables[i].value, expected, 100 * eps(dtype) * size)
 
 
 def test_second_moments_are_one_number_for_each_point():

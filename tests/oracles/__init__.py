@@ -15,7 +15,7 @@ from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, 
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
 from tests.oracles.hyperbolic import Hyperboloid, Poincare
 
-__all__ = ["Frames"]
+__all__ = ["Frames", "spd"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,7 +29,9 @@ class Geometry:
     unit: float = 1.0  # The size of a point, which absolute tolerances are relative to.
 
     def __repr__(self):
-        options = [v for v in self.manifold.get_config().values() if isinstance(v, str | float | int)]
+        options = [
+            v for v in self.manifold.get_config().values() if isinstance(v, str | float | int)
+        ]
         return type(self.manifold).__name__ + "-".join(map(str, options))
 
     @property
@@ -49,7 +51,9 @@ class Geometry:
     def tangents(self, rng, points, length=1.0):
         """`length` is one number, or one for each point."""
         lengths = np.broadcast_to(length, len(points))
-        return np.array([self.oracle.tangent(rng, *pair) for pair in zip(points, lengths, strict=True)])
+        return np.array(
+            [self.oracle.tangent(rng, *pair) for pair in zip(points, lengths, strict=True)]
+        )
 
     def each(self, name, *batches):
         """The oracle's method `name` over batches."""
@@ -96,7 +100,9 @@ GEOMETRIES = [
     ),
     Geometry(
         manifolds.Product(
-            (manifolds.Sphere(), (2, 3)), (manifolds.Positive(), 2), (manifolds.Euclidean(2), (1, 2))
+            (manifolds.Sphere(), (2, 3)),
+            (manifolds.Positive(), 2),
+            (manifolds.Euclidean(2), (1, 2)),
         ),
         composite.Product(
             [(Sphere(), (3,))] * 2 + [(Positive(), ())] * 2 + [(composite.Weighted(1.0), (1, 2))]

@@ -53,6 +53,10 @@ class Flat:
         size = np.sqrt(self.inner(x, u, u))
         return u * (length / size)
 
+    def resolution(self, x):
+        """By how many roundings of a point's usual size one rounding of `x` can move a result."""
+        return 1.0
+
     def factors(self, x):
         """The oracle and the index of each part of `x` that has second moments of its own."""
         return [(self, ...)]

@@ -8,7 +8,7 @@ import scipy.linalg
 import scipy.optimize
 
 from tests.oracles.elementary import Flat
-from tests.oracles.precise import eigh, exact, expm_times, inv, norm, orthonormal, sym
+from tests.oracles.precise import eigh, exact, expm_times, norm, orthonormal, sym
 
 
 class Frames(Flat):
@@ -79,7 +79,7 @@ class Stiefel(Frames):
     def exact_dist(self, x, y):
         x, y = orthonormal(x), orthonormal(y)
         u, correction = self.shoot(x.astype(float), y.astype(float))
-        for _ in range(2):
+        for _ in range(3):
             u = self.proju(x, exact(u))
             u = u + (correction @ (y - self.exp(x, u)).ravel()).reshape(x.shape)
         return self.inner(x, u, u) ** 0.5

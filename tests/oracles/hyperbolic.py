@@ -82,6 +82,9 @@ class Hyperboloid(Hyperbolic):
     def reach(self):
         return float(self.radius)
 
+    def resolution(self, x):
+        return (x[0] / self.reach) ** 2
+
     def above(self, s):
         """The point with this spatial part."""
         return np.append(np.sqrt(s @ s - 1 / self.curvature), s)

@@ -61,7 +61,7 @@ def expm_times(a, x):
     if not is_exact(a, x):
         return scipy.linalg.expm(a) @ x
     total, term, k = x, x, 0
-    while norm(term) > 1e-45:
+    while norm(term) > 1e-50:
         k += 1
         term = a @ term / k
         total = total + term

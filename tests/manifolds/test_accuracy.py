@@ -1,0 +1,21 @@
+"""Errors against mpmath at the hard places stay within what the rounding of a point explains."""
+
+import numpy as np
+import pytest
+
+from tests.accuracy import CONDITION, DEPTH, PLACES, worst_errors
+from tests.support import eps
+
+
+def allowed(place, measure, dtype):
+    if "condition" in place.name:
+        return 3 * CONDITION[dtype] * eps(dtype) * (30 if measure == "exp" else 1)
+    if "radii" in place.name and measure != "dist":
+        return 3 * np.cosh(DEPTH[dtype]) * eps(dtype)
+    return 30 * eps(dtype)
+
+
+@pytest.mark.parametrize("place", PLACES, ids=repr)
+def test_worst_errors(place, dtype):
+    for measure, error in worst_errors(place, dtype, count=2).items():
+        assert error <= allowed(place, measure, dtype), measure
