@@ -7,7 +7,7 @@ export KERAS_BACKEND
 BIN := .venv/bin
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
@@ -24,6 +24,9 @@ lint: .venv/has-dev
 bench: .venv/has-torch .venv/has-bench $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/sparse_loop.py
+
+accuracy: .venv/has-dev $(BACKEND)
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m tests.accuracy $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,4 @@
-"""Embed WordNet's mammals, or a hierarchy of your own, in the Poincaré ball."""
+"""Embed WordNet's mammals, or a hierarchy of your own, in hyperbolic space."""
 
 import argparse
 import os
@@ -14,13 +14,15 @@ from hierarchy.graph import Hierarchy, HierarchyError
 from hierarchy.wordnet_files import read_wordnet
 
 MAMMALS = Path(__file__).parent / "data" / "mammals.tsv"
+MODELS = {"poincare": "Poincare", "hyperboloid": "Hyperboloid"}
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="where to write (out)")
-    add("--dim", type=integer(2), default=5, help="dimensions of the ball (5)")
+    add("--manifold", choices=MODELS, default="poincare", help="the model of space (poincare)")
+    add("--dim", type=integer(2), default=5, help="dimensions of the space (5)")
     add("--epochs", type=integer(1), default=200, help="passes over the pairs (200)")
     add("--seed", type=integer(0), default=0, help="seed of the start and the samples (0)")
     source = parser.add_mutually_exclusive_group().add_argument
@@ -63,13 +65,20 @@ def embed(hierarchy: Hierarchy, arguments: argparse.Namespace, folder: Path) -> 
     # Imported late: Keras takes seconds to load, which `--help` and a bad file need not wait for.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     from hierarchy.picture import draw
-    from hierarchy.scores import score
+    from hierarchy.scores import score, to_ball
     from hierarchy.training import train
 
-    model = train(hierarchy, dim=arguments.dim, epochs=arguments.epochs, seed=arguments.seed)
+    from riemkit import manifolds
+
+    space = getattr(manifolds, MODELS[arguments.manifold])()
+    model = train(
+        hierarchy, dim=arguments.dim, epochs=arguments.epochs, seed=arguments.seed, space=space
+    )
     points = model.get_layer("points").embeddings.numpy()
     model.save(folder / "model.keras")
     np.savez(folder / "embedding.npz", points=points, names=hierarchy.names, edges=hierarchy.pairs)
+    if arguments.manifold == "hyperboloid":
+        points = to_ball(points)
     rank, precision = score(points, hierarchy.pairs)
     result = f"mean rank {rank:.3f}, MAP {precision:.3f}"
     print(result, flush=True)

@@ -14,6 +14,7 @@ import sys
 import keras
 import numpy as np
 
+from riemkit.manifolds import Stiefel
 from tests.oracles import BY_NAME, Geometry
 from tests.oracles.precise import exact
 from tests.support import BACKEND, array, eps, gradient
@@ -167,6 +168,12 @@ def main(count=20):
             [f"`{type(manifold).__name__}`", *filter(None, [getattr(manifold, "metric", "")])]
         )
         print(f"| {name} | {place.name} | {' | '.join(cells)} |", flush=True)
+    for metric in ("euclidean", "canonical"):
+        stiefel = Stiefel(metric)
+        for shape in [(4, 2), (8, 3), (12, 8), (40, 10)]:
+            x, y = (stiefel.random((5 * count, *shape), seed=seed) for seed in (0, 1))
+            found = np.isfinite(array(stiefel.dist(x, y)))
+            print(f"Stiefel {metric} {shape}: {found.sum()} of {len(found)} random pairs converge")
 
 
 if __name__ == "__main__":

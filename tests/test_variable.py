@@ -6,10 +6,10 @@ from riemkit import ManifoldInitializer, OnManifold, assign_to_manifold, get_man
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.oracles import GEOMETRIES
+from tests.oracles import AFFORDED
 from tests.support import array, assert_close, assert_same, eps, only_on, variable
 
-every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 
 
 def fit(layer, optimizer):

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.distance import cdist
 
 from hierarchy.graph import Ids
@@ -12,6 +12,12 @@ from hierarchy.graph import Ids
 class Scores(NamedTuple):
     mean_rank: float
     mean_average_precision: float
+
+
+def to_ball(points: ArrayLike) -> NDArray[np.float64]:
+    """Points of the unit hyperboloid in the ball, in float64 so that no distance changes."""
+    space = np.asarray(points, np.float64)[:, 1:]
+    return space / (1 + np.sqrt(1 + np.square(space).sum(axis=1, keepdims=True)))
 
 
 def score(points: ArrayLike, pairs: Ids) -> Scores:

@@ -15,22 +15,25 @@ from keras import ops
 
 from hierarchy.graph import Hierarchy, Ids
 from riemkit.layers import ManifoldEmbedding
-from riemkit.manifolds import Poincare
+from riemkit.manifolds import Hyperboloid, Poincare
 from riemkit.optimizers import RiemannianAdam
 
+BALL = Poincare()
 BATCH = 256
 NEGATIVES = 50
 RATE = 0.03
 FEWEST_STEPS = 16  # In an epoch; a point moves at most about RATE in a step.
 
 
-def train(hierarchy: Hierarchy, *, dim: int, epochs: int, seed: int) -> keras.Model:
+def train(
+    hierarchy: Hierarchy, *, dim: int, epochs: int, seed: int, space: Poincare | Hyperboloid = BALL
+) -> keras.Model:
     """A trained model whose layer `"points"` holds the embedding."""
     keras.utils.set_random_seed(seed)
     steps = max(math.ceil(len(hierarchy.pairs) / BATCH), FEWEST_STEPS)
     burn_in = steps * epochs // 10
     rate = keras.optimizers.schedules.PiecewiseConstantDecay([burn_in], [RATE / 10, RATE])
-    model = build_model(len(hierarchy.names), dim)
+    model = build_model(len(hierarchy.names), dim, space)
     model.compile(
         RiemannianAdam(rate),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -48,14 +51,16 @@ def train(hierarchy: Hierarchy, *, dim: int, epochs: int, seed: int) -> keras.Mo
     return model
 
 
-def build_model(nodes: int, dim: int) -> keras.Model:
+def build_model(nodes: int, dim: int, space: Poincare | Hyperboloid = BALL) -> keras.Model:
     """From a node and its candidates, and which candidates count, to their negated distances."""
-    ball = Poincare()
+    width = dim + 1 if isinstance(space, Hyperboloid) else dim  # With the time coordinate.
     ids = keras.Input((2 + NEGATIVES,), dtype="int32", name="ids")
     counts = keras.Input((1 + NEGATIVES,), dtype="bool", name="counts")
     start = keras.initializers.RandomUniform(-1e-4, 1e-4)
-    points = ManifoldEmbedding(nodes, dim, ball, embeddings_initializer=start, name="points")(ids)
-    distances = ball.dist(points[:, :1], points[:, 1:])
+    points = ManifoldEmbedding(nodes, width, space, embeddings_initializer=start, name="points")(
+        ids
+    )
+    distances = space.dist(points[:, :1], points[:, 1:])
     return keras.Model([ids, counts], ops.where(counts, -distances, -1e4))
 
 

@@ -7,7 +7,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.manifolds._boundary import given_shape
 from riemkit.manifolds._manifold import Manifold
-from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
+from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._norms import every
 from riemkit.numerics._orthonormal import polar_factor
 
@@ -33,6 +33,11 @@ class Frames(Manifold):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
+
+
+def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:
+    """The nearest change of `x` to `u` that keeps its columns orthonormal."""
+    return u - matmul(x, sym(tmatmul(x, u)))
 
 
 def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:

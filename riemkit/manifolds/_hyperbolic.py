@@ -16,7 +16,7 @@ from riemkit.manifolds._boundary import Operation, require_compatible, shape_of
 from riemkit.manifolds._manifold import Manifold, Named
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import dot
-from riemkit.numerics._scalar import asinhc_sqrt
+from riemkit.numerics._scalar import asinhc_sqrt, nan_where
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -106,7 +106,7 @@ class Hyperbolic(Manifold):
         for _ in range(own_axes):  # It may have been given with those axes already.
             if len(c.shape) > batch_axes and c.shape[-1] == 1:
                 c = c[..., 0]
-        c = ops.where(c > 0, c, constant(math.nan, c))[(..., *[None] * own_axes)]
+        c = nan_where(c <= 0, c)[(..., *[None] * own_axes)]
         shapes = {name: shape_of(x) for name, x in (arguments | {"curvature": c}).items()}
         require_compatible(self, shapes, takes + ("m" if "t" in takes else "n"))
         return c

@@ -10,6 +10,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation, given_shape
 from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds._manifold import Seed
 from riemkit.manifolds._poincare import saturate
 from riemkit.manifolds._traits import Framed, Linear
 from riemkit.numerics._ball import pairwise_length
@@ -108,6 +109,10 @@ class Hyperboloid(Hyperbolic, Framed):
         offsets = pairwise_length(_space(xs) / above[0], _space(ys) / above[1], self._exact_c(xs))
         return self._dist(offsets * ops.sqrt(above[0]) * transpose(ops.sqrt(above[1])) / 2)
 
+    def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
+        """Drawn at the origin: projected noise would be nearly all radial."""
+        return self.ptransp0(x, super().random_tangent(self.projx(ops.zeros_like(x)), seed))
+
     @Operation("p", gives_point=True)
     def exp0(self, u: Tensor) -> Tensor:
         """`exp` at the origin `(1/√c, 0, …)`, whose tangents have time 0."""
@@ -194,8 +199,8 @@ class Hyperboloid(Hyperbolic, Framed):
         """
         tau, offset = self._tau(s), self._offset(s, z)
         k = 1 / tau + self._c_dot(s / tau, z)
-        size = (self._tau(z) + ops.abs(k)) / 2
         opposed = k < 0
+        size = (self._tau(z) + ops.where(opposed, -k, k)) / 2  # `abs` has no slope at 0.
         factor2 = ops.where(
             opposed, size / nonzero(self._c_dot(offset, offset), ~opposed), 0.25 / size
         )

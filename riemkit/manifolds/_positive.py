@@ -44,10 +44,12 @@ class Positive(Framed):
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """x exp(u / x), in two halves that cannot overflow."""
-        bound, base = BOUND[dtype_of(x)] ** 2, ops.stop_gradient(x)
-        room, place = constant(math.log(bound), x), ops.log(base)
-        half = ops.exp(clamp(u, (-room - place) * base, (room - place) * base) / x / 2)
-        return x * half * half
+        bound = BOUND[dtype_of(x)] ** 2
+        end = ops.stop_gradient(ops.log(x) + u / x)
+        beyond = ops.abs(end) > constant(math.log(bound), x)
+        half = ops.exp(ops.where(beyond, ops.zeros_like(u), u) / x / 2)
+        edge = ops.where(end > 0, constant(bound, x), constant(1 / bound, x))
+        return ops.where(beyond, edge, x * half * half)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         return x * log_ratio(y, x, y - x)

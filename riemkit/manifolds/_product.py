@@ -139,8 +139,11 @@ class Product(Composite):
 
 
 def _checked(factor: Any) -> tuple[Manifold, tuple[int, ...]]:
-    if not isinstance(factor, list | tuple) or len(factor) != 2:
-        raise TypeError(f"A factor of a Product must be a pair (manifold, shape); got {factor!r}.")
+    is_pair = isinstance(factor, list | tuple) and len(factor) == 2
+    if not is_pair or isinstance(factor[0], list | tuple):
+        raise TypeError(
+            f"Each argument of Product must be a pair (manifold, shape); got {factor!r}."
+        )
     manifold, shape = as_manifold(factor[0], constant=False), as_shape(factor[1], "Product")
     manifold._require_shape(shape, "its factor of a Product")
     return manifold, shape

@@ -12,7 +12,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._traits import BOUND, Framed, Square
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose, without_nan
-from riemkit.numerics._norms import clip_length, every, largest, length
+from riemkit.numerics._norms import clip_length, every, length
 from riemkit.numerics._scalar import clamp, nonzero
 from riemkit.numerics._symmetric import expm
 
@@ -26,7 +26,9 @@ class SPD(Square, Framed):
 
     def projx(self, x: Tensor) -> Tensor:
         """The symmetric part, with its eigenvalues clamped unless it is safely definite."""
-        return _projected(x, dtype_of(x))
+        bound = BOUND[dtype_of(x)]
+        x = sym(clip_length(x, constant(bound**2, x), 2))
+        return ops.where(_is_inside(x, bound), x, _shrunk_or(_clamped(x, bound), x, bound))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return sym(u)
@@ -44,7 +46,11 @@ class SPD(Square, Framed):
         return self._close(transpose(x), x, atol, rtol) & _is_definite(sym(x), margin=0)
 
     def _round_point(self, x: Tensor, dtype: str) -> Tensor:
-        return x if dtype == dtype_of(x) else ops.cast(_projected(x, dtype), dtype)
+        if dtype == dtype_of(x):
+            return x
+        survives = _is_inside(ops.cast(ops.cast(x, dtype), dtype_of(x)), BOUND[dtype])
+        amount = min(math.sqrt(x.shape[-1]) * epsilon(dtype), 1.0)
+        return ops.cast(ops.where(survives, x, _shrunk(x, amount, BOUND[dtype])), dtype)
 
 
 def bounded(x: Tensor, u: Tensor) -> Tensor:
@@ -62,39 +68,50 @@ def square_of(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
 
 
 def saturated(x: Tensor, power: int = 1) -> Tensor:
-    """`projx` of a symmetric result, for the price of a Cholesky factorisation if it is inside.
+    """A result that is semidefinite but for rounding, made safely definite without eigenvalues.
 
     The bound on its size is raised to `power`. What saturates has derivative 0.
     """
-    dtype = dtype_of(x)
-    inside = _is_inside(x, dtype, BOUND[dtype] ** power)
-    return ops.where(inside, x, _clamped_unless(power)(x, ops.cast(inside, dtype)))
+    inside = _is_inside(x, BOUND[dtype_of(x)] ** power)
+    return ops.where(inside, x, _repair(power)(x, ops.cast(inside, dtype_of(x))))
 
 
 @functools.cache
-def _clamped_unless(power: int) -> Callable[[Tensor, Tensor], Tensor]:
-    def clamped(x: Tensor, inside: Tensor) -> Tensor:
-        dtype = dtype_of(x)
-        repair = functools.partial(_clamped, dtype=dtype, bound=BOUND[dtype] ** power)
-        return native.when(ops.any(inside < 1), repair, x)
+def _repair(power: int) -> Callable[[Tensor, Tensor], Tensor]:
+    def repaired(x: Tensor) -> Tensor:
+        bound, lift = BOUND[dtype_of(x)] ** power, constant(3 * _margin(x), x) * length(x, 2)
+        return _shrunk_or(_in_range(x + lift * identity(x), bound), x, bound)
 
-    return native.opaque(clamped)
-
-
-def _projected(x: Tensor, dtype: str) -> Tensor:
-    x = sym(clip_length(x, constant(BOUND[dtype_of(x)] ** 2, x), 2))
-    return ops.where(_is_inside(x, dtype, BOUND[dtype]), x, _clamped(x, dtype, BOUND[dtype]))
+    return native.opaque(lambda x, inside: native.when(ops.any(inside < 1), repaired, x))
 
 
-def _margin(x: Tensor, dtype: str) -> float:
+def _margin(x: Tensor) -> float:
     """How far from singular a matrix with a unit diagonal must be to be stored and factorised."""
-    return min(math.sqrt(x.shape[-1]) * (epsilon(dtype) + 3 * epsilon(dtype_of(x))), 0.25)
+    return 4 * math.sqrt(x.shape[-1]) * epsilon(dtype_of(x))
 
 
-def _is_inside(x: Tensor, dtype: str, bound: float) -> Tensor:
+def _is_inside(x: Tensor, bound: float) -> Tensor:
     scales = diagonal(x)
     in_range = (scales >= constant(1 / bound, x)) & (scales <= constant(bound, x))
-    return every(in_range) & _is_definite(x, _margin(x, dtype))
+    return every(in_range) & _is_definite(x, _margin(x))
+
+
+def _shrunk(x: Tensor, amount: float, bound: float) -> Tensor:
+    """`x` with its correlations shrunk by the fraction `amount`."""
+    return _in_range(x * (1 - constant(amount, x) * (1 - identity(x))), bound)
+
+
+def _shrunk_or(fallback: Tensor, x: Tensor, bound: float) -> Tensor:
+    """The mildest repair, which keeps the scale of each variable, wherever it is enough."""
+    shrunk = _shrunk(x, 3 * _margin(x), bound)
+    return ops.where(every(diagonal(x) > 0) & _is_definite(shrunk, _margin(x)), shrunk, fallback)
+
+
+def _in_range(x: Tensor, bound: float) -> Tensor:
+    """`x` with large variables scaled down, and small ones raised."""
+    high, sizes = constant(bound / 2, x), diagonal(x)
+    factors = ops.sqrt(high / ops.maximum(sizes, high))
+    return x * (factors * transpose(factors)) + ops.relu(1 / high - sizes) * identity(x)
 
 
 def _is_definite(x: Tensor, margin: float) -> Tensor:
@@ -106,12 +123,12 @@ def _is_definite(x: Tensor, margin: float) -> Tensor:
     return every(ops.isfinite(unit), 2) & native.is_positive_definite(shifted)
 
 
-def _clamped(x: Tensor, dtype: str, bound: float) -> Tensor:
+def _clamped(x: Tensor, bound: float) -> Tensor:
     """The nearest matrix whose eigenvalues are so far inside the limits that it stays there."""
     spectrum = Spectrum.of(x)
     values, high = spectrum.values, constant(bound / 2, x)
-    top = ops.minimum(largest(ops.abs(values)), high)
-    low = ops.maximum(constant(3 * _margin(x, dtype), x) * top, constant(2 / bound, x))
+    top = ops.minimum(values[..., -1:], high)
+    low = ops.maximum(constant(3 * _margin(x), x) * top, 1 / high)
     images, gaps = clamp(values, low, high), transpose(values) - values
     same = ops.equal(gaps, 0)
     slopes = (transpose(images) - images) / nonzero(gaps, same)

@@ -12,11 +12,11 @@ from riemkit.manifolds._spd import SPD, bounded, saturated, square_of
 from riemkit.manifolds._traits import BOUND, Linear
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined, variation
-from riemkit.numerics._matrix import congruence, identity, matmul, sym, tmatmul, transpose
+from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
 from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._symmetric import expm, logm, without_rounding
+from riemkit.numerics._symmetric import expm, logm, sqrtm, without_rounding
 from riemkit.numerics._triangular import Factor
 
 
@@ -39,10 +39,16 @@ class SPDAffineInvariant(SPD):
         return sym(congruence(x, g))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """x + u + u x⁻¹ u / 2, which is never less than x / 2."""
-        u, limit = bounded(x, u), constant(BOUND[dtype_of(x)], x)
-        w = clip_length(matmul(Factor.of(x).inverse, u), limit, 2)
-        return saturated(sym(x + u + tmatmul(w, w) / 2))
+        """`exp` with (I + w/8 + w²/128)⁸ for the exponential of the whitened step, cut at 8.
+
+        The usual I + w + w²/2 grows again beyond w = −1, so that a long step would climb.
+        """
+        start = Factor.of(x)
+        w = clip_length(start.whiten(bounded(x, u)), constant(8, x), 2) / 8
+        root = identity(w) + w + matmul(w, w) / 2
+        for _ in range(2):
+            root = matmul(root, root)
+        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""
@@ -58,9 +64,9 @@ class SPDAffineInvariant(SPD):
         return end.colour(congruence(transpose(turn), start.whiten(v)))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
-        start, end = Factor.of(x), Factor.of(y)
-        turn = polar_factor(matmul(start.inverse, end.lower))
-        return saturated(sym(matmul(matmul(start.lower, turn), transpose(end.lower))), power=2)
+        start = Factor.of(x)
+        root = sqrtm(_root(matmul(start.inverse, Factor.of(y).lower)))
+        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         w = _whitened_log(Factor.of(x), Factor.of(y), y - x)

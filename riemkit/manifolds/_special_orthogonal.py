@@ -11,7 +11,14 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation, shape_of
 from riemkit.manifolds._frames import Frames
 from riemkit.manifolds._traits import Square
-from riemkit.numerics._matrix import matmul, polish, skew, tmatmul, transpose, without_nan
+from riemkit.numerics._matrix import (
+    is_reflection,
+    matmul,
+    polish,
+    skew,
+    tmatmul,
+    transpose,
+)
 from riemkit.numerics._norms import clip_length, dot, length, resolvable
 from riemkit.numerics._orthonormal import polar_factor, rotation_factor
 from riemkit.numerics._rotations import generator, hat, quaternion, rotation, size_for, vee
@@ -101,8 +108,7 @@ class SpecialOrthogonal(Square, Frames):
         return vee(u)
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
-        is_proper = ops.det(without_nan(ops.stop_gradient(x)))[..., None, None] > 0
-        return super()._contains(x, atol, rtol) & is_proper
+        return super()._contains(x, atol, rtol) & ~is_reflection(x)
 
 
 def _body(x: Tensor, u: Tensor) -> Tensor:

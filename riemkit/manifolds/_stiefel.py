@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds._frames import Frames, sweep
+from riemkit.manifolds._frames import Frames, stiefel_tangent, sweep
 from riemkit.manifolds._stiefel_log import logarithm
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import (
@@ -15,14 +15,13 @@ from riemkit.numerics._matrix import (
     identity,
     matmul,
     skew,
-    sym,
     tmatmul,
     transpose,
     without_nan,
 )
 from riemkit.numerics._norms import clip_length, dot, resolvable
 from riemkit.numerics._orthonormal import polar_factor, qr_factor
-from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics._scalar import nan_where, safe_sqrt
 from riemkit.numerics._symmetric import sqrtm
 
 _CHOICES = {"metric": ("euclidean", "canonical"), "retraction": ("polar", "qr", "cayley")}
@@ -56,7 +55,7 @@ class Stiefel(Frames):
                 raise ValueError(f"`{name}` must be one of {choices}; got {getattr(self, name)!r}.")
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return u - matmul(x, sym(tmatmul(x, u)))
+        return stiefel_tangent(x, u)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         if self.metric == "euclidean":
@@ -82,14 +81,16 @@ class Stiefel(Frames):
         return polar_factor(matmul(sweep(x, 2 * turn, across), expm(-turn)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        return logarithm(x, y, self.metric)
+        u, lost = logarithm(x, y, self.metric)
+        return nan_where(lost, u)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        return self.norm(x, logarithm(x, y, self.metric, for_length=True), keepdims)
+        u, lost = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(lost, self.norm(x, u, keepdims=True)), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        u = logarithm(x, y, self.metric, for_length=True)
-        return self.inner(x, u, u, keepdims)
+        u, lost = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(lost, self.inner(x, u, u, keepdims=True)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         (xs, ys), (n, p) = self._all_pairs(xs, ys), xs.shape[-2:]

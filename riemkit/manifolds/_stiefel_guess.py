@@ -11,6 +11,8 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._frames import stiefel_tangent
+from riemkit.manifolds._stiefel_shot import row_weights
 from riemkit.numerics._matrix import matmul, polish, skew, sym, tmatmul, transpose
 from riemkit.numerics._norms import dot, length
 from riemkit.numerics._orthonormal import rotation_factor
@@ -32,13 +34,13 @@ def first_guess(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
     turn = rotation_factor(ops.concatenate([end, free], axis=-1))
     generator = rotation_log(sym(turn), skew(turn))
     z = generator[..., :p]
-    bound = _norm(z, z[..., :p, :], is_canonical) * (1 + 2.0**-10)
+    bound = ops.sqrt(dot(z, z * row_weights(z, not is_canonical), 2)) * (1 + 2.0**-10)
     is_hard = length(target, 2) > _EASY
 
     def tightened(z: Tensor) -> Tensor:
         path = _tight(_path(generator, p), is_canonical)
         first, second = (path[..., i, :, :] - eye[:, :p] for i in (1, 2))
-        velocity = _projected(eye[:, :p], 2 * first - second / 2) * _SEGMENTS
+        velocity = stiefel_tangent(eye[:, :p], 2 * first - second / 2) * _SEGMENTS
         return ops.where(is_hard, velocity, z)
 
     return (z if size == p else native.when(ops.any(is_hard), tightened, z)), bound
@@ -50,7 +52,7 @@ def _path(generator: Tensor, p: int) -> Tensor:
     path = Planes.of(generator[..., None, :, :]).expm1(constant(times, generator))[..., :p]
     path = path + ops.eye(size, p, dtype=dtype_of(path))
     nudge = np.random.default_rng(0).standard_normal((size, p)) * times * (1 - times)
-    return polish(polish(path + _projected(path, constant(nudge / math.sqrt(size) / 2, path))))
+    return polish(polish(path + stiefel_tangent(path, constant(nudge / math.sqrt(size) / 2, path))))
 
 
 def _tight(path: Tensor, is_canonical: bool) -> Tensor:
@@ -63,17 +65,9 @@ def _tight(path: Tensor, is_canonical: bool) -> Tensor:
             force = force + neighbour
             if is_canonical:
                 force = force - matmul(neighbour, skew(tmatmul(nodes, neighbour))) / 2
-        step = _projected(nodes, 0.875 * step + force / 2)
+        step = stiefel_tangent(nodes, 0.875 * step + force / 2)
         return rounds + 1, polish(nodes + step), step
 
     start = ops.zeros((), "int32"), path[..., 1:-1, :, :], ops.zeros_like(path[..., 1:-1, :, :])
     nodes = ops.while_loop(lambda rounds, *_: rounds < _PULLS, pull, start)[1]
     return ops.concatenate([path[..., :1, :, :], nodes], axis=-3)
-
-
-def _norm(u: Tensor, along: Tensor, is_canonical: bool) -> Tensor:
-    return ops.sqrt(dot(u, u, 2) - dot(along, along, 2) * (is_canonical / 2))
-
-
-def _projected(x: Tensor, u: Tensor) -> Tensor:
-    return u - matmul(x, sym(tmatmul(x, u)))

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import (
     congruence,
@@ -20,7 +20,7 @@ from riemkit.numerics._matrix import (
     without_nan,
 )
 from riemkit.numerics._norms import dot, every, length, range_scale
-from riemkit.numerics._scalar import nonzero
+from riemkit.numerics._scalar import nan_where, nonzero
 
 _MOST_SWEEPS = 8
 
@@ -77,7 +77,7 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     values, basis = values[..., None, :], polish(basis)
     if native.has_rough_eigh:
         values, basis = _jacobi(finite, basis)
-    return ops.where(every(ops.isfinite(a), 2), values / scale, constant(math.nan, a)), basis
+    return nan_where(~every(ops.isfinite(a), 2), values / scale), basis
 
 
 def _jacobi(a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:

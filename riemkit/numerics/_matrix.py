@@ -71,6 +71,25 @@ def without_nan(a: Tensor) -> Tensor:
     return ops.where(every(ops.isfinite(a), 2), a, identity(a))
 
 
+def is_reflection(q: Tensor) -> Tensor:
+    """Whether the determinant of a nearly orthogonal matrix is negative, with its axes kept."""
+    q, n = ops.stop_gradient(q), q.shape[-1]
+    if n > 3:
+        return ops.det(without_nan(q))[..., None, None] < 0
+    q = padded_to_3(q)
+    second, third = q[..., 1:2, :], q[..., 2:, :]
+    cross = second * ops.roll(third, -1, axis=-1) - third * ops.roll(second, -1, axis=-1)
+    return dot(ops.roll(q[..., :1, :], 1, axis=-1), cross) < 0
+
+
+def padded_to_3(q: Tensor) -> Tensor:
+    """A square matrix of at most three rows, continued as the identity."""
+    if q.shape[-1] == 3:
+        return q
+    embed = np.eye(3, q.shape[-1])
+    return congruence(constant(embed, q), q) + constant(np.eye(3) - embed @ embed.T, q)
+
+
 def pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     """The table of `(a[0][i] − a[1][j]) · (b[0][i] − b[1][j])`, for pairs of stacks of vectors."""
     a_b = matmul(a[0], transpose(b[1]))

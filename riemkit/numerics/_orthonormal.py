@@ -16,6 +16,7 @@ from riemkit.numerics._eigen import eigh
 from riemkit.numerics._matrix import (
     diagonal,
     identity,
+    is_reflection,
     matmul,
     polish,
     skew,
@@ -28,7 +29,7 @@ from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
 
 
-def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor] = lambda q: q) -> Tensor:
+def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
     """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
 
     One round serves a point a short step from the manifold. A small singular value grows by half
@@ -71,14 +72,16 @@ def _fill_null_space(q: Tensor) -> Tensor:
     return q + fill - matmul(q, tmatmul(q, fill))
 
 
-_polar_value = native.opaque(newton_schulz)
+@native.opaque
+def _polar_value(a: Tensor) -> Tensor:
+    return newton_schulz(a, lambda q: q)
 
 
 @native.opaque
 def _rotation_value(a: Tensor) -> Tensor:
     """The polar factor, mirrored in the weakest singular direction if it is a reflection."""
     q = _polar_value(a)
-    is_mirror = ops.det(without_nan(q))[..., None, None] < 0
+    is_mirror = is_reflection(q)
 
     def unmirror(q: Tensor) -> Tensor:
         axis = eigh(sym(tmatmul(q, a * range_scale(a, 2))))[1][..., :1]

@@ -10,11 +10,12 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import (
-    congruence,
     diagonal,
     expm,
     identity,
+    is_reflection,
     matmul,
+    padded_to_3,
     skew,
     sym,
     tmatmul,
@@ -22,7 +23,7 @@ from riemkit.numerics._matrix import (
 from riemkit.numerics._norms import dot, normalize, total
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._planes import log_change, rotation_log
-from riemkit.numerics._scalar import sinc_sqrt
+from riemkit.numerics._scalar import nan_where, sinc_sqrt
 
 
 def rotation(turn: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def rotation(turn: Tensor) -> Tensor:
 
 
 def generator(x: Tensor, y: Tensor, *, for_length: bool = False) -> Tensor:
-    """A shortest skew matrix with `y = x rotation(generator)`.
+    """A shortest skew matrix with `y = x rotation(generator)`; NaN if one is a reflection.
 
     With `for_length`, only the derivative of its length need be right, which is cheaper.
     """
@@ -43,7 +44,11 @@ def generator(x: Tensor, y: Tensor, *, for_length: bool = False) -> Tensor:
     relative, offset = tmatmul(x, y), tmatmul(x, y - x)
     defect = (tmatmul(relative, relative) - identity(x)) / 2
     cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
-    n = x.shape[-1]
+    return nan_where(is_reflection(relative), _generator(relative, cos, sin, for_length))
+
+
+def _generator(relative: Tensor, cos: Tensor, sin: Tensor, for_length: bool) -> Tensor:
+    n = relative.shape[-1]
     if n == 1:
         return sin
     if n == 2:
@@ -58,8 +63,7 @@ def generator(x: Tensor, y: Tensor, *, for_length: bool = False) -> Tensor:
 
 def quaternion(x: Tensor) -> Tensor:
     """A unit quaternion, real part first, of a rotation in at most three dimensions."""
-    embed = ops.eye(3, x.shape[-1], dtype=dtype_of(x))
-    x = congruence(embed, x - identity(x)) + ops.eye(3, dtype=dtype_of(x))
+    x = nan_where(is_reflection(x), padded_to_3(x))
     return _quaternion(sym(x), skew(x))
 
 

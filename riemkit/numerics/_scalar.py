@@ -4,12 +4,13 @@ Those named `*_sqrt` take the square `t` of their argument. They are even functi
 `t`, and a squared length can be passed without taking a root that has no derivative at 0.
 """
 
+import math
 from collections.abc import Callable
 
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 
 
 def safe_sqrt(t: Tensor, noise: Tensor = 0) -> Tensor:
@@ -25,6 +26,11 @@ def safe_sqrt(t: Tensor, noise: Tensor = 0) -> Tensor:
 def nonzero(t: Tensor, unused: Tensor) -> Tensor:
     """`t` with 1 where `unused`: the branch that `where` discards must have a finite gradient."""
     return ops.where(unused, ops.ones_like(t), t)
+
+
+def nan_where(condition: Tensor, t: Tensor) -> Tensor:
+    """`t` with NaN where `condition` holds. No NaN comes back through the gradient."""
+    return ops.where(condition, constant(math.nan, t), t)
 
 
 def clamp(t: Tensor, low: Tensor, high: Tensor) -> Tensor:

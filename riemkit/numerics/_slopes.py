@@ -40,6 +40,7 @@ def any_slopes(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:
     noise = 2 * eps * (ops.abs(images) + ops.abs(points * derivatives))
     agrees = ops.abs(rise - mean * gap) <= noise + transpose(noise)
     # A formula such as exp(t) − 1 is noisier than its size tells, but shows no bend up close.
-    is_straight = ops.abs(derivatives - mean) < ops.sqrt(eps) * ops.abs(mean)
-    tangent = agrees | ops.equal(gap, 0) | (is_straight & (ops.abs(gap) < ops.sqrt(eps)))
+    little = constant(epsilon(dtype_of(points)) ** (1 / 3), points)
+    is_straight = (ops.abs(derivatives - mean) < little * ops.abs(mean)) & (ops.abs(gap) < little)
+    tangent = agrees | ops.equal(gap, 0) | is_straight
     return ops.where(tangent, mean, rise / nonzero(gap, tangent))

@@ -17,7 +17,7 @@ from riemkit.backend.dtypes import (
 )
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import transpose
-from riemkit.numerics._scalar import nonzero
+from riemkit.numerics._scalar import nan_where, nonzero
 from riemkit.numerics._slopes import any_slopes, exp_slopes, log_slopes
 
 
@@ -84,6 +84,24 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
     return _of_matrices("sym_funcm", funcm, x)
 
 
+@keras.saving.register_keras_serializable(package="riemkit")
+class MatrixFunction(keras.Operation):
+    """What a function records when it is given a symbolic tensor."""
+
+    def __init__(self, function: str, name: str | None = None) -> None:
+        super().__init__(name=name)
+        known = {f.__name__: f for f in (sym_logm, sym_expm, sym_sqrtm)}
+        if function not in known:
+            raise TypeError(f"{function} cannot be a node of a model. Make the call in a layer.")
+        self.function = known[function]
+
+    def call(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def get_config(self) -> dict[str, str]:
+        return {"function": self.function.__name__, "name": self.name}
+
+
 def logm(x: Spectrum) -> Tensor:
     return x.apply(ops.log(x.values), log_slopes(transpose(x.values), x.values))
 
@@ -106,13 +124,14 @@ def without_rounding(x: Spectrum, fraction: float) -> Spectrum:
     """
     largest, n = x.values[..., -1:], x.values.shape[-1]
     noise = constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest
-    floor = constant(fraction, largest) * largest
-    floor = ops.where(x.values >= -noise, floor, constant(math.nan, largest))
+    floor = nan_where(~(x.values >= -noise), constant(fraction, largest) * largest)
     return x._replace(values=ops.where(x.values > 0, x.values, floor))
 
 
 @native.untransformed
 def _of_matrices(name: str, function: Callable[[Spectrum], Tensor], x: Tensor) -> Tensor:
+    if isinstance(x, keras.KerasTensor):
+        return MatrixFunction(name)(x)
     if x is None:
         raise TypeError(f"{name}: `x` must be a tensor, array or list; got None.")
     first = keras.tree.flatten(x)[0] if isinstance(x, list | tuple) and x else x

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import wordnet
 from hierarchy.edge_file import read_edges
-from hierarchy.scores import score
+from hierarchy.scores import score, to_ball
 from hierarchy.training import batches
 
 import riemkit
@@ -62,19 +62,22 @@ def test_the_demo_reaches_its_targets(tmp_path):
     assert precision >= 0.95
 
 
-@pytest.mark.parametrize("dim", [2, 3])
-def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim):
+@pytest.mark.parametrize(("dim", "model"), [(2, "Poincare"), (3, "Hyperboloid")])
+def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim, model):
     edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"
     edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\n")
-    wordnet.main([*f"--dim {dim} --epochs 30".split(), "--edges", str(edges), "--out", str(out)])
+    options = f"--dim {dim} --epochs 30 --manifold {model.lower()}".split()
+    wordnet.main([*options, "--edges", str(edges), "--out", str(out)])
     assert "epoch   30/30" in capsys.readouterr().out
     assert {p.name for p in out.iterdir()} == {"model.keras", "embedding.npz", "embedding.png"}
     saved = np.load(out / "embedding.npz")
     assert saved["names"].tolist() == ["$x^$", "a", "b", "c", "d", "f", "g"]
     assert saved["edges"].tolist() == [[0, 1], [0, 2], [2, 1], [3, 1], [4, 1], [4, 2], [5, 6]]
-    assert score(saved["points"], saved["edges"]).mean_average_precision > 0.9
+    points = to_ball(saved["points"]) if model == "Hyperboloid" else saved["points"]
+    assert points.shape == (7, dim)
+    assert score(points, saved["edges"]).mean_average_precision > 0.9
     table = keras.saving.load_model(out / "model.keras").get_layer("points").embeddings
-    assert riemkit.get_manifold(table) == riemkit.manifolds.Poincare()
+    assert riemkit.get_manifold(table) == getattr(riemkit.manifolds, model)()
     assert_same(table.numpy(), saved["points"])
     assert matplotlib.image.imread(out / "embedding.png")[..., :3].std() > 0.02
 

@@ -10,10 +10,10 @@ from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
 from tests import oracles
 from tests.optimizers.table import BY_NAME, each_kind_of_state
-from tests.oracles import GEOMETRIES
+from tests.oracles import AFFORDED
 from tests.support import assert_close, assert_same, dtype_of, eps, only_on, run_python, tensor
 
-with_rows = pytest.mark.parametrize("geometry", [g for g in GEOMETRIES if g.shape], ids=repr)
+with_rows = pytest.mark.parametrize("geometry", [g for g in AFFORDED if g.shape], ids=repr)
 
 
 def model_of(layer):

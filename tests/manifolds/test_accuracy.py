@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 from tests.accuracy import CONDITION, DEPTH, PLACES, worst_errors
+from tests.budget import dtypes
 from tests.support import eps
+
+_dtype = dtypes(tensorflow="float32", jax="float32")
 
 
 def allowed(place, measure, dtype):

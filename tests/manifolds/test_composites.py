@@ -105,6 +105,7 @@ def test_a_geometry_of_vectors_takes_the_rows_or_the_columns():
     [
         (lambda: Product(), ValueError, "at least one factor"),
         (lambda: Product(Sphere()), TypeError, r"a pair \(manifold, shape\)"),
+        (lambda: Product([(Sphere(), 3)] * 2), TypeError, "Each argument"),
         (lambda: Product((Sphere, 3)), TypeError, "must be a Manifold object"),
         (lambda: Product((Sphere(), (0,))), ValueError, "`shape` must be positive integers"),
         (lambda: Product((Stiefel(), (2, 3))), ValueError, r"Stiefel.*\(2, 3\).*n >= p"),

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.oracles import GEOMETRIES, having
+from tests.budget import share
+from tests.oracles import AFFORDED, having
 from tests.support import array, assert_close, dtype_of, eps
 
-every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 with_exp, with_log, with_ptransp = (
     pytest.mark.parametrize("geometry", having(name), ids=repr)
     for name in ("exp", "log", "ptransp")
@@ -50,7 +51,7 @@ def on_samples(test):
     @settings(max_examples=max(1, settings().max_examples // 8))
     @given(seed=st.integers(0, 2**31 - 1))
     def run(geometry, dtype, seed):
-        for shape in geometry.shapes:
+        for shape in share(geometry.shapes, jax=geometry.shapes[:1]):
             test(geometry, Sample(geometry, dtype, shape, seed))
 
     return run
@@ -252,7 +253,7 @@ def test_checks_reject_what_is_not_finite(geometry, s):
         assert not geometry.manifold.check_vector_on_tangent(s.x, broken)
 
 
-@pytest.mark.parametrize("geometry", [g for g in GEOMETRIES if g.lacks], ids=repr)
+@pytest.mark.parametrize("geometry", [g for g in AFFORDED if g.lacks], ids=repr)
 def test_a_missing_operation_names_its_manifold_and_an_alternative(geometry):
     needs = {"exp": ["exp"], "log": ["log", "dist", "dist2", "pairmean", "pairwise_dist"]}
     x, message = geometry.points(np.random.default_rng(0), 2), type(geometry.manifold).__name__

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.oracles import GEOMETRIES, having
+from tests.budget import dtypes
+from tests.oracles import AFFORDED, having
 from tests.support import array, assert_close, eps, gradient, hessian_product, tensor
 
-every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
+_dtype = dtypes(tensorflow="float32", jax="float64")
+every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 with_log = pytest.mark.parametrize("geometry", having("log"), ids=repr)
 every_step = pytest.mark.parametrize(
     ("geometry", "method"),
-    [(g, "retr") for g in GEOMETRIES] + [(g, "exp") for g in having("exp")],
+    [(g, "retr") for g in AFFORDED] + [(g, "exp") for g in having("exp")],
     ids=str,
 )
 

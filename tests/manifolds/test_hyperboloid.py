@@ -112,3 +112,15 @@ def test_results_saturate_at_the_documented_bounds(curvature, dtype):
 def test_the_lower_sheet_is_outside():
     assert not Hyperboloid().check_point_on_manifold([-1.0, 0.0])
     assert_close(Hyperboloid().projx([-1.0, 0.0]), [1.0, 0.0])
+
+
+def test_the_gradient_where_the_two_formulas_for_the_distance_meet(dtype):
+    x, y = np.array([[2**0.5, 1, 0], [2**0.5, -1, 0]], dtype)
+    assert_close(gradient(Hyperboloid().dist, x, y)[0], [0, 0.5**0.5, 0], 4 * eps(dtype))
+
+
+def test_random_tangents_favour_no_direction():
+    x = np.tile(np.float32([np.cosh(5), np.sinh(5), 0, 0]), (2000, 1))
+    assert_close(
+        np.square(array(Hyperboloid().random_tangent(x, seed=0))[:, 2:]).mean(0), 1 / 3, 0.03
+    )

@@ -87,3 +87,8 @@ def test_positive_numbers_across_the_range_of_their_type(dtype):
     assert_close(
         Positive().projx(np.array([-1, *x], dtype)), [1 / bound, 1 / bound, bound], rtol=eps(dtype)
     )
+
+
+def test_a_saturated_step_has_no_gradient():
+    for grad in gradient(Positive().exp, np.float32([1e-10, 1, 1]), np.float32([1, 100, -100])):
+        assert_close(grad, 0)

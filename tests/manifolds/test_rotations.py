@@ -7,8 +7,10 @@ from scipy.spatial.transform import Rotation
 
 from riemkit.manifolds import SpecialEuclidean, SpecialOrthogonal
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
+_dtype = dtypes(jax="float64")
 so, oracle, PI = SpecialOrthogonal(), oracles.Rotations(), np.pi
 
 
@@ -129,3 +131,11 @@ def test_a_far_translation_hides_no_wrong_last_row():
     x = np.float32([[1, 0, 1e7], [0, 1, 0], [0, 0.1, 1]])
     assert not SpecialEuclidean().check_point_on_manifold(x)
     assert SpecialEuclidean().check_point_on_manifold(SpecialEuclidean().projx(x))
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 5])
+def test_no_path_leads_to_a_reflection(n):
+    x, mirror = oracle.point(np.random.default_rng(0), (n, n)), np.append(np.ones(n - 1), -1)
+    ys = np.array([x * mirror, x])
+    assert np.isnan(array(so.dist(x, ys))).tolist() == [True, False]
+    assert np.isnan(array(so.pairwise_dist(x[None], ys))).tolist() == [[True, False]]

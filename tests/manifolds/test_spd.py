@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
+from keras import ops
 
 from riemkit.manifolds import (
     Cholesky,
@@ -13,9 +14,11 @@ from riemkit.manifolds import (
 )
 from tests import oracles
 from tests.accuracy import CONDITION
+from tests.budget import dtypes
 from tests.manifolds.test_derivatives import per_point, slope, tolerance
 from tests.support import array, assert_close, assert_same, compiled, eps, gradient, only_on, tensor
 
+_dtype = dtypes(jax="float32")
 SPD = [g for g in oracles.GEOMETRIES if repr(g).startswith("SPD")]
 every_geometry = pytest.mark.parametrize("geometry", SPD, ids=repr)
 
@@ -140,3 +143,21 @@ def test_bures_wasserstein_at_its_boundary(dtype):
     assert_close(bures.dist(np.diag([4, 0]).astype(dtype), eye), 2**0.5, 10 * eps(dtype))
     assert_close(bures.dist(0 * eye, eye), 2**0.5, 10 * eps(dtype))
     assert bures.check_point_on_manifold(bures.retr(eye, np.diag([-2, 0]).astype(dtype)))
+
+
+def test_a_repair_keeps_the_scale_of_each_variable():
+    manifold, x = (
+        SPDAffineInvariant(),
+        np.float32([[1, 1 - 5e-7, 0], [1 - 5e-7, 1, 0], [0, 0, 1e8]]),
+    )
+    assert_close(manifold.projx(x), x, rtol=5e-6)
+    assert_close(manifold.retr(x, 0 * x), x, rtol=5e-6)
+    assert_close(manifold.projx(np.float32([[1, 0], [0, -1e6]])), np.diag([1, 0]), 5e-6)
+    narrow = ops.cast(np.float32(with_spectra([np.geomspace(1, 100, 32)])), "bfloat16")
+    assert_same(*(ops.cast(a, "float32") for a in (manifold.projx(narrow), narrow)))
+
+
+def test_a_longer_step_down_never_ends_higher(dtype):
+    steps = -np.geomspace(0.1, 300, 12)[:, None, None] * np.diag([1, 0])
+    ends = array(SPDAffineInvariant().retr(np.eye(2, dtype=dtype), steps.astype(dtype)))[:, 0, 0]
+    assert (np.diff(ends) <= 10 * eps(dtype)).all()

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import scipy.linalg
+from keras import ops
 
 from riemkit.manifolds import Sphere, Stiefel
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, eps, gradient
 
+_dtype = dtypes(tensorflow="float32", jax="float64")
 both_metrics = pytest.mark.parametrize("metric", ["euclidean", "canonical"])
 
 
@@ -68,3 +71,20 @@ def test_few_spare_rows_and_very_many(shape):
     x = stiefel.random(shape, seed=0)
     u = 2 * stiefel.random_tangent(x, seed=1)
     assert_close(stiefel.norm(x, stiefel.log(x, stiefel.exp(x, u)) - u), 0, 2e-5)
+
+
+def test_a_lost_pair_spares_the_gradients_of_the_others():
+    x = np.float32(
+        [np.eye(3), scipy.linalg.expm([[0, -0.5, 0], [0.5, 0, 0], [0, 0, 0]]), -np.eye(3)]
+    )
+    [grad] = gradient(lambda x: Stiefel().pairwise_dist(x, x)[0, 1], x)
+    assert_close(Stiefel().norm(x, Stiefel().proju(x, grad)), [1, 1, 0], 1e-5)
+
+
+@both_metrics
+def test_frames_stored_in_16_bits(metric):
+    geometry, stiefel, rng = setting(metric)
+    x = geometry.points(rng, 60)
+    y = geometry.each("exp", x, geometry.tangents(rng, x, 0.5))
+    distance = stiefel.dist(*(ops.cast(np.float32(a), "bfloat16") for a in (x, y)))
+    assert_close(ops.cast(distance, "float32"), 0.5, 0.01)

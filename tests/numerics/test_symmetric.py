@@ -1,5 +1,6 @@
 """The public functions of symmetric matrices, against SciPy."""
 
+import keras
 import numpy as np
 import pytest
 import scipy.linalg
@@ -88,3 +89,12 @@ def test_kinds_of_input():
         sym_logm(np.ones((2, 3)))
     with pytest.raises(TypeError, match="`df` must be a function"):
         sym_funcm(np.eye(2), ops.exp, None)
+
+
+def test_symbolic_tensors_make_a_model_that_saves(tmp_path):
+    inputs = keras.Input((2, 2))
+    keras.Model(inputs, sym_sqrtm(inputs)).save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert_close(model(np.float32([[[5, 4], [4, 5]]])), [[[2, 1], [1, 2]]], 1e-6)
+    with pytest.raises(TypeError, match=r"sym_funcm.*in a layer"):
+        sym_funcm(inputs, ops.exp, ops.exp)

@@ -12,6 +12,7 @@ from riemkit.backend import native
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
+from tests.budget import EVERYTHING
 from tests.optimizers.table import (
     BY_NAME,
     CASES,
@@ -49,7 +50,7 @@ def assert_on_manifolds(variables, geometries, tolerance=2e-6):
 
 def geometries_for(case, dtype="float32"):
     """Every rule meets every manifold where nothing is compiled, and elsewhere one rule does."""
-    if BACKEND == "torch":
+    if EVERYTHING:
         return GEOMETRIES
     return DISTINCT_CODE if (case.name, dtype) == ("adam", "float32") else ONE_OF_EACH
 
@@ -169,7 +170,7 @@ def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
     geometries = [BALL, SPHERE]
     if case.name == "amsgrad":
-        geometries = GEOMETRIES if BACKEND == "torch" else [*ONE_OF_EACH, CONE]
+        geometries = GEOMETRIES if EVERYTHING else [*ONE_OF_EACH, CONE]
     variables = start(rng, geometries=geometries)
     optimizer = case.make(
         use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2, gradient_accumulation_steps=2

@@ -10,6 +10,7 @@ import dataclasses
 import numpy as np
 
 from riemkit import manifolds
+from tests.budget import share
 from tests.oracles import composite, spd
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
@@ -116,8 +117,9 @@ GEOMETRIES = [
     ),
 ]
 BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
-# Compiling takes seconds, and a curvature changes only the constants in what is compiled.
+# A curvature changes only the constants in what is compiled.
 DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
+AFFORDED = share(GEOMETRIES, tensorflow=DISTINCT_CODE, jax=DISTINCT_CODE)
 # For what the engine does alike on every manifold: points of 0, 1 and 2 axes, and of factors.
 ONE_OF_EACH = [
     BY_NAME[name]
@@ -127,4 +129,4 @@ ONE_OF_EACH = [
 
 def having(method):
     """The geometries with this operation. A retraction makes no difference to it."""
-    return [g for g in GEOMETRIES if g.has(method) and "cayley" not in repr(g)]
+    return [g for g in AFFORDED if g.has(method) and "cayley" not in repr(g)]

@@ -13,6 +13,7 @@ from tests.oracles.precise import (
     is_exact,
     lyapunov,
     norm,
+    orthonormal,
     sym,
 )
 
@@ -57,7 +58,8 @@ class AffineInvariant(SPD):
         return x @ sym(g) @ x
 
     def retr(self, x, u):
-        return sym(x + u + u @ inv(x) @ u / 2)
+        step = u @ inv(x) / max(8, np.sqrt(self.inner(x, u, u)))
+        return sym(np.linalg.matrix_power(np.eye(len(x)) + step + step @ step / 2, 8) @ x)
 
     def transp(self, x, y, v):
         carry = cholesky(y) @ inv(cholesky(x))
@@ -80,11 +82,8 @@ class Charted(SPD):
     """A subclass has `chart`, its inverse `unchart`, and the derivative `pull` of that."""
 
     def push(self, x, u):
-        if is_exact(x):
-            return (self.chart(x + 1e-25 * u) - self.chart(x)) / 1e-25
-        axes = np.eye(x.size).reshape(-1, *x.shape)
-        matrix = np.array([self.pull(x, axis).ravel() for axis in axes]).T
-        return np.linalg.lstsq(matrix, u.ravel(), rcond=None)[0].reshape(x.shape)
+        """For mpmath numbers."""
+        return (self.chart(x + 1e-25 * u) - self.chart(x)) / 1e-25
 
     def inner(self, x, u, v):
         return np.sum(self.push(x, u) * self.push(x, v))
@@ -109,20 +108,18 @@ class LogEuclidean(Charted):
     def unchart(self, s):
         return funcm(s, "exp")
 
-    def derivative(self, x):
-        """That of `unchart`, as a matrix: ∫ xᵗ ⊗ x¹⁻ᵗ dt by Gauss's rule."""
+    def weigh(self, x, a, power):
+        """A power of the derivative of `unchart`, which is ∫ xᵗ a x¹⁻ᵗ dt, by Gauss's rule."""
         (values, basis), (nodes, weights) = eigh(x), _GAUSS
-        powers = values ** ((1 + nodes[:, None]) / 2)
-        means, basis = powers.T * weights / 2 @ powers[::-1], np.kron(basis, basis)
-        return basis * means.ravel() @ basis.T
+        powers, basis = values ** ((1 + nodes[:, None]) / 2), orthonormal(basis)
+        means = powers.T * weights / weights.sum() @ powers[::-1]
+        return basis @ (basis.T @ a @ basis * means**power) @ basis.T
 
     def pull(self, x, w):
-        return (self.derivative(x) @ w.ravel()).reshape(x.shape)
+        return self.weigh(x, w, 1)
 
     def push(self, x, u):
-        if is_exact(x):
-            return super().push(x, u)
-        return np.linalg.solve(self.derivative(x), u.ravel()).reshape(x.shape)
+        return super().push(x, u) if is_exact(x) else self.weigh(x, u, -1)
 
     def rgrad(self, x, g):
         return self.pull(x, self.pull(x, sym(g)))

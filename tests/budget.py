@@ -1,0 +1,27 @@
+"""What each backend can afford to test.
+
+The mathematics is written once, and PyTorch, which compiles nothing, runs every case of it. Each
+new shape and dtype costs TensorFlow a trace and JAX a compilation of every operation, so those two
+take a share. `EVERYTHING=1 make test` gives them all of it, in about twice the time.
+"""
+
+import os
+
+import pytest
+
+from tests.support import BACKEND
+
+EVERYTHING = BACKEND == "torch" or bool(os.environ.get("EVERYTHING"))
+
+
+def share(whole, **shares):
+    """`whole`, or what is given under the name of this backend."""
+    return whole if EVERYTHING else shares.get(BACKEND, whole)
+
+
+def dtypes(**shares):
+    """A module's own `dtype` fixture, with one dtype for each backend that is named."""
+    params = share(["float32", "float64"], **{name: [one] for name, one in shares.items()})
+    return pytest.fixture(params=params, scope="module", name="dtype")(
+        lambda request: request.param
+    )
