@@ -14,14 +14,14 @@ from tests.support import BACKEND
 EVERYTHING = BACKEND == "torch" or bool(os.environ.get("EVERYTHING"))
 
 
-def share(whole, **shares):
-    """`whole`, or what is given under the name of this backend."""
-    return whole if EVERYTHING else shares.get(BACKEND, whole)
+def share(whole, part):
+    return whole if EVERYTHING else part
 
 
 def dtypes(**shares):
     """A module's own `dtype` fixture, with one dtype for each backend that is named."""
-    params = share(["float32", "float64"], **{name: [one] for name, one in shares.items()})
+    both = ["float32", "float64"]
+    params = share(both, [shares[BACKEND]] if BACKEND in shares else both)
     return pytest.fixture(params=params, scope="module", name="dtype")(
         lambda request: request.param
     )

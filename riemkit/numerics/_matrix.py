@@ -44,7 +44,9 @@ def skew(a: Tensor) -> Tensor:
 
 def identity(a: Tensor) -> Tensor:
     """The identity with as many columns as `a`."""
-    return ops.eye(a.shape[-1], dtype=dtype_of(a))
+    n = a.shape[-1]
+    # A small one is quicker to trace as a constant; a large one would bloat the graph.
+    return constant(np.eye(n), a) if n <= 64 else ops.eye(n, dtype=dtype_of(a))
 
 
 def diagonal(a: Tensor) -> Tensor:

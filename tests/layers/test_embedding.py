@@ -9,11 +9,13 @@ from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
 from tests import oracles
+from tests.budget import share
 from tests.optimizers.table import BY_NAME, each_kind_of_state
-from tests.oracles import AFFORDED
+from tests.oracles import AFFORDED, ONE_OF_EACH
 from tests.support import assert_close, assert_same, dtype_of, eps, only_on, run_python, tensor
 
-with_rows = pytest.mark.parametrize("geometry", [g for g in AFFORDED if g.shape], ids=repr)
+ROWS = [geometry for geometry in AFFORDED if geometry.shape]
+with_rows = pytest.mark.parametrize("geometry", ROWS, ids=repr)
 
 
 def model_of(layer):
@@ -48,7 +50,9 @@ def test_starts_on_the_manifold(geometry, dtype, start):
     assert layer.compute_output_shape((None, 2)) == (None, 2, *geometry.shape)
 
 
-@with_rows
+@pytest.mark.parametrize(
+    "geometry", share(ROWS, [*ONE_OF_EACH[1:], oracles.BY_NAME["SPDAffineInvariant"]]), ids=repr
+)
 def test_fit_equals_the_numpy_reference_and_survives_saving(geometry, tmp_path):
     rng, case = np.random.default_rng(0), BY_NAME["adam"]
     first = geometry.points(rng, 6).astype("float32")

@@ -22,13 +22,28 @@ from riemkit.manifolds import (
     Stiefel,
 )
 from riemkit.manifolds._traits import Square
-from tests.oracles import DISTINCT_CODE, GEOMETRIES, having
-from tests.support import array, assert_close, compiled, dtype_of, eps, only_on, tensor, variable
+from tests.budget import EVERYTHING, share
+from tests.oracles import AFFORDED, BY_NAME, DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH, having
+from tests.support import (
+    BACKEND,
+    array,
+    assert_close,
+    compiled,
+    dtype_of,
+    eps,
+    only_on,
+    tensor,
+    variable,
+)
 
-every_geometry = pytest.mark.parametrize("geometry", GEOMETRIES, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 
 
 distinct_code = pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+# JAX compiles each operation anew for each shape.
+on_any_shapes = pytest.mark.parametrize(
+    "geometry", share(DISTINCT_CODE, ONE_OF_EACH) if BACKEND == "jax" else DISTINCT_CODE, ids=repr
+)
 
 
 def core_table(geometry, x, y, u, v):
@@ -73,7 +88,7 @@ def assert_tables_close(actual, expected, geometry, dtype):
         )
 
 
-@distinct_code
+@on_any_shapes
 @pytest.mark.parametrize("shared", [(0,), (1, 2, 3)], ids=["one point", "many points"])
 def test_batches_broadcast(geometry, shared):
     args = draw(geometry, "float32")
@@ -84,7 +99,7 @@ def test_batches_broadcast(geometry, shared):
     )
 
 
-@distinct_code
+@on_any_shapes
 def test_an_empty_batch(geometry):
     args = draw(geometry, "float32")
     empty, full = whole_table(geometry, *(a[:0] for a in args)), whole_table(geometry, *args)
@@ -117,8 +132,18 @@ def compiled_table(geometry, x, y, u, v):
     return results
 
 
+# Between them, these have each kind of loop and hand-written derivative.
+WITH_GRADIENTS = share(
+    DISTINCT_CODE,
+    [
+        BY_NAME[name]
+        for name in ("Grassmannian", "Poincare-5.0", "SPDLogEuclidean", "DoublyStochastic")
+    ],
+)
+
+
 @only_on("jax")
-@distinct_code
+@pytest.mark.parametrize("geometry", WITH_GRADIENTS, ids=repr)
 def test_compiled_values_and_gradients_equal_eager_ones(geometry):
     import jax
 
@@ -131,10 +156,12 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
 
 
 @only_on("tensorflow")
-@distinct_code
-@pytest.mark.parametrize("jit_compile", [False, True], ids=["graph", "xla"])
+@pytest.mark.parametrize(
+    ("geometry", "jit_compile"),
+    [(g, True) for g in DISTINCT_CODE] + [(g, False) for g in share(DISTINCT_CODE, WITH_GRADIENTS)],
+    ids=str,
+)
 def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
-    """The plain graph is traced for all that has a batch; gradients are built for XLA's alone."""
     import tensorflow as tf
 
     def everything(x, y, u, v):
@@ -148,12 +175,13 @@ def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
     signature = [tf.TensorSpec((None, *geometry.shape), dtype)] * 4
     traced = tf.function(everything, signature, autograph=False, jit_compile=jit_compile)
     args, tables = [tensor(a) for a in draw(geometry, dtype)], []
+    watched = args if EVERYTHING or (jit_compile and geometry in WITH_GRADIENTS) else []
     for run in (traced, everything):
         with tf.GradientTape() as tape:
-            tape.watch(args if jit_compile else [])
+            tape.watch(watched)
             table = run(*args)
-        if jit_compile:
-            table |= enumerate(tape.gradient(table, args, unconnected_gradients="zero"))
+        if watched:
+            table |= enumerate(tape.gradient(table, watched, unconnected_gradients="zero"))
         tables.append(table)
     assert_tables_close(*tables, geometry, dtype)
 

@@ -51,7 +51,7 @@ def on_samples(test):
     @settings(max_examples=max(1, settings().max_examples // 8))
     @given(seed=st.integers(0, 2**31 - 1))
     def run(geometry, dtype, seed):
-        for shape in share(geometry.shapes, jax=geometry.shapes[:1]):
+        for shape in share(geometry.shapes, geometry.shapes[:1]):
             test(geometry, Sample(geometry, dtype, shape, seed))
 
     return run

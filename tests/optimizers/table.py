@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from riemkit import optimizers
+from tests.budget import share
 from tests.optimizers import numpy_rules
 
 RATE = 1 / 16  # Exact in float32, which is the type of every Keras learning rate.
@@ -97,6 +98,10 @@ each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
 each_kind_of_state = pytest.mark.parametrize(
     "case", [BY_NAME["amsgrad"], BY_NAME["centered"]], ids=repr
+)
+# For what the engine does around any rule: the two above, and a layerwise one.
+afforded_families = pytest.mark.parametrize(
+    "case", share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")]), ids=repr
 )
 
 

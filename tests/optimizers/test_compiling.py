@@ -11,7 +11,7 @@ from keras import ops
 import riemkit
 from riemkit.manifolds import Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import each_family, rewinder
+from tests.optimizers.table import afforded_families, rewinder
 from tests.support import (
     BACKEND,
     array,
@@ -70,7 +70,7 @@ def assert_all_close(actual, expected):
         assert_close(a, b, 1e-6 * max(1, np.abs(b).max()))
 
 
-@each_family
+@afforded_families
 def test_every_way_to_run_a_step_gives_the_same_numbers(case):
     (variables, history), optimizer = problem(case), make(case)
     optimizer.build(variables)

@@ -10,7 +10,14 @@ import riemkit
 from riemkit import optimizers
 from riemkit.manifolds import Stiefel
 from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
-from tests.optimizers.table import CASES, FAMILIES, each_family, each_kind_of_state, every_optimizer
+from tests.optimizers.table import (
+    CASES,
+    FAMILIES,
+    afforded_families,
+    each_family,
+    each_kind_of_state,
+    every_optimizer,
+)
 from tests.support import assert_close, no_grad, tensor, variable
 
 SHAPES = [(4, 3), (5,), ()]
@@ -35,7 +42,7 @@ def test_three_variables_share_one_step_count(case, dtype):
     assert_close(train(case.make(), dtype), train(case.make_stock(), dtype), 1e-5)
 
 
-@each_family
+@afforded_families
 @pytest.mark.parametrize(
     "options",
     [

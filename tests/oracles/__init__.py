@@ -119,7 +119,7 @@ GEOMETRIES = [
 BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
 # A curvature changes only the constants in what is compiled.
 DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
-AFFORDED = share(GEOMETRIES, tensorflow=DISTINCT_CODE, jax=DISTINCT_CODE)
+AFFORDED = share(GEOMETRIES, DISTINCT_CODE)
 # For what the engine does alike on every manifold: points of 0, 1 and 2 axes, and of factors.
 ONE_OF_EACH = [
     BY_NAME[name]
