@@ -8,7 +8,8 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds._spd import SPD, bounded, saturated, square_of
+from riemkit.manifolds._spd import SPD, bounded, square_of
+from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import BOUND, Linear
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined, variation

@@ -4,7 +4,8 @@ import abc
 from typing import Protocol, Self
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._spd import SPD, saturated
+from riemkit.manifolds._spd import SPD
+from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import Linear
 from riemkit.numerics._norms import dot, length
 

@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of
+from riemkit.backend.dtypes import constant, dtype_of
 
 
 def halves(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,8 +21,15 @@ def power_of_two(x: Tensor) -> Tensor:
     return _truncated(x, 0)
 
 
-def _truncated(x: Tensor, bits: int) -> Tensor:
+def rounded(x: Tensor, bits: int) -> Tensor:
+    """`x` to so many bits after the point, as a constant."""
+    return _truncated(x, bits, to_nearest=True)
+
+
+def _truncated(x: Tensor, bits: int, *, to_nearest: bool = False) -> Tensor:
     dtype = dtype_of(x)
-    integer = dtype.replace("float", "int")
-    mask = ops.convert_to_tensor(np.array(-1 << (np.finfo(dtype).nmant - bits), integer), integer)
-    return ops.view(ops.bitwise_and(ops.view(ops.stop_gradient(x), integer), mask), dtype)
+    integer, unit = dtype.replace("float", "int"), 1 << (np.finfo(dtype).nmant - bits)
+    pattern = ops.view(ops.stop_gradient(x), integer)
+    if to_nearest:
+        pattern = pattern + constant(unit // 2, pattern)
+    return ops.view(ops.bitwise_and(pattern, constant(-unit, pattern)), dtype)

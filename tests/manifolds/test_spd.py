@@ -161,3 +161,10 @@ def test_a_longer_step_down_never_ends_higher(dtype):
     steps = -np.geomspace(0.1, 300, 12)[:, None, None] * np.diag([1, 0])
     ends = array(SPDAffineInvariant().retr(np.eye(2, dtype=dtype), steps.astype(dtype)))[:, 0, 0]
     assert (np.diff(ends) <= 10 * eps(dtype)).all()
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_compiled_result_survives_its_rounding_to_16_bits(narrow):
+    step = ops.cast(np.float32(with_spectra([[-7, 0, 1]] * 20)), narrow)
+    ends = compiled(SPDAffineInvariant().retr)(ops.eye(3, dtype=narrow), step)
+    assert (np.linalg.eigvalsh(array(ops.cast(ends, "float32"))) > 0).all()

@@ -16,7 +16,7 @@ from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
 from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit
-from tests.optimizers.table import FAMILIES, each_family, every_optimizer
+from tests.optimizers.table import FAMILIES, each_family, every_optimizer, slots_of
 from tests.support import BACKEND, assert_close, assert_same, only_on, run_python, variable
 
 STORED = Path(__file__).parent / "stored"
@@ -132,6 +132,16 @@ def test_the_stored_models_of_all_seven_optimizers_train_on(tmp_path):
     copies = [shutil.copy(path, tmp_path) for path in stored]
     for actual, path in zip(resumed(copies), stored, strict=True):
         assert_weights(actual, np.load(f"{path}.npz").values(), 1e-5)
+
+
+def test_a_stored_model_with_every_geometry_opens():
+    """One step of Adam on a product of them all, written on TensorFlow. Never regenerate it."""
+    model = keras.saving.load_model(STORED / "geometries.keras")
+    expected = np.load(STORED / "geometries.npz")
+    table = model.layers[0].embeddings
+    assert riemkit.get_manifold(table) == eval(str(expected["manifold"]), vars(riemkit.manifolds))
+    assert riemkit.get_manifold(table).check_point_on_manifold(table)
+    assert_weights([table.value, *slots_of(model.optimizer)], [expected[name] for name in "xmv"])
 
 
 def test_a_stored_pickle_of_an_optimizer_alone_opens():
