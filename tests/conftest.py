@@ -22,15 +22,6 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """Start the long tests at once: each worker gets an even share of the list, in order."""
-    long = [item for item in items if item.get_closest_marker("long")]
-    items[:] = [item for item in items if item not in long]
-    share = len(items) // max(len(long), 1) + 1
-    for place, item in enumerate(long):
-        items.insert(place * share, item)
-
-
 def pytest_collection_finish():
     # Tracing makes millions of small objects, and each collection would walk the backend's too.
     gc.freeze()

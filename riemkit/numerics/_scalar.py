@@ -75,10 +75,12 @@ def sech2_sqrt(t: Tensor) -> Tensor:
 
 def log_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
     """log(a / b) for positive numbers, as accurate near `a = b` as their `difference`, `a − b`."""
-    near = ops.abs(difference) < b / 2
-    small = ops.where(near, difference, ops.zeros_like(difference)) / b
+    near, falls = ops.abs(difference) < b / 2, difference < 0
+    # Always the larger over the smaller: XLA's log1p loses two digits near −0.4.
+    sign = 1 - 2 * ops.cast(falls, dtype_of(difference))
+    rise = sign * ops.where(near, difference, ops.zeros_like(difference)) / ops.where(falls, a, b)
     # The roots keep the ratio in range, where a difference of logarithms would cancel.
-    return ops.where(near, ops.log1p(small), 2 * ops.log(ops.sqrt(a) / ops.sqrt(b)))
+    return ops.where(near, sign * ops.log1p(rise), 2 * ops.log(ops.sqrt(a) / ops.sqrt(b)))
 
 
 def _even(function: Callable[[Tensor], Tensor], t: Tensor, divisor: int) -> Tensor:

@@ -9,11 +9,12 @@ from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
 from tests import oracles
-from tests.budget import share
+from tests.budget import dtypes, share
 from tests.optimizers.table import BY_NAME, each_kind_of_state
 from tests.oracles import AFFORDED, ONE_OF_EACH
 from tests.support import assert_close, assert_same, dtype_of, eps, only_on, run_python, tensor
 
+_dtype = dtypes(jax="float32")
 ROWS = [geometry for geometry in AFFORDED if geometry.shape]
 with_rows = pytest.mark.parametrize("geometry", ROWS, ids=repr)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.accuracy import CONDITION, DEPTH, PLACES, worst_errors
-from tests.budget import dtypes
+from tests.budget import dtypes, share
 from tests.support import eps
 
 _dtype = dtypes(tensorflow="float32", jax="float32")
@@ -18,7 +18,8 @@ def allowed(place, measure, dtype):
     return 30 * eps(dtype)
 
 
-@pytest.mark.parametrize("place", PLACES, ids=repr)
+# The rest are measured again by the tests of their geometry.
+@pytest.mark.parametrize("place", share(PLACES, [p for p in PLACES if "(" in p.name]), ids=repr)
 def test_worst_errors(place, dtype):
     for measure, error in worst_errors(place, dtype, count=2).items():
         assert error <= allowed(place, measure, dtype), measure

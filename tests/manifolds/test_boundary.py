@@ -149,7 +149,7 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
 
     def everything(*args):
         table, backward = jax.vjp(functools.partial(compiled_table, geometry), *args)
-        return table | dict(enumerate(backward(jax.tree.map(ops.ones_like, table))))
+        return table | dict(zip("xyuv", backward(jax.tree.map(ops.ones_like, table)), strict=True))
 
     args = [tensor(a) for a in draw(geometry, "float64")]  # Where shortcuts show most.
     assert_tables_close(compiled(everything)(*args), everything(*args), geometry, "float64")

@@ -221,13 +221,14 @@ def test_parallel_transport(geometry, s):
 @with_log
 @on_samples
 def test_pairwise_dist(geometry, s):
-    manifold, x = geometry.manifold, s.x[0]
+    x = s.x[0]
     xs, ys = np.stack([x, s.y[0]]), geometry.others(s.rng, [x.astype(float)] * 3).astype(s.dtype)
     ys[-1] = x
     expected = np.array([geometry.each("dist", [x] * 3, ys) for x in xs]) ** 2
-    assert_close(manifold.pairwise_dist(xs, ys) ** 2, expected, s.atol * s.unit, 100 * s.eps)
-    stacked = manifold.pairwise_dist(np.stack([xs, xs[::-1]]), ys)
-    assert_close(stacked**2, np.stack([expected, expected[::-1]]), s.atol * s.unit, 100 * s.eps)
+    cases = [(np.stack([xs, xs[::-1]]), np.stack([expected, expected[::-1]])), (xs, expected)]
+    for points, table in share(cases, cases[:1]):
+        squares = array(geometry.manifold.pairwise_dist(points, ys)) ** 2
+        assert_close(squares, table, s.atol * s.unit, 100 * s.eps)
 
 
 @every_geometry

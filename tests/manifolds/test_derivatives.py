@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.budget import dtypes
+from tests.budget import dtypes, share
 from tests.oracles import AFFORDED, having
-from tests.support import array, assert_close, eps, gradient, hessian_product, tensor
+from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
@@ -124,7 +124,7 @@ def test_distances_vanish_with_zero_gradient(geometry, dtype):
         for grad in gradient(method, x, x):
             assert_close(grad, 0)
     rng = np.random.default_rng(0)
-    x = geometry.others(rng, [x[0].astype(float)] * 12).astype(dtype)
+    x = geometry.others(rng, [x[0].astype(float)] * share(40, 3)).astype(dtype)
     for grad in gradient(lambda x, y: ops.diagonal(geometry.manifold.pairwise_dist(x, y)), x, x):
         assert_close(grad, 0)
 
@@ -186,6 +186,8 @@ def test_parallel_transport_in_its_target(geometry, dtype):
 
 @with_log
 def test_dist2_is_smooth_at_coincident_points(geometry, dtype):
+    if BACKEND == "jax":  # In Keras's float64 mode, JAX cannot differentiate a slice twice.
+        dtype = "float32"
     _, x, _, v, _ = draw(geometry)
     x, v = tensor(x, dtype), tensor(v, dtype)
     second = hessian_product(lambda y: ops.sum(geometry.manifold.dist2(x, y)), x + 0, v)

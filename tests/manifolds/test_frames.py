@@ -8,8 +8,10 @@ from scipy.stats import ortho_group
 
 from riemkit.manifolds import Grassmannian, SpecialOrthogonal, Stiefel
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
+_dtype = dtypes(jax="float32")
 grassmannian = Grassmannian()
 OPTIONS = list(itertools.product(["euclidean", "canonical"], ["polar", "qr", "cayley"]))
 

@@ -3,8 +3,10 @@ import pytest
 
 from riemkit.manifolds import Hyperboloid, Poincare
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
+_dtype = dtypes(jax="float32")
 curvatures = pytest.mark.parametrize("curvature", oracles.CURVATURES)
 
 

@@ -7,8 +7,10 @@ import scipy.optimize
 from riemkit.manifolds import DoublyStochastic, Positive, Simplex
 from riemkit.optimizers import RiemannianRMSprop
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, eps, gradient, tensor, variable
 
+_dtype = dtypes(jax="float32")
 birkhoff, oracle = DoublyStochastic(), oracles.DoublyStochastic()
 
 

@@ -32,6 +32,14 @@ def test_even_functions_on_both_sides_of_their_series(name, dtype):
     assert_close(function(tensor(0, dtype)), 1)
 
 
+def test_log_ratio_keeps_its_relative_accuracy(dtype):
+    a, b = np.linspace(1, 6, 500).astype(dtype), np.array(3, dtype)
+    with mpmath.workdps(50):
+        expected = [float(mpmath.log(mpmath.mpf(float(x)) / 3)) for x in a]
+    ratios = compiled(_scalar.log_ratio)(tensor(a), tensor(b), tensor(a - b))
+    assert_close(ratios, expected, rtol=8 * eps(dtype))
+
+
 def test_expm_of_a_batch_of_mixed_sizes(dtype):
     a = np.random.default_rng(0).standard_normal((4, 5, 5))
     a = ((a - a.mT + np.eye(5) / 100).T * [0, 1e-4, 1, 20]).T.astype(dtype)
