@@ -4,7 +4,7 @@ Inputs are rounded to the dtype first, and the truth is computed from the rounde
 
 - `dist`: the relative error.
 - `log` and the gradient of `dist`: the error of the part along a random unit tangent, relative to
-  the true length. The truth is a finite difference of the distance, at 60 digits.
+  the true length. The truth is a finite difference of the distance, at 80 digits.
 - `exp`: the distance from the true end, for a step of length 1 or less, in radii of curvature.
 """
 
@@ -34,6 +34,7 @@ class Place:
     shape: tuple
     start: object = None  # (oracle, rng, shape, dtype) -> a point
     end: object = None  # (oracle, rng, x) -> a point; by default, another start
+    step: float = 1e-19  # Of the finite difference, as a fraction of the distance.
 
     def __repr__(self):
         return f"{self.geometry} {self.name}"
@@ -125,7 +126,7 @@ PLACES = [
     ),
     Place(BY_NAME["Cholesky"], "condition 1e4 (1e10)", (3, 3), scaled_columns),
     Place(BY_NAME["Positive"], "1e±12 (1e±24)", (), many_scales),
-    Place(BY_NAME["Simplex"], "entries to 1e-12 (1e-24)", (5,), near_a_face),
+    Place(BY_NAME["Simplex"], "entries to 1e-12 (1e-24)", (5,), near_a_face, step=1e-29),
 ]
 
 
@@ -147,7 +148,7 @@ def worst_errors(place, dtype, count):
     ):
         start, goal, direction = exact(x_i), exact(y_i), exact(v_i)
         true = oracle.exact_dist(start, goal)
-        step = true * 1e-22
+        step = true * place.step
         slope = (oracle.exact_dist(start + step * direction, goal) - true) / step
         along = oracle.inner(start, exact(log), direction)
         miss = oracle.exact_dist(oracle.exp(start, exact(u_i)), exact(end)) / geometry.unit

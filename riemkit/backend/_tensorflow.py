@@ -74,7 +74,8 @@ class Native(Backend):
     def opaque(self, function: F) -> F:
         @functools.cache
         def traced(*signature: tf.TensorSpec) -> Callable[..., Any]:
-            return tf.function(function, signature, autograph=False)
+            with tf.init_scope(), tf.device(None):  # One graph for every caller and device.
+                return tf.function(function, signature, autograph=False).get_concrete_function()
 
         @functools.wraps(function)
         def constant(*matrices: Tensor) -> Any:

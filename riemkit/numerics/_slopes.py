@@ -20,12 +20,19 @@ def exp_slopes(a: Tensor, b: Tensor) -> Tensor:
 
 
 def log_second_slopes(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """The second divided difference of log, to about two thirds of the dtype's digits."""
+    """The second divided difference of log: for close numbers, by its series about their mean."""
     low, high = ops.minimum(ops.minimum(a, b), c), ops.maximum(ops.maximum(a, b), c)
     middle = ops.maximum(ops.minimum(a, b), ops.minimum(ops.maximum(a, b), c))
-    close = high - low < high * constant(epsilon(dtype_of(a)) ** (1 / 3), a)
+    close, mean = high - low < high / 8, (a + b + c) / 3
     quotient = (log_slopes(high, middle) - log_slopes(middle, low)) / nonzero(high - low, close)
-    return ops.where(close, -4.5 / ops.square(low + middle + high), quotient)
+    # The terms are the complete symmetric polynomials of three offsets that sum to 0.
+    a, b, c = (1 - t / mean for t in (a, b, c))
+    pairs, triple = a * b + b * c + c * a, a * b * c
+    terms = [1, 0, -pairs]
+    while 0.1 ** len(terms) > epsilon(dtype_of(a)):
+        terms.append(triple * terms[-3] - pairs * terms[-2])
+    series = sum(term / (k + 2) for k, term in enumerate(terms))
+    return ops.where(close, -series / (mean * mean), quotient)
 
 
 def any_slopes(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:

@@ -68,13 +68,9 @@ def whole_table(geometry, x, y, u, v):
 
 
 def draw(geometry, dtype, count=3):
-    """Each `y` is within reach of each `x`."""
     rng = np.random.default_rng(0)
-    centre = geometry.points(rng, 1)[[0] * count]
-    x, y = (
-        geometry.each("retr", centre, geometry.tangents(rng, centre, geometry.oracle.reach / 8))
-        for _ in range(2)
-    )
+    x = geometry.points(rng, count)
+    y = geometry.others(rng, x)
     u, v = (geometry.tangents(rng, x, geometry.unit / 2) for _ in range(2))
     return [a.astype(dtype) for a in (x, y, u, v)]
 

@@ -7,6 +7,8 @@ from scipy.stats import ortho_group
 from riemkit.numerics import _scalar
 from riemkit.numerics._matrix import expm
 from riemkit.numerics._orthonormal import polar_factor, qr_factor
+from riemkit.numerics._slopes import log_second_slopes
+from tests.oracles.precise import entrywise, exact
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
 EVEN_FUNCTIONS = {
@@ -38,6 +40,18 @@ def test_log_ratio_keeps_its_relative_accuracy(dtype):
         expected = [float(mpmath.log(mpmath.mpf(float(x)) / 3)) for x in a]
     ratios = compiled(_scalar.log_ratio)(tensor(a), tensor(b), tensor(a - b))
     assert_close(ratios, expected, rtol=8 * eps(dtype))
+
+
+def test_second_divided_differences_of_log(dtype):
+    points = 1 + np.geomspace(1e-5, 3, 60) * np.random.default_rng(0).uniform(
+        [[0], [1], [2]], [[1], [2], [3]], (3, 60)
+    )
+    points = points.astype(dtype)
+    with mpmath.workdps(50):
+        a, b, c = exact(points)
+        slopes = [entrywise("log", p / q) / (p - q) for p, q in [(a, b), (b, c)]]
+        expected = ((slopes[0] - slopes[1]) / (a - c)).astype(float)
+    assert_close(log_second_slopes(*map(tensor, points)), expected, rtol=100 * eps(dtype))
 
 
 def test_expm_of_a_batch_of_mixed_sizes(dtype):

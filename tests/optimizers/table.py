@@ -100,9 +100,8 @@ each_kind_of_state = pytest.mark.parametrize(
     "case", [BY_NAME["amsgrad"], BY_NAME["centered"]], ids=repr
 )
 # For what the engine does around any rule: the two above, and a layerwise one.
-afforded_families = pytest.mark.parametrize(
-    "case", share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")]), ids=repr
-)
+AFFORDED_FAMILIES = share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")])
+afforded_families = pytest.mark.parametrize("case", AFFORDED_FAMILIES, ids=repr)
 
 
 def slots_of(optimizer):

@@ -12,11 +12,11 @@ from riemkit.backend import native
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import EVERYTHING
+from tests.budget import EVERYTHING, share
 from tests.optimizers.table import (
+    AFFORDED_FAMILIES,
     BY_NAME,
     CASES,
-    FAMILIES,
     RATE,
     each_family,
     each_kind_of_state,
@@ -71,7 +71,9 @@ def fresh(case, dtype="float32"):
 
 
 @pytest.mark.parametrize(
-    ("case", "dtype"), [(c, "float32") for c in CASES] + [(c, "float64") for c in FAMILIES], ids=str
+    ("case", "dtype"),
+    [(c, "float32") for c in CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
+    ids=str,
 )
 def test_equals_the_numpy_reference(case, dtype):
     variables, optimizer, rng = fresh(case, dtype)
@@ -241,7 +243,8 @@ def test_a_long_float32_run_without_stabilize(case):
         [tensor(a + b) for a, b in zip(drift, noise(rng, variables), strict=True)]
         for _ in range(37)
     ]
-    for step in range(300 if BACKEND == "torch" else 10_000):  # Uncompiled steps are slow.
+    steps = 10_000 if case.name == "momentum" else share(10_000, 2_000)
+    for step in range(300 if BACKEND == "torch" else steps):  # Uncompiled steps are slow.
         optimizer.apply(pool[step % len(pool)], variables)
     assert_on_manifolds(variables, geometries_for(case))
     assert int(optimizer.skipped_points) == 0

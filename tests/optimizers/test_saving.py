@@ -16,7 +16,7 @@ from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
 from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit
-from tests.optimizers.table import FAMILIES, each_family, every_optimizer, slots_of
+from tests.optimizers.table import AFFORDED_FAMILIES, each_family, every_optimizer, slots_of
 from tests.support import BACKEND, assert_close, assert_same, only_on, run_python, variable
 
 STORED = Path(__file__).parent / "stored"
@@ -41,7 +41,7 @@ def resumed(paths, **environment):
 
 def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_path):
     ends, others = {}, itertools.cycle([".weights.h5", ".pickle", ".backup"])
-    for case, other in zip(FAMILIES, others, strict=False):
+    for case, other in zip(AFFORDED_FAMILIES, others, strict=False):
         paths = [tmp_path / (case.name + suffix) for suffix in (".keras", other)]
         backup = keras.callbacks.BackupAndRestore(paths[1], delete_checkpoint=False)
         model = fit(build_for(case.name), callbacks=[backup] if other == ".backup" else [])

@@ -1,10 +1,10 @@
-"""Matrix algebra on float arrays by SciPy, and on object arrays by mpmath at 60 digits."""
+"""Matrix algebra on float arrays by SciPy, and on object arrays by mpmath at 80 digits."""
 
 import mpmath
 import numpy as np
 import scipy.linalg
 
-mpmath.mp.dps = 60
+mpmath.mp.dps = 80
 
 _to_mpf = np.vectorize(lambda t: t if isinstance(t, mpmath.mpf) else mpmath.mpf(float(t)), "O")
 
