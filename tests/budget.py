@@ -18,6 +18,14 @@ def share(whole, part):
     return whole if EVERYTHING else part
 
 
+def jax_share(whole, part):
+    """Where TensorFlow can afford the whole, and only JAX cannot."""
+    return share(whole, part) if BACKEND == "jax" else whole
+
+
+beyond_jax_share = pytest.mark.skipif(jax_share(False, True), reason="run it with EVERYTHING=1")
+
+
 def dtypes(**shares):
     """A module's own `dtype` fixture, with one dtype for each backend that is named."""
     both = ["float32", "float64"]

@@ -9,10 +9,12 @@ import re
 import pytest
 
 import riemkit
+from tests.budget import jax_share
 from tests.support import BACKEND, ROOT, only_on, run_python
 
 RANKS = {"backend": 0, "numerics": 1, "manifolds": 2, "variable": 3, "optimizers": 4, "layers": 4}
 SOURCES = [p for p in (ROOT / "riemkit").rglob("*.py") if p != ROOT / "riemkit" / "__init__.py"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports(path):
@@ -58,9 +60,7 @@ def test_docstring_examples():
     assert attempted
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", jax_share(PAGES, PAGES[:1]), ids=lambda p: p.name)
 def test_code_and_links_in_the_docs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {"__name__": "docs"}

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.budget import share
+from tests.budget import dtypes, share
 from tests.oracles import AFFORDED, having
 from tests.support import array, assert_close, dtype_of, eps
 
+_dtype = dtypes(jax="float64")
 every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 with_exp, with_log, with_ptransp = (
     pytest.mark.parametrize("geometry", having(name), ids=repr)

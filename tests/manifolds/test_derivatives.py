@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.budget import dtypes, share
+from tests.budget import beyond_jax_share, dtypes, share
 from tests.oracles import AFFORDED, having
 from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
@@ -184,6 +184,7 @@ def test_parallel_transport_in_its_target(geometry, dtype):
     assert_close(per_point(grad, dy), expected, tolerance(dtype) * geometry.unit)
 
 
+@beyond_jax_share
 @with_log
 def test_dist2_is_smooth_at_coincident_points(geometry, dtype):
     if BACKEND == "jax":  # In Keras's float64 mode, JAX cannot differentiate a slice twice.

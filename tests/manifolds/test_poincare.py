@@ -3,8 +3,10 @@ import pytest
 
 from riemkit.manifolds import Poincare
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, assert_same, compiled, eps, gradient, tensor
 
+_dtype = dtypes(jax="float32")
 curvatures = pytest.mark.parametrize("curvature", [-1.0, -5.0, -1e-6])
 MARGIN = {"float32": 1e-5, "float64": 1e-14}
 

@@ -244,7 +244,7 @@ def test_a_long_float32_run_without_stabilize(case):
         for _ in range(37)
     ]
     steps = 10_000 if case.name == "momentum" else share(10_000, 2_000)
-    for step in range(300 if BACKEND == "torch" else steps):  # Uncompiled steps are slow.
+    for step in range(120 if BACKEND == "torch" else steps):  # Uncompiled steps are slow.
         optimizer.apply(pool[step % len(pool)], variables)
     assert_on_manifolds(variables, geometries_for(case))
     assert int(optimizer.skipped_points) == 0

@@ -15,6 +15,7 @@ import riemkit
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
+from tests.budget import EVERYTHING, beyond_jax_share
 from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit
 from tests.optimizers.table import AFFORDED_FAMILIES, each_family, every_optimizer, slots_of
 from tests.support import BACKEND, assert_close, assert_same, only_on, run_python, variable
@@ -53,7 +54,7 @@ def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_pat
         ends |= dict.fromkeys(paths, fit(model).get_weights())
     for actual, path in zip(resumed(ends, XLA_FLAGS=quick_xla.FLAGS), ends, strict=True):
         assert_weights(actual, ends[path])
-    if BACKEND != "tensorflow":  # The stored models go the other way.
+    if BACKEND != "tensorflow" and EVERYTHING:  # The stored models go the other way.
         paths = [path for path in ends if path.suffix == ".keras"]
         for actual, path in zip(resumed(paths, KERAS_BACKEND="tensorflow"), paths, strict=True):
             assert_weights(actual, ends[path], 1e-5)
@@ -125,6 +126,7 @@ def test_a_model_stored_by_version_0_1_opens_and_trains_on():
     )
 
 
+@beyond_jax_share
 def test_the_stored_models_of_all_seven_optimizers_train_on(tmp_path):
     """Likewise. This process has XLA's default flags, so it also checks the code that users get."""
     stored = sorted(STORED.glob("with-options/*.keras"))
