@@ -74,6 +74,11 @@ class Backend(abc.ABC):
     def cholesky(self, a: Tensor) -> Tensor:
         """The lower factor, with NaN for a matrix that has none, where `ops.cholesky` raises."""
 
+    def invert_lower(self, lower: Tensor) -> Tensor:
+        """The inverse of a lower triangular matrix."""
+        eye = ops.eye(lower.shape[-1], dtype=lower.dtype) + ops.zeros_like(lower)
+        return ops.solve_triangular(lower, eye, lower=True)
+
     def is_positive_definite(self, a: Tensor) -> Tensor:
         """One boolean for each finite, well scaled symmetric matrix, with its axes kept."""
         return self.cholesky(a)[..., -1:, -1:] > 0
@@ -100,6 +105,10 @@ class Backend(abc.ABC):
             return staged(*map(ops.stop_gradient, matrices))
 
         return cast(F, constant)
+
+    def stored(self, a: Tensor) -> Tensor:
+        """`a`, computed once and kept in memory, where a compiler would fuse it with its uses."""
+        return a
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose work happens once and now, even while a function is being traced."""
@@ -155,6 +164,10 @@ class Backend(abc.ABC):
     # Rows of a table. Ids are int32, and the table's length stands for "no row".
 
     @abc.abstractmethod
+    def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
+        """A quick test for a plain tensor of this shape and type, which needs no conversion."""
+
+    @abc.abstractmethod
     def as_rows(self, gradient: Any) -> SparseRows | None:
         """The backend's own sparse gradient as rows, or None for anything else."""
 
@@ -198,13 +211,22 @@ class Backend(abc.ABC):
         """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
         return ops.slice_update(table, [start] + [0] * (len(table.shape) - 1), rows)
 
+    def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
+        """`function(*tables)`, with no intermediate as large as a table.
+
+        Arguments and results are nests of tensors with equally many rows, which are independent.
+        A single result may reuse the memory of `out`.
+        """
+        return function(*tables)
+
+    @abc.abstractmethod
+    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+        """`bound − |x|²` for each row, worked out in float64 whatever Keras's mode. CPUs only."""
+
     def padded_length(self, length: Any) -> Any:
         """The length to pad `length` rows to, so that a step compiles for few shapes."""
         return next(size for size in PADDED_LENGTHS if size >= length)
 
-
-# XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
-XLA_CPU_BLOCK = 2**14
 
 # Four lengths to each doubling: padding adds at most a quarter to a sparse step.
 PADDED_LENGTHS = tuple(quarters << shift for shift in range(4, 29) for quarters in (4, 5, 6, 7))

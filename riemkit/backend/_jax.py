@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from riemkit.backend._interface import XLA_CPU_BLOCK, Backend, F, SparseRows, Tensor, Variable
+from riemkit.backend._interface import F, SparseRows, Tensor, Variable
 from riemkit.backend._interrupts import uninterrupted
+from riemkit.backend._xla import Xla, fusing
 
 
-class Native(Backend):
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+class Native(Xla):
+    def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
 
     def with_derivative(
@@ -51,16 +52,19 @@ class Native(Backend):
         return jnp.linalg.cholesky(a)
 
     def staged(self, function: F) -> F:
-        return jax.jit(function)
+        return jax.jit(fusing(False)(function))  # Its one trace may be differentiated later.
+
+    def opaque(self, function: F) -> F:
+        return super().opaque(fusing()(function))
 
     def is_concrete(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, jax.core.Tracer)
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(step)
+        return jax.jit(fusing()(step))
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        donating = jax.jit(step, donate_argnums=0)
+        donating = jax.jit(fusing()(step), donate_argnums=0)
         flat, structure = jax.tree.flatten(variables)
 
         @uninterrupted()  # Until they are assigned, the variables hold deleted arrays.
@@ -71,6 +75,9 @@ class Native(Backend):
                 variable.assign(value)
 
         return update
+
+    def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
+        return isinstance(value, jax.Array) and value.dtype == dtype and value.shape == shape
 
     def as_rows(self, gradient: Any) -> SparseRows | None:
         return None
@@ -88,9 +95,16 @@ class Native(Backend):
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         return table.at[ids].set(rows, mode="drop")
 
-    def block_size(self) -> int | None:
-        on_one_cpu = jax.default_backend() == "cpu" and keras.distribution.distribution() is None
-        return XLA_CPU_BLOCK if on_one_cpu else None
+    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+        with jax.enable_x64():
+            length2 = jnp.sum(jnp.square(x.astype("float64")), axis=-1, keepdims=True)
+            return (bound - self.stored(length2)).astype(x.dtype)
+
+    def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
+        return a.astype(dtype)
+
+    def _compiles_for_cpu(self) -> bool:
+        return jax.default_backend() == "cpu" and keras.distribution.distribution() is None
 
 
 def _own_value(variable: Variable) -> Tensor:

@@ -8,22 +8,16 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
-from riemkit.backend._interface import (
-    PADDED_LENGTHS,
-    XLA_CPU_BLOCK,
-    Backend,
-    F,
-    SparseRows,
-    Tensor,
-    Variable,
-)
+from riemkit.backend import _elimination
+from riemkit.backend._interface import PADDED_LENGTHS, F, SparseRows, Tensor, Variable
+from riemkit.backend._xla import Xla, fusing
 from riemkit.backend.keras_internals import is_deferred
 
 
-class Native(Backend):
+class Native(Xla):
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
 
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+    def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # TF32 can only be turned off for the whole process, and does not touch float64.
         if (
             a.dtype == tf.float32
@@ -63,7 +57,14 @@ class Native(Backend):
         return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
 
     def cholesky(self, a: Tensor) -> Tensor:
+        if self._are_many_and_small(a):
+            return _elimination.cholesky(a, self._unrolled_matmul)
         return tf.linalg.cholesky(a)
+
+    def invert_lower(self, lower: Tensor) -> Tensor:
+        if self._are_many_and_small(lower):
+            return _elimination.invert_lower(lower, self._unrolled_matmul)
+        return super().invert_lower(lower)
 
     def is_positive_definite(self, a: Tensor) -> Tensor:
         if not tf.executing_eagerly():
@@ -74,7 +75,8 @@ class Native(Backend):
     def opaque(self, function: F) -> F:
         @functools.cache
         def traced(*signature: tf.TensorSpec) -> Callable[..., Any]:
-            with tf.init_scope(), tf.device(None):  # One graph for every caller and device.
+            # One graph for every caller and device.
+            with tf.init_scope(), tf.device(None), fusing(signature[0].shape[0] is not None):
                 return tf.function(function, signature, autograph=False).get_concrete_function()
 
         @functools.wraps(function)
@@ -91,7 +93,8 @@ class Native(Backend):
                 return result
 
             stacks = [tf.reshape(tf.stop_gradient(a), [count, *a.shape[-2:]]) for a in matrices]
-            call = traced(*(tf.TensorSpec([None, *a.shape[-2:]], a.dtype) for a in matrices))
+            size = known.num_elements() if self._are_many_and_small(*matrices) else None
+            call = traced(*(tf.TensorSpec([size, *a.shape[-2:]], a.dtype) for a in matrices))
             return tf.nest.map_structure(unstacked, call(*stacks))
 
         return cast(F, constant)
@@ -106,7 +109,7 @@ class Native(Backend):
         return not tf.is_symbolic_tensor(tensor)
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
+        return tf.function(fusing()(step), jit_compile=True, autograph=False, reduce_retracing=True)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         return self.compile_pure(super().compile_in_place(step, variables))
@@ -132,6 +135,10 @@ class Native(Backend):
 
     def replicas(self) -> int:
         return tf.distribute.get_strategy().num_replicas_in_sync
+
+    def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
+        is_tensor = isinstance(value, tf.Tensor)
+        return is_tensor and value.dtype.name == dtype and value.shape == shape
 
     def as_rows(self, gradient: Any) -> SparseRows | None:
         if isinstance(gradient, tf.IndexedSlices):
@@ -173,9 +180,16 @@ class Native(Backend):
             ids, rows = ids[inside], rows[inside]
         return tf.tensor_scatter_nd_update(table, ids[:, None], rows)
 
-    def block_size(self) -> int | None:
+    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+        length2 = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axis=-1, keepdims=True)
+        return tf.cast(tf.constant(bound, tf.float64) - self.stored(length2), x.dtype)
+
+    def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
+        return tf.cast(a, dtype)
+
+    def _compiles_for_cpu(self) -> bool:
         on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-        return XLA_CPU_BLOCK if on_cpu and not tf.executing_eagerly() else None
+        return on_cpu and not tf.executing_eagerly()
 
     def padded_length(self, length: Any) -> Any:
         if isinstance(length, int):

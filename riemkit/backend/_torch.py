@@ -9,6 +9,8 @@ import torch
 from riemkit.backend._interface import Backend, SparseRows, Tensor
 from riemkit.backend._interrupts import uninterrupted
 
+_BLOCK = 2**19  # Larger than XLA's, as each block costs up to a hundred Python calls.
+
 
 class Native(Backend):
     def with_derivative(
@@ -65,6 +67,9 @@ class Native(Backend):
         update = uninterrupted()(super().compile_in_place(step, variables))
         return torch.compiler.disable(torch.no_grad()(update))
 
+    def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
+        return False  # It may be on another device, and converting costs little beside a step.
+
     def as_rows(self, gradient: Any) -> SparseRows | None:
         if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
             return None
@@ -90,12 +95,29 @@ class Native(Backend):
         return table.index_copy_(0, ids[inside].long(), rows[inside])
 
     def block_size(self) -> int | None:
-        # Larger than XLA's, as each block costs a hundred Python calls.
-        return 2**19 if keras.ops.zeros(()).is_cpu else None
+        return _BLOCK if keras.ops.zeros(()).is_cpu else None
 
     def put_block(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         table[start : start + len(rows)] = rows
         return table
+
+    def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
+        flat = keras.tree.flatten(tables)
+        size = max(1, _BLOCK // max(table[0].numel() for table in flat if table is not None))
+
+        def block(start: int) -> Any:
+            rows = [None if table is None else table[start : start + size] for table in flat]
+            return function(*keras.tree.pack_sequence_as(tables, rows))
+
+        results = map(block, range(0, max(len(t) for t in flat if t is not None), size))
+        if out is None:
+            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results)
+        for rows, result in zip(out.split(size), results, strict=True):
+            rows.copy_(result)
+        return out
+
+    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+        return (bound - x.double().square().sum(-1, keepdim=True)).to(x.dtype)
 
     def padded_length(self, length: Any) -> Any:
         return length

@@ -19,11 +19,12 @@ from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._norms import clip_length, dot, every, length, total
 from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
+from riemkit.numerics._shared import shared
 
 # Results saturate at this length of the spatial part, in radii, where its cube is still in range.
 _FARTHEST = {"float32": 1e12, "float64": 1e80}
 # `retr` goes no farther out than the ball does: there one rounding moves a point by 0.01 radii.
-_DEEPEST = {"float32": 1e5, "float64": 1e14}
+DEEPEST = {"float32": 1e5, "float64": 1e14}
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -65,7 +66,7 @@ class Hyperboloid(Hyperbolic, Framed):
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp`, but a point does not move out beyond the depth that the dtype resolves."""
         s = _space(x)
-        deepest = constant(_DEEPEST[dtype_of(x)], x) * self._radius(s)
+        deepest = constant(DEEPEST[dtype_of(x)], x) * self._radius(s)
         limit = ops.maximum(deepest, ops.stop_gradient(length(s)))
         return self._point(clip_length(self._exp(s, _space(u)), limit, slack=_slack(x)))
 
@@ -154,6 +155,7 @@ class Hyperboloid(Hyperbolic, Framed):
 
     # From spatial parts to ambient coordinates
 
+    @shared
     def _tau(self, s: Tensor) -> Tensor:
         return ops.sqrt(1 + self._c_dot(s, s))
 
@@ -244,6 +246,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return ops.cast(self._point(clip_length(_space(x), constant(1e4, x))), dtype)
 
 
+@shared
 def _space(x: Tensor) -> Tensor:
     return x[..., 1:]
 

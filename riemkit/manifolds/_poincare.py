@@ -13,10 +13,11 @@ from riemkit.numerics._ball import pairwise_length, rim_gap
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._scalar import asinhc_sqrt, sech2_sqrt, tanhc_sqrt
+from riemkit.numerics._shared import shared
 
 # Points saturate at |x| = (1 − margin) radius. A wider margin costs embeddings their depth, and a
 # narrower one leaves too few numbers between a point and the rim for it to move.
-_MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-14}
+MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-14}
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -133,6 +134,7 @@ class Poincare(Hyperbolic):
         factor = 2 / self._gap(x)
         return ops.concatenate([(factor - 1) * self._radius(x), factor * x], axis=-1)
 
+    @shared
     def _gap(self, x: Tensor) -> Tensor:
         """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
         floor = constant(epsilon(dtype_of(x)) / 2, x)
@@ -165,4 +167,4 @@ def saturate(x: Tensor, radius: Tensor, dtype: str) -> Tensor:
     """`x`, no nearer to the rim than the margin of `dtype`."""
     # With slack, a point that has been clipped once is not clipped again by rounding.
     slack = 4 * epsilon(dtype_of(x))
-    return clip_length(x, constant(1 - _MARGIN[dtype], x) * radius, slack=slack)
+    return clip_length(x, constant(1 - MARGIN[dtype], x) * radius, slack=slack)

@@ -21,6 +21,7 @@ from riemkit.numerics._matrix import (
 )
 from riemkit.numerics._norms import dot, every, length, range_scale
 from riemkit.numerics._scalar import nan_where, nonzero
+from riemkit.numerics._shared import shared
 
 _MOST_SWEEPS = 8
 
@@ -37,6 +38,7 @@ class Spectrum(NamedTuple):
     change: Tensor
 
     @classmethod
+    @shared
     def of(cls, x: Tensor) -> Self:
         """The spectrum of the symmetric part of `x`."""
         values, basis = eigh(x)

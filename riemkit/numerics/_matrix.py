@@ -15,6 +15,7 @@ from riemkit.numerics._scalar import safe_sqrt
 matmul = native.matmul
 
 _RUN = 2048
+_TALL = 256  # From here on, a copy of the transpose pays for XLA's faster kernel.
 
 
 def transpose(a: Tensor) -> Tensor:
@@ -24,8 +25,10 @@ def transpose(a: Tensor) -> Tensor:
 def tmatmul(a: Tensor, b: Tensor) -> Tensor:
     """aᵀ b. Long sums go in runs: one run of 400,000 float32 terms is off by 1e-4."""
     n = a.shape[-2]
-    if n is None or n <= 4 * _RUN:
+    if n is None or n < _TALL:
         return matmul(transpose(a), b)
+    if n <= 4 * _RUN:
+        return matmul(native.stored(transpose(a)), b)
     whole = n - n % _RUN
     runs = [
         ops.reshape(z[..., :whole, :], (*ops.shape(z)[:-2], n // _RUN, _RUN, z.shape[-1]))

@@ -32,10 +32,10 @@ from riemkit.numerics._scalar import nonzero
 def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
     """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
 
-    One round serves a point a short step from the manifold. A small singular value grows by half
-    each round; one that has not arrived after `patience` rounds was zero to working precision, and
-    its direction is filled in. `structure` projects each iterate on a subspace that holds `a`, so
-    that neither the filling nor amplified rounding leaves it.
+    A small singular value grows by half each round; one that has not arrived after `patience`
+    rounds was zero to working precision, and its direction is filled in. `structure` projects each
+    iterate on a subspace that holds `a`, so that neither the filling nor amplified rounding leaves
+    it.
     """
     n, p = a.shape[-2:]
     dtype = dtype_of(a)
@@ -74,7 +74,14 @@ def _fill_null_space(q: Tensor) -> Tensor:
 
 @native.opaque
 def _polar_value(a: Tensor) -> Tensor:
-    return newton_schulz(a, lambda q: q)
+    """A short step from the manifold, `a (aᵀa)^(−1/2)` is three terms of a series in `aᵀa − I`."""
+    defect = tmatmul(a, a) - identity(a)
+
+    def by_series() -> Tensor:
+        return a - matmul(a, defect / 2 - 0.375 * matmul(defect, defect))
+
+    is_near = dot(defect, defect, 2) <= epsilon(dtype_of(a)) ** (2 / 3)
+    return ops.cond(ops.all(is_near), by_series, lambda: newton_schulz(a, lambda q: q))
 
 
 @native.opaque

@@ -10,6 +10,7 @@ from riemkit.backend.dtypes import constant
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import congruence, diagonal, identity, matmul, sym, transpose
 from riemkit.numerics._norms import length
+from riemkit.numerics._shared import shared
 
 
 class Factor(NamedTuple):
@@ -19,10 +20,11 @@ class Factor(NamedTuple):
     inverse: Tensor
 
     @classmethod
+    @shared
     def of(cls, x: Tensor) -> Self:
         """The factor of the symmetric part of `x`."""
         lower = native.cholesky(sym(x))
-        return cls(lower, ops.solve_triangular(lower, identity(x) + ops.zeros_like(x), lower=True))
+        return cls(lower, native.invert_lower(lower))
 
     def whiten(self, a: Tensor) -> Tensor:
         """The symmetric part of `a`, in the coordinates in which the matrix is I."""

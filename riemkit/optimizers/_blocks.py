@@ -16,6 +16,8 @@ from riemkit.optimizers._rule import State
 # (state, gradient, which rows to update) -> (new state, points skipped)
 Update: TypeAlias = Callable[[State, Tensor, Tensor], tuple[State, Tensor]]
 
+_MATRICES = 512
+
 
 def at_once(update: Update, state: State, grad: Tensor) -> tuple[State, Tensor]:
     return update(state, grad, ops.ones((), "bool"))
@@ -26,6 +28,8 @@ def in_blocks(update: Update, state: State, grad: Tensor) -> tuple[State, Tensor
     count, *row_shape = grad.shape
     block_size = native.block_size()
     size = max(1, (block_size or 0) // max(1, math.prod(row_shape)))
+    if len(row_shape) > 1:  # Products and factorisations have a cost for each call to spread.
+        size = max(size, min(8 * size, _MATRICES))
     if block_size is None or count is None or count < 4 * size:
         return at_once(update, state, grad)
     offsets = ops.reshape(ops.arange(size, dtype="int32"), [size] + [1] * len(row_shape))

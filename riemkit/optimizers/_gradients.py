@@ -49,6 +49,8 @@ def shapes_agree(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
 
 def _converted(gradient: Any, variable: Variable) -> Tensor | SparseRows:
     shape, dtype = tuple(variable.shape), working_dtype(dtype_of(variable))
+    if native.is_dense(gradient, shape, dtype):
+        return gradient
     rows = as_rows(gradient)
     if rows is None:
         gradient = native.read(as_tensor(gradient, dtype))

@@ -7,13 +7,13 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import total
 from riemkit.optimizers._blocks import at_once, in_blocks
 from riemkit.optimizers._gradients import Gradient
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._proposal import propose
 from riemkit.optimizers._rule import State
+from riemkit.optimizers._shortcut import by_shortcut, has_shortcut
 
 
 def move(
@@ -54,16 +54,20 @@ def move(
         state |= {name: native.take_rows(state[name], inside) for name in by_row}
     # Plain arithmetic is one fused pass already, and has nothing to gain from blocks.
     run = in_blocks if weight.has_rows and is_selective and not weight.is_layer else at_once
-    state, skipped = run(update, state, gradient.values)
+    in_full = functools.partial(run, update, state, gradient.values)
+    if has_shortcut(plan, weight, gradient.values):
+        state, skipped = by_shortcut(plan, weight, state, gradient, rate, count, in_full)
+    else:
+        state, skipped = in_full()
     if ids is not None:
         state |= {name: native.put_rows(stored[name], ids, state[name]) for name in by_row}
     return stored | state, skipped
 
 
-def stabilized(plan: Plan, manifold: Manifold, stored: State) -> State:
+def stabilized(plan: Plan, weight: Weight, stored: State) -> State:
     """Project a whole variable on its manifold, and its tangent slots on its tangent spaces."""
-    x = manifold.projx(stored["value"])
-    tangents = {name: manifold.proju(x, stored[name]) for name in plan.tangent_slots}
+    x = weight.geometry.projx(stored["value"])
+    tangents = {name: weight.geometry.proju(x, stored[name]) for name in plan.tangent_slots}
     return stored | tangents | {"value": x}
 
 

@@ -8,6 +8,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import dot, length
+from riemkit.numerics._shared import sharing
 from riemkit.optimizers._gradients import shapes_agree
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import Context, State
@@ -15,6 +16,7 @@ from riemkit.optimizers._rule import Context, State
 _GRAD = "<gradient>"  # Among the slots: the gradient, and later the step or |gradient|².
 
 
+@sharing()
 def propose(
     plan: Plan, weight: Weight, old: State, grad: Tensor, rate: Tensor, count: Tensor, whole: Tensor
 ) -> tuple[State, Tensor]:
@@ -57,9 +59,7 @@ def propose(
         {name: old[name] for name in plan.slots if name not in tangents},
     )
     step, grad_norm2, state = tangents.pop(_GRAD), scalars.pop(_GRAD), tangents | scalars
-    if options.max_step_norm is not None:
-        cap, size = constant(options.max_step_norm, x), manifold.norm(x, step, keepdims=True)
-        step = ops.where(size > cap, step / size * cap, step)
+    step = capped(plan, step, lambda u: manifold.norm(x, u, keepdims=True))
     if plan.tangent_slots:
         first, *others = plan.tangent_slots
         y, carried = manifold.retr_transp(x, step, state[first])
@@ -67,6 +67,13 @@ def propose(
     else:
         y = manifold.retr(x, step)
     return state | {"value": manifold._round_point(y, weight.dtype)}, grad_norm2
+
+
+def capped(plan: Plan, step: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:
+    if plan.options.max_step_norm is None:
+        return step
+    cap, size = constant(plan.options.max_step_norm, step), norm(step)
+    return ops.where(size > cap, step / size * cap, step)
 
 
 def _metric(

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
 
 State: TypeAlias = dict[str, Tensor]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,3 +83,16 @@ class Context:
 
 # (Riemannian gradient, state, context) -> (step, new state at the old point)
 Rule: TypeAlias = Callable[[Tensor, State, Context], tuple[Tensor, State]]
+
+
+def linear(rule: Method) -> Method:
+    """Declare that a rule only adds tangents, and scales them by what `at.inner` and scalars give.
+
+    It is a mark on the function, so that a subclass with a rule of its own does not inherit it.
+    """
+    vars(rule)["is_linear"] = True
+    return rule
+
+
+def is_linear(rule: Rule) -> bool:
+    return getattr(rule, "is_linear", False)

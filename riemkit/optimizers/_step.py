@@ -8,6 +8,7 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
+from riemkit.optimizers._bundles import each_bundle
 from riemkit.optimizers._gradients import Gradient, clipped, summed
 from riemkit.optimizers._move import move, stabilized
 from riemkit.optimizers._plan import Plan, Weight
@@ -18,6 +19,8 @@ from riemkit.variable import _onto
 # the rule's slots and, under the Keras options that need them, "average" and "accumulated".
 Store: TypeAlias = dict[str, Any]
 
+_GRADIENT = "<gradient>"  # Beside the slots, so that it is bundled with them.
+
 
 def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: Tensor) -> Store:
     """The store after one call of `apply`."""
@@ -25,9 +28,9 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
     calls = store["calls"] + 1
     count = store["calls"] // (period or 1) + 1
     first = ops.equal(calls, 1)
-    store = store | {
-        "weights": {i: _started(plan.weights[i], s, first) for i, s in store["weights"].items()}
-    }
+    late = [i for i in store["weights"] if plan.weights[i].is_unprojected]
+    started = each_bundle(plan, late, store["weights"], functools.partial(_started, first))
+    store = store | {"weights": store["weights"] | started}
     gradients = {
         i: _unscaled(plan, i, summed(grad, plan.weights[i], dense=bool(period)))
         for i, grad in grads.items()
@@ -41,13 +44,13 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
         )
     else:
         store = _descend(plan, store, gradients, rate, count)
-    weights = {i: _averaged(plan, plan.weights[i], s, count) for i, s in store["weights"].items()}
-    return store | {"calls": calls, "weights": weights}
+    weights = store["weights"]
+    with_average = [i for i, state in weights.items() if "average" in state]
+    averaged = each_bundle(plan, with_average, weights, functools.partial(_averaged, plan, count))
+    return store | {"calls": calls, "weights": weights | averaged}
 
 
-def _started(weight: Weight, stored: State, first: Tensor) -> State:
-    if not weight.is_unprojected:
-        return stored
+def _started(first: Tensor, weight: Weight, stored: State) -> State:
     project = functools.partial(_onto, weight.geometry)
     return stored | {"value": native.when(first, project, stored["value"])}
 
@@ -66,19 +69,46 @@ def _descend(
     trained = {i: g.values for i, g in gradients.items() if not plan.weights[i].is_overwritten}
     for i in gradients.keys() - trained.keys():
         weights[i] = weights[i] | {"value": ops.cast(gradients[i].values, plan.weights[i].dtype)}
-    for i, values in clipped(trained, plan.weights, plan.options).items():
-        gradient = dataclasses.replace(gradients[i], values=values)
-        weights[i], points = move(plan, plan.weights[i], weights[i], gradient, rate, count)
-        skipped = skipped + ops.cast(points, dtype_of(skipped))
+    gradients = {
+        i: dataclasses.replace(gradients[i], values=values)
+        for i, values in clipped(trained, plan.weights, plan.options).items()
+    }
+    moved, points = _move_all(plan, weights, gradients, rate, count)
+    weights |= moved
 
-    curved = {i: manifold for i in trained if (manifold := plan.weights[i].manifold)}
+    curved = [i for i in trained if plan.weights[i].manifold]
     if plan.options.stabilize and curved:
         weights |= native.when(
             ops.equal(count % plan.options.stabilize, 0),
-            lambda states: {i: stabilized(plan, curved[i], states[i]) for i in curved},
+            lambda states: each_bundle(plan, curved, states, functools.partial(stabilized, plan)),
             {i: weights[i] for i in curved},
         )
-    return store | {"weights": weights, "skipped": skipped}
+    return store | {"weights": weights, "skipped": skipped + ops.cast(points, dtype_of(skipped))}
+
+
+def _move_all(
+    plan: Plan,
+    states: dict[int, State],
+    gradients: dict[int, Gradient],
+    rate: Tensor,
+    count: Tensor,
+) -> tuple[dict[int, State], Tensor]:
+    """The moved states, and the number of points that were skipped."""
+    skipped: list[Tensor] = []
+
+    def move_one(weight: Weight, stored: State, gradient: Gradient) -> State:
+        new, points = move(plan, weight, stored, gradient, rate, count)
+        skipped.append(points)
+        return new
+
+    def move_dense(weight: Weight, stored: State) -> State:
+        return move_one(weight, stored, Gradient(stored[_GRADIENT], ids=None, is_lazy=False))
+
+    dense = {i: states[i] | {_GRADIENT: g.values} for i, g in gradients.items() if not g.is_lazy}
+    moved = each_bundle(plan, dense, dense, move_dense) | {
+        i: move_one(plan.weights[i], states[i], g) for i, g in gradients.items() if g.is_lazy
+    }
+    return {i: {name: new[name] for name in states[i]} for i, new in moved.items()}, sum(skipped)
 
 
 def _accumulate(plan: Plan, store: Store, gradients: dict[int, Gradient]) -> Store:
@@ -107,10 +137,8 @@ def _release(
     return store | {"weights": weights}, means
 
 
-def _averaged(plan: Plan, weight: Weight, stored: State, count: Tensor) -> State:
+def _averaged(plan: Plan, count: Tensor, weight: Weight, stored: State) -> State:
     """Update the moving average. It is kept on the manifold, as callbacks swap it in directly."""
-    if "average" not in stored:
-        return stored
     dtype = working_dtype(weight.dtype)
     x, average = ops.cast(stored["value"], dtype), ops.cast(stored["average"], dtype)
     average = ops.where(count > 1, x + (average - x) * constant(plan.options.ema_momentum, x), x)

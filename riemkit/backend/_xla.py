@@ -1,0 +1,76 @@
+"""What TensorFlow and JAX share: ways round the slow spots of XLA's code for CPUs.
+
+Its product of a batch of small matrices is one library call for each. Written out as multiplies
+and adds, the batch is one loop, and about ten times faster. That form is slow anywhere but under
+XLA, and so is its derivative, so it is only used within `fusing`.
+"""
+
+import abc
+import contextlib
+import contextvars
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from riemkit.backend._interface import Backend, Tensor
+
+# XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
+_BLOCK = 2**14
+# For fewer matrices than this, or longer sides, the longer compile is not paid back.
+_MANY, _SMALL = 64, 32
+# Multiplications in one product. XLA writes smaller ones out itself; its library wins on larger.
+_UNROLLED = range(28, 1025)
+
+_is_fusing = contextvars.ContextVar("is_fusing", default=False)
+
+
+@contextlib.contextmanager
+def fusing(is_on: bool = True) -> Iterator[None]:
+    """Marks the tracing of code that XLA will compile, and that nothing will differentiate."""
+    token = _is_fusing.set(is_on)
+    try:
+        yield
+    finally:
+        _is_fusing.reset(token)
+
+
+class Xla(Backend):
+    @abc.abstractmethod
+    def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _compiles_for_cpu(self) -> bool: ...
+
+    @abc.abstractmethod
+    def _as_type(self, a: Tensor, dtype: Any) -> Tensor: ...
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if self._are_many_and_small(a, b) and math.prod(a.shape[-2:]) * b.shape[-1] in _UNROLLED:
+            return self._unrolled_matmul(self.stored(a), self.stored(b))
+        return self._library_matmul(a, b)
+
+    def stored(self, a: Tensor) -> Tensor:
+        if not (_is_fusing.get() and self._compiles_for_cpu()):
+            return a
+        # XLA fuses cheap arithmetic into each use of its result, but never repeats a division.
+        # This one is by 1, in a form that the compiler cannot see through.
+        return a / self._as_type(a == a, a.dtype)
+
+    def block_size(self) -> int | None:
+        return _BLOCK if self._compiles_for_cpu() else None
+
+    def _unrolled_matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        terms = (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1]))
+        return self.stored(functools.reduce(operator.add, terms))
+
+    def _are_many_and_small(self, *matrices: Tensor) -> bool:
+        shapes = [tuple(a.shape) for a in matrices]
+        return (
+            _is_fusing.get()
+            and all(isinstance(size, int) for shape in shapes for size in shape)
+            and max(math.prod(shape[:-2]) for shape in shapes) >= _MANY
+            and max(size for shape in shapes for size in shape[-2:]) <= _SMALL
+            and self._compiles_for_cpu()
+        )

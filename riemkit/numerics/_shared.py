@@ -1,0 +1,41 @@
+"""Let several methods of a manifold share what they derive from one point.
+
+XLA merges repeated arithmetic but not repeated loops, and PyTorch merges nothing.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+    "results", default=None
+)
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[None]:
+    """A stretch of straight-line code, in which no tensor is changed in place."""
+    token = _results.set({})
+    try:
+        yield
+    finally:
+        _results.reset(token)
+
+
+def shared(function: F) -> F:
+    """Within `sharing`, `function` runs once for the same objects as its arguments."""
+
+    @functools.wraps(function)
+    def once(*args: Any) -> Any:
+        results, key = _results.get(), (function, *map(id, args))
+        if results is None:
+            return function(*args)
+        if key not in results:
+            results[key] = function(*args), args  # Held, so that their ids are not used again.
+        return results[key][0]
+
+    return cast(F, once)
