@@ -23,7 +23,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="where to write (out)")
     add("--manifold", choices=MODELS, default="poincare", help="the model of space (poincare)")
     add("--dim", type=integer(2), default=5, help="dimensions of the space (5)")
-    add("--epochs", type=integer(1), default=200, help="passes over the pairs (200)")
+    add("--epochs", type=integer(1), default=200, help="passes over the nodes (200)")
     add("--seed", type=integer(0), default=0, help="seed of the start and the samples (0)")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--wordnet", type=Path, metavar="DIR", help="an installed WordNet, with data.noun")

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import wordnet
 from hierarchy.edge_file import read_edges
+from hierarchy.graph import Hierarchy, Link
+from hierarchy.layout import rough_layout
+from hierarchy.recipe import ANCESTORS, batches, epoch_shape
 from hierarchy.scores import score, to_ball
-from hierarchy.training import batches
 
 import riemkit
 from tests import oracles
@@ -37,16 +39,27 @@ def test_scores_follow_their_definition(bears):
     assert_close(list(score(points, bears.pairs)), scores_by_definition(points, bears.pairs), 1e-12)
 
 
-def test_samples_never_count_a_node_or_its_ancestors(bears):
-    related = set(map(tuple, bears.pairs))
-    stream = batches(bears, burn_in=1, rng=np.random.default_rng(0))
-    for _ in range(2):
-        (ids, counts), _ = next(stream)
-        for (node, ancestor, *sampled), row in zip(ids, counts, strict=True):
-            assert (node, ancestor) in related
-            assert row.tolist() == [True] + [
-                s != node and (node, s) not in related for s in sampled
-            ]
+def test_an_epoch_sets_every_node_with_its_ancestors_against_the_rest():
+    mammals = read_edges(wordnet.MAMMALS)
+    related, stream = set(map(tuple, mammals.pairs)), batches(mammals, np.random.default_rng(0))
+    epoch = [next(stream) for _ in range(epoch_shape(mammals)[0])]
+    assert {node for ids, _ in epoch for node in ids[:, 0]} == set(mammals.pairs[:, 0])
+    for (node, *rest), counts in zip(*epoch[-1], strict=True):
+        assert all((node, ancestor) in related for ancestor in rest[:ANCESTORS])
+        assert counts.tolist() == [s != node and (node, s) not in related for s in rest[ANCESTORS:]]
+
+
+@pytest.mark.parametrize("dim", [2, 5])
+def test_the_start_keeps_the_trees_of_a_forest_apart(dim):
+    links = [Link(f"{t}.{i}", f"{t}.{(i - 1) // 3}") for t in range(20) for i in range(1, 13)]
+    forest = Hierarchy.from_links(links)
+    points = rough_layout(forest, dim, np.random.default_rng(0)).astype(float)
+    norms, trees = np.linalg.norm(points, axis=1), [n.split(".")[0] for n in forest.names]
+    assert (norms[forest.pairs[:, 0]] > norms[forest.pairs[:, 1]]).all()
+    assert norms.max() < 1 - 1e-4
+    roots = np.setdiff1d(forest.pairs[:, 1], forest.pairs[:, 0])
+    nearest = roots[np.argmax(points @ points[roots].T, axis=1)]
+    assert np.mean(np.take(trees, nearest) == trees) > 0.95
 
 
 @only_on("tensorflow")
@@ -59,7 +72,7 @@ def test_the_demo_reaches_its_targets(tmp_path):
     rank, precision = score(saved["points"], saved["edges"])
     assert_close([rank, precision], np.array(printed, float), 1e-3)
     assert rank <= 1.26
-    assert precision >= 0.95
+    assert precision >= 0.98
 
 
 @pytest.mark.parametrize(("dim", "model"), [(2, "Poincare"), (3, "Hyperboloid")])
