@@ -21,9 +21,12 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/has-torch .venv/has-bench $(BACKEND)
+bench: .venv/has-torch .venv/has-bench
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
-	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/sparse_loop.py
+
+# Any one file of benchmarks/, as in: make bench-growth.
+bench-%: .venv/has-torch .venv/has-bench
+	TF_CPP_MIN_LOG_LEVEL=2 PYTHONPATH=examples $(BIN)/python benchmarks/$*.py $(ARGS)
 
 accuracy: .venv/has-dev $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m tests.accuracy $(ARGS)

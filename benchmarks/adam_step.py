@@ -1,77 +1,94 @@
-"""Time one whole Adam step on a Poincaré table, beside geoopt, and check the targets.
-
-Every contestant gets the same float32 table and gradient, and the process's threads. They are
-warmed up and then take turns, so that a slow spell of the machine falls on all of them.
-"""
+"""Time one whole Adam step beside geoopt's and plain Adam's, and check the targets."""
 
 import argparse
-from collections.abc import Callable
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
 
-import geoopt
-import keras
-import numpy as np
-import torch
-from timing import BATCH, MOST_GROWTH, WIDTH, Contestant, heading, noise, race
+from contestants import BATCH, Problem, with_geoopt, with_plain_adam, with_riemkit
+from timing import heading, race
 
-import riemkit
-from riemkit.manifolds import Poincare
-from riemkit.optimizers import RiemannianAdam
+from riemkit import manifolds
 
-LEAST_SPEEDUP = 4.0
-
-
-def with_riemkit(rows: int, batch: int | None = None) -> Contestant:
-    start = noise(rows, seed=0, size=1 / 16)
-    table = keras.Variable(start.copy())
-    riemkit.assign_to_manifold(table, Poincare())
-    optimizer = RiemannianAdam()
-    values = keras.ops.convert_to_tensor(noise(batch or rows, seed=1))
-    rng = np.random.default_rng(2)
-
-    def prepare() -> Callable[[], object]:
-        grad = values
-        if batch:
-            ids = keras.ops.convert_to_tensor(rng.integers(rows, size=batch, dtype=np.int32))
-            grad = riemkit.SparseRows(ids, values)
-
-        def step() -> object:
-            optimizer.apply([grad], [table])
-            return optimizer.iterations.numpy()  # Waits for a backend that runs ahead.
-
-        return step
-
-    kind = f"{batch:,} rows of" if batch else "dense"
-    return Contestant(f"riemkit, {kind} {rows:,} x {WIDTH}", start, prepare, table.numpy)
+BACKENDS = ("tensorflow", "jax", "torch")
 
 
-def with_geoopt(rows: int) -> Contestant:
-    start = noise(rows, seed=0, size=1 / 16)
-    table = geoopt.ManifoldParameter(torch.tensor(start), manifold=geoopt.PoincareBall())
-    optimizer = geoopt.optim.RiemannianAdam([table])
-    values = torch.tensor(noise(rows, seed=1))
+class Case(NamedTuple):
+    """`peer` is geoopt's fastest matching manifold; `least` and `aim` are speeds against it."""
 
-    def prepare() -> Callable[[], object]:
-        table.grad = values.clone()  # geoopt writes to its gradient.
-        return optimizer.step
+    manifold: str
+    shape: tuple[int, ...]
+    peer: str
+    least: float
+    aim: float
+    batch: int | None = None
+    variables: int = 1
 
-    name = f"geoopt {geoopt.__version__}, dense {rows:,} x {WIDTH}"
-    return Contestant(name, start, prepare, lambda: table.detach().numpy())
+
+CASES = {
+    "Poincaré 100,000x64": Case("Poincare", (100_000, 64), "PoincareBall", 5, 15),
+    "Sphere 100,000x64": Case("Sphere", (100_000, 64), "Sphere", 5, 12),
+    "Hyperboloid 100,000x64": Case("Hyperboloid", (100_000, 64), "Lorentz", 5, 12),
+    "Stiefel 1024x128": Case("Stiefel", (1024, 128), "EuclideanStiefel", 1.2, 3),
+    "Grassmannian 1024x128": Case("Grassmannian", (1024, 128), "EuclideanStiefel", 1.2, 3),
+    "4,096 Stiefel 16x4": Case("Stiefel", (4096, 16, 4), "EuclideanStiefel", 1.2, 10),
+    "512 SPD 16x16": Case("SPDAffineInvariant", (512, 16, 16), "SymmetricPositiveDefinite", 2, 4),
+    "4,096 rows of 1,000,000x64": Case("Poincare", (10**6, 64), "PoincareBall", 1.5, 5, BATCH),
+    "200 variables, Stiefel 16x4": Case("Stiefel", (16, 4), "EuclideanStiefel", 1, 1, None, 200),
+}
+
+
+def measure(name: str, rounds: int) -> list[float]:
+    """The seconds of riemkit, geoopt and plain Adam."""
+    case = CASES[name]
+    problem = Problem(getattr(manifolds, case.manifold)(), case.shape, case.batch, case.variables)
+    contestants = with_riemkit(problem), with_geoopt(problem, case.peer), with_plain_adam(problem)
+    return race(name, rounds, *contestants)
+
+
+def measure_on(backend: str) -> dict[str, list[float]]:
+    """Keras has one backend in a process."""
+    with tempfile.TemporaryDirectory() as folder:
+        results = Path(folder) / "seconds.json"
+        command = [sys.executable, *sys.argv, "--json", str(results)]
+        subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+        return json.loads(results.read_text())
+
+
+def summarize(results: dict[str, dict[str, list[float]]]) -> None:
+    print("\nTimes as fast as geoopt (and times the cost of plain Adam). Targets: TensorFlow's.\n")
+    print(f"{'':30}{''.join(f'{backend:>16}' for backend in results)}  least  aim")
+    for name in next(iter(results.values())):
+        case, times = CASES[name], {backend: results[backend][name] for backend in results}
+        cells = (f"{peer / own:.1f} ({own / floor:.1f})" for own, peer, floor in times.values())
+        line = f"{name:30}{''.join(f'{cell:>16}' for cell in cells)}{case.least:7g}{case.aim:5g}"
+        if "tensorflow" in times:
+            speed = times["tensorflow"][1] / times["tensorflow"][0]
+            line += "  MISSED" if speed < case.least else "  short of the aim" * (speed < case.aim)
+        print(line)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40, help="timed dense steps of each library")
-    rounds = max(parser.parse_args().rounds, 2)
-    heading("one Adam step")
-    speedup = race(rounds, with_geoopt(100_000), with_riemkit(100_000))
-    growth = race(5 * rounds, with_riemkit(1_000_000, BATCH), with_riemkit(100_000, BATCH))
-    verdict = {True: "met", False: "MISSED"}
-    print(
-        f"\nDense: {speedup:.1f} times as fast as geoopt "
-        f"(target: at least {LEAST_SPEEDUP:g}, {verdict[speedup >= LEAST_SPEEDUP]})\n"
-        f"Sparse: {growth:.2f} times the cost on 10 times the rows "
-        f"(target: at most {MOST_GROWTH:g}, {verdict[growth <= MOST_GROWTH]})"
-    )
+    add = parser.add_argument
+    add("--rounds", type=int, default=30, help="timed steps of each contestant")
+    add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
+    add("--case", default="", metavar="TEXT", help="only the cases whose names contain this")
+    add("--json", type=Path, help="run on KERAS_BACKEND alone, and write the seconds to this file")
+    arguments = parser.parse_args()
+    names = [name for name in CASES if arguments.case.lower() in name.lower()]
+    if not names:
+        parser.error(f"--case matches none of {list(CASES)}")
+    if arguments.json:
+        heading()
+        seconds = {name: measure(name, max(arguments.rounds, 2)) for name in names}
+        arguments.json.write_text(json.dumps(seconds))
+    else:
+        summarize({backend: measure_on(backend) for backend in arguments.backend or BACKENDS})
 
 
 if __name__ == "__main__":

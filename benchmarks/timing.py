@@ -1,32 +1,37 @@
 """What the benchmarks share: contestants are warmed up, take turns, and are checked afterwards."""
 
+import ctypes
 import dataclasses
+import gc
 import os
+import re
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import keras
-import numpy as np
-from numpy.typing import NDArray
 
-WIDTH = 64
-BATCH = 4096
 WARM_UP = 3
-MOST_GROWTH = 1.5
-
-Array = NDArray[np.float32]
+TURN_SECONDS = 0.04
+COLUMNS = f"{'median ms':>10}   {'quartiles':17}{'first s':>8}{'peak MB':>9}"
 
 
 @dataclasses.dataclass
 class Contestant:
-    """`prepare` makes a gradient, untimed, and returns the timed step."""
+    """Something to time.
+
+    Attributes:
+        prepare: Makes a gradient, untimed, and returns the timed step.
+        is_sound: Whether the points have moved, and are still on their manifold.
+        peak: The most bytes that the warm-up added to the process: state, compiler, temporaries.
+    """
 
     name: str
-    start: Array
     prepare: Callable[[], Callable[[], object]]
-    table: Callable[[], Array]
+    is_sound: Callable[[], bool]
     seconds: list[float] = dataclasses.field(default_factory=list)
+    peak: float = float("nan")
 
     def run(self) -> None:
         step = self.prepare()
@@ -34,36 +39,61 @@ class Contestant:
         step()
         self.seconds.append(time.perf_counter() - began)
 
+    def take_turn(self) -> None:
+        """Step for a while, and keep the last time: the previous library's threads spin on."""
+        kept, began = len(self.seconds), time.perf_counter()
+        while time.perf_counter() - began < TURN_SECONDS:
+            self.run()
+        del self.seconds[kept:-1]
+
+    def warm_up(self) -> None:
+        before = _reset_peak()
+        for _ in range(WARM_UP):
+            self.run()
+        self.peak = _resident("VmHWM") - before
+
     @property
     def median(self) -> float:
         return statistics.median(self.seconds[WARM_UP:])
 
     def report(self) -> str:
         low, _, high = (1e3 * t for t in statistics.quantiles(self.seconds[WARM_UP:]))
-        first = self.seconds[0]
-        return f"{self.name:44}{1e3 * self.median:8.1f}   {low:6.1f} to {high:<6.1f}{first:8.2f}"
-
-    def verify(self) -> None:
-        table = self.table()
-        if np.array_equal(table, self.start) or not (np.linalg.norm(table, axis=1) < 1).all():
-            raise SystemExit(f"{self.name}: the points did not move, or left the ball.")
+        times = f"{1e3 * self.median:10.2f}   {f'{low:.2f} to {high:.2f}':17}"
+        return f"  {self.name:30}{times}{self.seconds[0]:8.2f}{self.peak / 1e6:9.0f}"
 
 
-def noise(rows: int, seed: int, size: float = 1) -> Array:
-    return np.random.default_rng(seed).normal(0, size, (rows, WIDTH)).astype(np.float32)
-
-
-def race(rounds: int, *contestants: Contestant) -> float:
-    """The first contestant's median time over the second's."""
-    for _ in range(WARM_UP + rounds):
-        for contestant in contestants:
-            contestant.run()
+def race(subject: str, rounds: int, *contestants: Contestant) -> list[float]:
+    """The median seconds of each. They take turns, so that a slow spell falls on all of them."""
     for contestant in contestants:
-        contestant.verify()
+        contestant.warm_up()
+    for _ in range(rounds):
+        for contestant in contestants:
+            contestant.take_turn()
+    print(f"\n{subject}")
+    for contestant in contestants:
+        if not contestant.is_sound():
+            raise SystemExit(f"{contestant.name}: the points did not move, or left the manifold.")
         print(contestant.report(), flush=True)
-    return contestants[0].median / contestants[1].median
+    return [contestant.median for contestant in contestants]
 
 
-def heading(subject: str) -> None:
-    print(f"Keras {keras.version()} on {keras.backend.backend()}, {os.cpu_count()} cores\n")
-    print(f"{subject:44}{'median ms':>9}   {'quartiles':15}{'first, s':>8}")
+def heading() -> None:
+    setting = f"{keras.backend.backend()}, {os.cpu_count()} cores"
+    print(f"\n{setting:32}{COLUMNS}")
+
+
+def _reset_peak() -> float:
+    """Hand free memory back, and start the record anew from here. Linux alone allows it."""
+    gc.collect()
+    try:
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (AttributeError, OSError, TypeError):
+        return float("nan")
+    return _resident("VmRSS")
+
+
+def _resident(field: str) -> float:
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return 1024 * float(found[1]) if found else float("nan")

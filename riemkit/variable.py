@@ -178,7 +178,10 @@ def _can_project(var: Variable) -> bool:
 
 def _onto(manifold: Manifold, value: Tensor) -> Tensor:
     """`value` with the points that are off the manifold projected, and the rest bit for bit."""
-    return ops.where(manifold._members(value), value, manifold.projx(value))
+    members = manifold._members(value)
+    if native.is_concrete(members) and ops.all(members):
+        return ops.copy(value)  # Steps write in place, and `value` may be the user's.
+    return ops.where(members, value, manifold.projx(value))
 
 
 def _project(pairs: Iterable[tuple[Variable, Manifold]]) -> None:

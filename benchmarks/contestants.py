@@ -1,0 +1,163 @@
+"""One whole public optimizer step, with the gradient given, in riemkit, geoopt and plain Keras."""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from numpy.typing import NDArray
+from timing import Contestant
+
+import riemkit
+from riemkit.manifolds import Manifold
+from riemkit.optimizers import RiemannianAdam, RiemannianOptimizer
+
+Array = NDArray[np.float32]
+Step = Callable[[], object]
+BATCH = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Float32 variables on a manifold, and gradients for all their rows or for a batch of them."""
+
+    manifold: Manifold
+    shape: tuple[int, ...]
+    batch: int | None = None
+    variables: int = 1
+
+    @functools.cached_property
+    def start(self) -> Array:
+        """A million rows are drawn, and repeated if the table has more."""
+        shape = (min(self.shape[0], 1_000_000), *self.shape[1:])
+        return np.resize(ops.convert_to_numpy(self.manifold.random(shape, seed=0)), self.shape)
+
+    @functools.cached_property
+    def gradient(self) -> Array:
+        shape = (self.batch or self.shape[0], *self.shape[1:])
+        return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+    def ids(self, rng: np.random.Generator) -> NDArray[np.int32]:
+        return rng.integers(self.shape[0], size=self.batch, dtype=np.int32)
+
+    def has_moved(self, points: Array) -> bool:
+        return not np.array_equal(points, self.start)
+
+    def has_moved_soundly(self, points: Array) -> bool:
+        parts = np.split(points, range(1_000_000, len(points), 1_000_000))
+        on_manifold = all(bool(self.manifold.check_point_on_manifold(part)) for part in parts)
+        return self.has_moved(points) and on_manifold
+
+    def tagged_variables(self) -> list[Any]:
+        variables = [keras.Variable(self.start.copy()) for _ in range(self.variables)]
+        for variable in variables:
+            riemkit.assign_to_manifold(variable, self.manifold, project=False)
+        return variables
+
+
+def with_riemkit(problem: Problem, name: str = "riemkit") -> Contestant:
+    variables, optimizer = problem.tagged_variables(), RiemannianAdam()
+    values, rng = ops.convert_to_tensor(problem.gradient), np.random.default_rng(2)
+
+    def prepare() -> Step:
+        grad = values
+        if problem.batch:
+            grad = riemkit.SparseRows(ops.convert_to_tensor(problem.ids(rng)), values)
+
+        def step() -> None:
+            optimizer.apply([grad] * len(variables), variables)
+            wait_for(variables[-1])
+
+        return step
+
+    def is_sound() -> bool:
+        is_whole = int(optimizer.skipped_points.numpy()) == 0
+        return is_whole and problem.has_moved_soundly(variables[-1].numpy())
+
+    return Contestant(name, prepare, is_sound)
+
+
+def with_geoopt(problem: Problem, manifold: str) -> Contestant:
+    geoopt, torch = map(importlib.import_module, ("geoopt", "torch"))
+    space = getattr(geoopt, manifold)()
+    variables = [
+        geoopt.ManifoldParameter(torch.tensor(problem.start), manifold=space)
+        for _ in range(problem.variables)
+    ]
+    kind = geoopt.optim.SparseRiemannianAdam if problem.batch else geoopt.optim.RiemannianAdam
+    optimizer, rng = kind(variables), np.random.default_rng(2)
+
+    def prepare() -> Step:
+        for variable in variables:
+            grad = torch.tensor(problem.gradient)  # A copy, as geoopt writes to its gradient.
+            if problem.batch:
+                ids = torch.tensor(problem.ids(rng))[None]
+                grad = torch.sparse_coo_tensor(ids, grad, problem.shape, check_invariants=False)
+            variable.grad = grad
+        return optimizer.step
+
+    def is_sound() -> bool:
+        points = variables[-1].detach()
+        is_inside = space.check_point_on_manifold(points, atol=1e-3, rtol=1e-3)
+        return problem.has_moved(points.numpy()) and is_inside
+
+    return Contestant("geoopt", prepare, is_sound)
+
+
+def with_plain_adam(problem: Problem) -> Contestant:
+    """The floor: Keras's Adam on no manifold, compiled, and on the batch's rows alone."""
+    start = problem.start[: problem.batch]
+    variables = [keras.Variable(start.copy()) for _ in range(problem.variables)]
+    grads = [ops.convert_to_tensor(problem.gradient)] * len(variables)
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(variables)
+    apply = compiled_step(optimizer, variables, lambda _, grads: grads, jit_compile=True)
+
+    def step() -> None:
+        apply(grads)
+        wait_for(variables[-1])
+
+    return Contestant("plain Adam", lambda: step, lambda: (variables[-1].numpy() != start).any())
+
+
+def compiled_step(
+    optimizer: Any,
+    variables: Sequence[Any],
+    gradients: Callable[[Sequence[Any], Any], Sequence[Any]],
+    *,
+    jit_compile: bool = False,
+) -> Callable[[Any], None]:
+    """A step on `gradients(variables, data)`, as a loop of each backend would write it."""
+
+    def stateful(data: Any) -> None:
+        optimizer.apply(gradients(variables, data), variables)
+
+    def pure(values: list[Any], state: list[Any], data: Any) -> Any:
+        return optimizer.stateless_apply(state, gradients(values, data), values)
+
+    backend = importlib.import_module(keras.backend.backend())
+    if backend.__name__ == "tensorflow":
+        return backend.function(stateful, jit_compile=jit_compile)
+    if backend.__name__ == "torch":
+        return (
+            stateful if isinstance(optimizer, RiemannianOptimizer) else backend.no_grad()(stateful)
+        )
+    donating = backend.jit(pure, donate_argnums=(0, 1))
+
+    def stateless(data: Any) -> None:
+        groups = (variables, optimizer.variables)
+        values, state = donating(*([v.value for v in group] for group in groups), data)
+        for variable, value in zip([*variables, *optimizer.variables], values + state, strict=True):
+            variable.assign(value)
+
+    return stateless
+
+
+def wait_for(variable: Any) -> None:
+    """Return once `variable` has its value, on a backend that runs ahead."""
+    if keras.backend.backend() == "jax":
+        variable.value.block_until_ready()

@@ -1,0 +1,61 @@
+"""How the time and memory of an Adam step grow with a Poincaré table. It needs about 16 GB."""
+
+import argparse
+import statistics
+import time
+
+import keras
+import numpy as np
+from contestants import BATCH, Problem, with_riemkit
+from timing import heading, race
+
+from riemkit.layers import ManifoldEmbedding
+from riemkit.manifolds import Poincare
+from riemkit.optimizers import RiemannianAdam
+
+WIDTH = 64
+ROUNDS = 30
+
+
+def compare(subject: str, sizes: list[int], batch: int | None) -> None:
+    problems = [Problem(Poincare(), (rows, WIDTH), batch) for rows in sizes]
+    seconds = race(subject, ROUNDS, *(with_riemkit(p, f"{p.shape[0]:,} rows") for p in problems))
+    print(f"  {sizes[-1] // sizes[0]} times the rows cost {seconds[-1] / seconds[0]:.2f} times")
+
+
+def in_fit(rows: int, jit_compile: bool) -> None:
+    """Steps between two stabilisations, on a backend whose embeddings have sparse gradients."""
+    points = ManifoldEmbedding(rows, WIDTH, Poincare(), embeddings_initializer="zeros")
+    model = keras.Sequential([keras.Input((), dtype="int32"), points, keras.layers.Dense(1)])
+    model.compile(RiemannianAdam(stabilize=1000), "mse", jit_compile=jit_compile)
+    ids, moments = np.random.default_rng(0).integers(rows, size=200 * BATCH, dtype=np.int32), []
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: moments.append(time.perf_counter())
+    )
+    model.fit(ids, np.ones(len(ids)), batch_size=BATCH, shuffle=False, verbose=0, callbacks=[clock])
+    steps = 1e3 * np.diff(moments)
+    state = sum(np.prod(variable.shape) for variable in model.optimizer.variables) / (rows * WIDTH)
+    print(
+        f"  {f'{rows:,} rows':30}{statistics.median(steps):10.2f}   slowest {steps.max():.1f}; "
+        f"the state is {state:.2f} tables",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000, help="of the largest table")
+    largest = max(parser.parse_args().rows, 100_000)
+    sizes = [largest // 100, largest // 10, largest]
+    heading()
+    compare("Dense", [largest // 100, largest // 30, largest // 10], None)
+    compare(f"Sparse, {BATCH:,} rows", sizes, BATCH)
+    if keras.backend.backend() == "tensorflow":
+        for jit_compile in (False, True):
+            print(f"\nfit on batches of {BATCH:,} ids, jit_compile={jit_compile}")
+            for rows in sizes:
+                in_fit(rows, jit_compile)
+
+
+if __name__ == "__main__":
+    main()
