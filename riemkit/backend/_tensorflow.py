@@ -109,10 +109,11 @@ class Native(Xla):
         return not tf.is_symbolic_tensor(tensor)
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return tf.function(fusing()(step), jit_compile=True, autograph=False, reduce_retracing=True)
+        return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        return self.compile_pure(super().compile_in_place(step, variables))
+        # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.
+        return self.compile_pure(fusing()(super().compile_in_place(step, variables)))
 
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Variable | tf.Variable)

@@ -28,7 +28,7 @@ _is_fusing = contextvars.ContextVar("is_fusing", default=False)
 
 @contextlib.contextmanager
 def fusing(is_on: bool = True) -> Iterator[None]:
-    """Marks the tracing of code that XLA will compile, and that nothing will differentiate."""
+    """Marks the tracing of code that XLA will compile, and whose derivative may be slow."""
     token = _is_fusing.set(is_on)
     try:
         yield

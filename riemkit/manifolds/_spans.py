@@ -26,18 +26,21 @@ from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import nan_where
 
 _EPSILON = epsilon("float32")
-_LEAST_SIZE = 1e-13  # A square may underflow, so no vector counts as shorter than this.
+_SHORTEST = 1e-13  # A square may underflow, so no vector counts as shorter than this.
+# A combination is off by a rounding of its longest term. So in a step, no term may be longer than
+# this many radii; nor, in a tangent, the gradient's normal part this many times the tangent.
+_LONGEST_TERM, _MOST_NORMAL = 4, 64
 
 
 class Tangent(NamedTuple):
-    """`r` times the Riemannian gradient, plus `v` times the given tangent."""
+    """Two factors: `r` of the Riemannian gradient, and `v` of the given tangent."""
 
     r: Tensor
     v: Tensor
 
 
 class Combination(NamedTuple):
-    """Multiples of the given rows, where None is 0. `first` replaces the first coordinate."""
+    """Factors of the given rows, where None is 0. `first` replaces the first coordinate."""
 
     x: Tensor
     g: Tensor
@@ -72,11 +75,13 @@ class Span(abc.ABC):
     def inner(self, a: Tangent, b: Tangent) -> Tensor:
         return a.r * (b.r * self.rr + b.v * self.rv) + a.v * (b.r * self.rv + b.v * self.vv)
 
-    def _length2(self, u: Tangent, normal: Tensor, longest: float) -> Tensor:
-        """⟨u, u⟩, or NaN if its terms are too long. `normal` is what `g` has beside a tangent."""
-        r_size = ops.sqrt(self.rr) + ops.abs(normal) / 4 + _LEAST_SIZE
-        reach = ops.abs(u.r) * r_size + ops.abs(u.v) * (ops.sqrt(self.vv) + _LEAST_SIZE)
-        return native.stored(nan_where(~(reach <= longest), self.inner(u, u)))
+    def _length2(self, u: Tangent, w: Tangent, normal: Tensor, longest: float) -> Tensor:
+        """⟨u, u⟩, or NaN if the terms of `u` or `w` are too long. `g` has the `normal` part."""
+        r_size, v_size = ops.sqrt(self.rr) + _SHORTEST, ops.sqrt(self.vv) + _SHORTEST
+        u_size, w_size = (ops.abs(t.r) * r_size + ops.abs(t.v) * v_size for t in (u, w))
+        reach = u_size + ops.abs(u.r * normal) / _LONGEST_TERM
+        is_tangent = ops.abs(w.r * normal) <= _MOST_NORMAL * w_size
+        return native.stored(nan_where(~((reach <= longest) & is_tangent), self.inner(u, u)))
 
     def _sum(self, x: Tensor, *terms: tuple[Tensor, Tangent]) -> Combination:
         """A multiple of the point, plus multiples of tangents."""
@@ -99,13 +104,13 @@ class _SphereSpan(Span):
             )
 
         xx, xg, self.rr, self.xv, gv, self.vv = native.map_rows(products, x, g, v)
-        self.xx = nan_where(ops.abs(xx - 1) > 0.01, xx)
+        self.xx = nan_where(ops.abs(xx - 1) > 0.01, xx)  # Not on the sphere.
         self.along, self.xr, self.rv = -xg, xg * (1 - xx), gv - xg * self.xv
 
     def retr_transp(self, u: Tangent, w: Tangent) -> tuple[Combination, Combination]:
         xu, xw = (t.r * self.xr + t.v * self.xv for t in (u, w))
-        length2 = self.xx + 2 * xu + self._length2(u, self.along, longest=1)
-        length2 = nan_where(length2 < 0.5, length2)
+        length2 = self.xx + 2 * xu + self._length2(u, w, self.along, longest=1)
+        length2 = nan_where(length2 < 0.5, length2)  # A `v` that is not tangent cancels `x`.
         shrink, lean = 1 / ops.sqrt(length2), -(xw + self.inner(u, w)) / length2
         return self._sum(shrink - 1, (shrink, u)), self._sum(lean, (1, w), (lean, u))
 
@@ -137,7 +142,7 @@ class _BallSpan(Span):
         step = Combination(None, native.stored(u.r * self.scale), u.v)
         gap, least = native.map_rows(end_gap, step, *self.rows), 1 - (1 - MARGIN["float32"]) ** 2
         # From far outside, or from long terms that cancel, rounding could cross the margin.
-        is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < 16)
+        is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < _LONGEST_TERM**2)
         gap = nan_where(is_far, gap)
         is_out = gap < least - 8 * _EPSILON
         excess = ops.where(is_out, (least - gap) / (1 - gap), 0)
@@ -162,7 +167,7 @@ class _HyperboloidSpan(Span):
         def products(x: Tensor, g: Tensor, v: Tensor | None) -> tuple[Tensor, ...]:
             t, g0 = x[..., :1], g[..., :1]
             tau2 = 1 + c * ops.relu(_dot(x, x) - t * t)
-            tau = ops.sqrt(nan_where(c * t * t > 2 * tau2, tau2))
+            tau = ops.sqrt(nan_where(c * t * t > 2 * tau2, tau2))  # A wrong time swamps |s|².
             along = c * _dot(x, g) + g0 * (root * tau - c * t)
             pull = g0 * root / tau
             rest = (g + pull * x) * ops.cast(ops.arange(x.shape[-1]) > 0, "float32")
@@ -182,7 +187,7 @@ class _HyperboloidSpan(Span):
         c, tau = self.c, self.tau
         u_share, w_share = (native.stored(t.r * self.r_share + t.v * self.v_share) for t in (u, w))
         # Inwards, a longer step cancels the point or its tangent.
-        angle2 = c * self._length2(u, self.normal, longest=0.5 / c**0.5)
+        angle2 = c * self._length2(u, w, self.normal, longest=0.5 / c**0.5)
         # For an angle up to 1/2, the first terms left out are below rounding.
         sinhc = native.stored(1 + angle2 / 6 * (1 + angle2 / 20 * (1 + angle2 / 42)))
         cosh_less_1 = angle2 / 2 * (1 + angle2 / 12 * (1 + angle2 / 30 * (1 + angle2 / 56)))

@@ -74,7 +74,7 @@ def _fill_null_space(q: Tensor) -> Tensor:
 
 @native.opaque
 def _polar_value(a: Tensor) -> Tensor:
-    """A short step from the manifold, `a (aᵀa)^(−1/2)` is three terms of a series in `aᵀa − I`."""
+    """`a (aᵀa)^(−1/2)`: three terms of a series in `aᵀa − I` where they suffice, else the loop."""
     defect = tmatmul(a, a) - identity(a)
 
     def by_series() -> Tensor:

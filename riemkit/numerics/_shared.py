@@ -17,9 +17,9 @@ _results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar
 
 
 @contextlib.contextmanager
-def sharing() -> Iterator[None]:
-    """A stretch of straight-line code, in which no tensor is changed in place."""
-    token = _results.set({})
+def sharing(is_on: bool) -> Iterator[None]:
+    """A stretch of code with no branch, no derivative, and no tensor changed in place."""
+    token = _results.set({} if is_on else None)
     try:
         yield
     finally:

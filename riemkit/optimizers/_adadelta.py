@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, linear
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -49,7 +49,7 @@ class RiemannianAdadelta(RiemannianOptimizer):
     def slots(self) -> dict[str, Slot]:
         return {"accumulated_grad": ScalarSlot(), "accumulated_delta": ScalarSlot()}
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         epsilon, s = at.constant(self.epsilon), state["accumulated_delta"]
         v = at.average(state["accumulated_grad"], at.norm2(grad), self.rho)

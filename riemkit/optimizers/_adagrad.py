@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, linear
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -47,7 +47,7 @@ class RiemannianAdagrad(RiemannianOptimizer):
     def slots(self) -> dict[str, Slot]:
         return {"accumulator": ScalarSlot(self.initial_accumulator_value)}
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         total = state["accumulator"] = state["accumulator"] + at.norm2(grad)
         return grad * (-at.rate / ops.sqrt(total + at.constant(self.epsilon))), state

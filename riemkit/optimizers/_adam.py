@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, linear
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -56,7 +56,7 @@ class RiemannianAdam(RiemannianOptimizer):
         slots: dict[str, Slot] = {"momentum": TangentSlot(), "velocity": ScalarSlot()}
         return slots | {"velocity_hat": ScalarSlot()} if self.amsgrad else slots
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         m, v = state["momentum"], state["velocity"]
         m = state["momentum"] = m + (grad - m) * at.constant(1 - self.beta_1)

@@ -9,8 +9,6 @@ from typing import TypeAlias
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.manifolds import Manifold
-from riemkit.manifolds._composite import Composite
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import State
 
@@ -25,18 +23,16 @@ def each_bundle(
     """`function` of each of these weights and its state, in as few calls as possible."""
     bundles: dict[Hashable, list[int]] = {}
     for i in indices:
-        bundles.setdefault(_kind(plan.weights[i]) or i, []).append(i)
+        bundles.setdefault(_kind(plan, plan.weights[i]) or i, []).append(i)
     results = (_together(plan, bundle, states, function) for bundle in bundles.values())
     return {i: state for result in results for i, state in result.items()}
 
 
-def _kind(weight: Weight) -> Hashable:
+def _kind(plan: Plan, weight: Weight) -> Hashable:
     """What the weights of a bundle have in common, or None for one that stays alone."""
-    if not (weight.manifold and 0 < math.prod(weight.shape) <= _LARGEST):
-        return None
-    # A user's geometry may hold more than its config shows, and so equals only itself.
-    geometry = weight.manifold if _is_built_in(weight.manifold) else id(weight.manifold)
-    return geometry, _point_shape(weight), weight.dtype, weight.rate_factor
+    if weight.manifold and plan.is_all_own(weight) and 0 < math.prod(weight.shape) <= _LARGEST:
+        return weight.manifold, _point_shape(weight), weight.dtype, weight.rate_factor
+    return None
 
 
 def _together(
@@ -65,15 +61,9 @@ def _together(
 
     joined = {name: join([states[i][name] for i in bundle]) for name in states[bundle[0]]}
     weight = dataclasses.replace(first, shape=(sum(counts), *_point_shape(first)))
-    new = {n: split(t) for n, t in function(weight, joined).items() if t is not joined.get(n)}
-    return {i: states[i] | {name: new[name][k] for name in new} for k, i in enumerate(bundle)}
+    new = {name: split(whole) for name, whole in function(weight, joined).items()}
+    return {i: {name: new[name][k] for name in new} for k, i in enumerate(bundle)}
 
 
 def _point_shape(weight: Weight) -> tuple[int, ...]:
     return weight.shape[len(weight.shape) - weight.rule_ndims :]
-
-
-def _is_built_in(manifold: Manifold) -> bool:
-    parts = manifold._parts if isinstance(manifold, Composite) else ()
-    is_own = type(manifold).__module__.startswith("riemkit.")
-    return is_own and all(_is_built_in(part.manifold) for part in parts)

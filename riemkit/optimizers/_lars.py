@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, Slot, State, TangentSlot
+from riemkit.optimizers._rule import Context, Slot, State, TangentSlot, own_rule
 from riemkit.optimizers._sgd import with_momentum
 
 
@@ -66,6 +66,7 @@ class RiemannianLARS(RiemannianOptimizer):
     def slots(self) -> dict[str, Slot]:
         return {"momentum": TangentSlot()} if self.momentum else {}
 
+    @own_rule(linear=False)  # It needs the lengths of gradients whose squares underflow.
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         size, slope = at.point_norm(), at.norm(grad)
         d = grad + at.weight_decay * at.point

@@ -8,6 +8,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._norms import total
+from riemkit.numerics._shared import sharing
 from riemkit.optimizers._blocks import at_once, in_blocks
 from riemkit.optimizers._gradients import Gradient
 from riemkit.optimizers._plan import Plan, Weight
@@ -38,7 +39,8 @@ def move(
             touched = touched & ops.not_equal(total(ops.abs(grad), len(weight.shape) - 1), 0)
             if weight.is_layer:  # Its norms must not count the rows that pad a batch.
                 seen = old | {n: ops.where(touched, old[n], ops.zeros_like(old[n])) for n in by_row}
-        new, grad_norm2 = propose(plan, weight, seen, grad, rate, count, stored["value"])
+        with sharing(plan.is_all_own(weight)):
+            new, grad_norm2 = propose(plan, weight, seen, grad, rate, count, stored["value"])
         if not is_selective:
             return new, ops.zeros((), "int32")
         skipped = ops.zeros((), "bool")

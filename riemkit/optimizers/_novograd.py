@@ -10,7 +10,7 @@ from riemkit.numerics._scalar import nonzero
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, linear
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -74,7 +74,7 @@ class RiemannianNovoGrad(RiemannianOptimizer):
         slots: dict[str, Slot] = {"momentum": TangentSlot(), "velocity": ScalarSlot()}
         return slots | {"velocity_hat": ScalarSlot()} if self.amsgrad else slots
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         is_first = ops.equal(state["velocity"], 0)
         v = at.average(state["velocity"], at.norm2(grad), self.beta_2)

@@ -8,15 +8,11 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import dot, length
-from riemkit.numerics._shared import sharing
 from riemkit.optimizers._gradients import shapes_agree
 from riemkit.optimizers._plan import Plan, Weight
-from riemkit.optimizers._rule import Context, State
-
-_GRAD = "<gradient>"  # Among the slots: the gradient, and later the step or |gradient|².
+from riemkit.optimizers._rule import GRADIENT, Context, State
 
 
-@sharing()
 def propose(
     plan: Plan, weight: Weight, old: State, grad: Tensor, rate: Tensor, count: Tensor, whole: Tensor
 ) -> tuple[State, Tensor]:
@@ -33,7 +29,7 @@ def propose(
         x = x - x * constant(decay, x) * rate
 
     def ask(factor: Manifold, ambient: State, scalars: State) -> tuple[State, State]:
-        x, grad = ambient["value"], ambient[_GRAD]
+        x, grad = ambient["value"], ambient[GRADIENT]
         inner, norm, point_norm = _metric(weight, factor, x, whole)
         grad_norm2 = inner(grad, grad)
         at = Context(
@@ -47,18 +43,18 @@ def propose(
         )
         given = {name: (ambient | scalars)[name] for name in plan.slots}
         step, new = _ask_rule(plan, weight, grad, given, at)
-        return (
-            {_GRAD: step} | {name: new[name] for name in plan.tangent_slots},
-            {_GRAD: grad_norm2} | {name: new[name] for name in scalars},
+        return (  # The step and |gradient|² go back in the gradient's place.
+            {GRADIENT: step} | {name: new[name] for name in plan.tangent_slots},
+            {GRADIENT: grad_norm2} | {name: new[name] for name in scalars},
         )
 
     tangents = {name: old[name] for name in plan.tangent_slots}
     tangents, scalars = manifold._each_factor(
         ask,
-        {"value": x, _GRAD: manifold.egrad2rgrad(x, grad)} | tangents,
+        {"value": x, GRADIENT: manifold.egrad2rgrad(x, grad)} | tangents,
         {name: old[name] for name in plan.slots if name not in tangents},
     )
-    step, grad_norm2, state = tangents.pop(_GRAD), scalars.pop(_GRAD), tangents | scalars
+    step, grad_norm2, state = tangents.pop(GRADIENT), scalars.pop(GRADIENT), tangents | scalars
     step = capped(plan, step, lambda u: manifold.norm(x, u, keepdims=True))
     if plan.tangent_slots:
         first, *others = plan.tangent_slots

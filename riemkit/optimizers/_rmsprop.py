@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, linear
+from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, TangentSlot, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -58,7 +58,7 @@ class RiemannianRMSprop(RiemannianOptimizer):
             slots["momentum"] = TangentSlot()
         return slots | {"average_gradient": TangentSlot()} if self.centered else slots
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         v = state["velocity"] = at.average(state["velocity"], at.norm2(grad), self.rho)
         if self.centered:

@@ -29,6 +29,7 @@ class ScalarSlot:
 Slot: TypeAlias = TangentSlot | ScalarSlot
 
 _RESERVED = ("value", "average", "accumulated")  # The engine keeps these beside the slots.
+GRADIENT = "<gradient>"  # Where it travels with them.
 
 
 def checked_slots(optimizer: Any) -> dict[str, Slot]:
@@ -85,14 +86,27 @@ class Context:
 Rule: TypeAlias = Callable[[Tensor, State, Context], tuple[Tensor, State]]
 
 
-def linear(rule: Method) -> Method:
-    """Declare that a rule only adds tangents, and scales them by what `at.inner` and scalars give.
+# The functions themselves are kept, so that no subclass or wrapper inherits what they promise.
+_own_rules: dict[Callable[..., Any], bool] = {}
 
-    It is a mark on the function, so that a subclass with a rule of its own does not inherit it.
+
+def own_rule(*, linear: bool) -> Callable[[Method], Method]:
+    """Mark a rule of riemkit's, which treats each point alone and has no branches.
+
+    Args:
+        linear: Whether it only adds tangents, and scales them by what `at.inner` and scalars give.
     """
-    vars(rule)["is_linear"] = True
-    return rule
+
+    def mark(rule: Method) -> Method:
+        _own_rules[rule] = linear
+        return rule
+
+    return mark
+
+
+def is_own(rule: Rule) -> bool:
+    return getattr(rule, "__func__", rule) in _own_rules
 
 
 def is_linear(rule: Rule) -> bool:
-    return getattr(rule, "is_linear", False)
+    return _own_rules.get(getattr(rule, "__func__", rule), False)

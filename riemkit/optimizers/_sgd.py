@@ -8,7 +8,7 @@ from riemkit.backend import Tensor
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._configurable import shows_shared_options
 from riemkit.optimizers._optimizer import RiemannianOptimizer
-from riemkit.optimizers._rule import Context, Slot, State, TangentSlot, linear
+from riemkit.optimizers._rule import Context, Slot, State, TangentSlot, own_rule
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -47,7 +47,7 @@ class RiemannianSGD(RiemannianOptimizer):
     def slots(self) -> dict[str, Slot]:
         return {"momentum": TangentSlot()} if self.momentum else {}
 
-    @linear
+    @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         return with_momentum(-at.rate * grad, state, at.constant(self.momentum), self.nesterov)
 

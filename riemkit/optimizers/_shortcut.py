@@ -17,7 +17,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._spans import Combination, Span, Tangent, span_of
 from riemkit.numerics._norms import total
-from riemkit.numerics._scalar import nonzero, safe_sqrt
+from riemkit.numerics._scalar import nan_where, nonzero, safe_sqrt
 from riemkit.optimizers._gradients import Gradient
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._proposal import capped
@@ -93,7 +93,8 @@ def _ask(
         return span.rr if a is grad and b is grad else span.inner(pair(a), pair(b))
 
     def norm(a: Tensor) -> Tensor:
-        return safe_sqrt(inner(a, a))
+        length2 = inner(a, a)
+        return safe_sqrt(nan_where(ops.isinf(length2), length2))
 
     at = Context(
         rate=rate,
@@ -116,15 +117,17 @@ def _in_terms_of(carried: Combination, change: Combination) -> Combination:
     return change._replace(x=x, g=change.g - share * carried.g, v=share)
 
 
-def _new_tangent(by: Combination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor) -> Tensor:
+def _new_tangent(
+    by: Combination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor | None
+) -> Tensor:
     return _finished(by.of(x, g, v), by, touched, v)
 
 
-def _new_point(by: Combination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor) -> Tensor:
+def _new_point(by: Combination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor | None) -> Tensor:
     return _finished(x + by.of(x, g, v), by, touched, x)
 
 
-def _finished(new: Tensor, by: Combination, touched: Tensor, old: Tensor) -> Tensor:
+def _finished(new: Tensor, by: Combination, touched: Tensor | None, old: Tensor) -> Tensor:
     if by.first is not None:
         is_first = constant(np.arange(new.shape[-1]) == 0, new)
         new = new * (1 - is_first) + by.first * is_first  # A `where` here is not vectorised.

@@ -12,14 +12,12 @@ from riemkit.optimizers._bundles import each_bundle
 from riemkit.optimizers._gradients import Gradient, clipped, summed
 from riemkit.optimizers._move import move, stabilized
 from riemkit.optimizers._plan import Plan, Weight
-from riemkit.optimizers._rule import State
+from riemkit.optimizers._rule import GRADIENT, State
 from riemkit.variable import _onto
 
 # {"calls": ..., "skipped": ..., "weights": {index: State}}. The state of a weight has its "value",
 # the rule's slots and, under the Keras options that need them, "average" and "accumulated".
 Store: TypeAlias = dict[str, Any]
-
-_GRADIENT = "<gradient>"  # Beside the slots, so that it is bundled with them.
 
 
 def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: Tensor) -> Store:
@@ -102,13 +100,14 @@ def _move_all(
         return new
 
     def move_dense(weight: Weight, stored: State) -> State:
-        return move_one(weight, stored, Gradient(stored[_GRADIENT], ids=None, is_lazy=False))
+        gradient = Gradient(stored.pop(GRADIENT), ids=None, is_lazy=False)
+        return move_one(weight, stored, gradient)
 
-    dense = {i: states[i] | {_GRADIENT: g.values} for i, g in gradients.items() if not g.is_lazy}
+    dense = {i: states[i] | {GRADIENT: g.values} for i, g in gradients.items() if not g.is_lazy}
     moved = each_bundle(plan, dense, dense, move_dense) | {
         i: move_one(plan.weights[i], states[i], g) for i, g in gradients.items() if g.is_lazy
     }
-    return {i: {name: new[name] for name in states[i]} for i, new in moved.items()}, sum(skipped)
+    return moved, sum(skipped)
 
 
 def _accumulate(plan: Plan, store: Store, gradients: dict[int, Gradient]) -> Store:

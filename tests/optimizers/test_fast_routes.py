@@ -1,18 +1,19 @@
 """Large tables, batches of small matrices and many small variables take routes of their own."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 from keras import ops
 
-from riemkit.manifolds import Hyperboloid, Poincare, Sphere, Stiefel
+from riemkit.manifolds import Hyperboloid, Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD, _move, _shortcut
 from riemkit.variable import _mark_table
 from tests import oracles
 from tests.budget import share
 from tests.optimizers.table import BY_NAME, CASES, slots_of
-from tests.support import assert_close, assert_same, eps, sparse, variable
+from tests.support import assert_close, assert_same, eps, gradient, only_on, sparse, variable
 
 EPS = eps("float32")
 each_row_geometry = pytest.mark.parametrize(
@@ -140,7 +141,7 @@ def test_the_shortcut_neither_drifts_nor_passes_the_bound(geometry):
     optimizer.beta_2 = 0.5
     pull = rng.standard_normal(w.shape, "float32")
     for _ in range(300):
-        optimizer.apply([pull + rng.standard_normal(w.shape, "float32") / 64], [w])
+        optimizer.apply([pull + rng.standard_normal(w.shape, "float32") / 8], [w])
     assert int(optimizer.skipped_points) == 0
     assert manifold.check_point_on_manifold(w)
     assert_close(manifold.retr(w, np.zeros(w.shape)), w.value, rtol=4 * EPS)
@@ -155,6 +156,7 @@ def test_subclasses_keep_their_own_formulas():
             return x
 
     class Signed(RiemannianSGD):
+        @functools.wraps(RiemannianSGD.rule)
         def rule(self, grad, state, at):
             return -at.rate * ops.sign(grad), state
 
@@ -229,3 +231,48 @@ def test_a_geometry_is_worked_out_once_for_all_its_small_variables(monkeypatch):
     variables = [variable(np.eye(3, 2), Stiefel(), "float32") for _ in range(5)]
     RiemannianSGD().apply([np.ones((3, 2))] * 5, variables)
     assert list(map(tuple, shapes)) == [(5, 3, 2)]
+
+
+@pytest.mark.usefixtures("shortcut")
+def test_a_bundle_that_is_written_in_place_moves():
+    variables = [variable([[1, 0]], Sphere(), "float32") for _ in range(2)]
+    RiemannianSGD(0.75).apply([np.array([[0, 1]]), np.array([[0, -1]])], variables)
+    assert_close(np.array([w.numpy()[0] for w in variables]), [[0.8, -0.6], [0.8, 0.6]], 2 * EPS)
+
+
+def test_a_users_geometry_sees_each_variable_alone_and_may_branch():
+    shapes = []
+
+    class Branching(Hyperboloid):
+        def retr(self, x, u):
+            shapes.append(tuple(x.shape))
+            return ops.cond(ops.max(u) < 1, lambda: self.exp(x, u), lambda: self.exp(x, u / 2))
+
+    manifold = Branching()
+    variables = [variable([[1, 0]], manifold, "float32") for _ in range(2)]
+    RiemannianSGD(1.0).apply([np.array([[0, -0.5]]), np.array([[0, -4.0]])], variables)
+    assert shapes == [(1, 2)] * 2
+    assert_close(np.array([w.numpy()[0, 1] for w in variables]), np.sinh([0.5, 2]), rtol=8 * EPS)
+
+
+@pytest.mark.usefixtures("shortcut")
+def test_extreme_gradients_on_the_shortcut():
+    w, optimizer = variable([[0.6, 0.8, 0]], Sphere(), "float32"), RiemannianSGD(1e-3, 0.9)
+    optimizer.apply([1e3 * w.numpy() + [[0.3, 0.1, 0.2]]], [w])  # Nearly normal to the sphere.
+    [momentum] = slots_of(optimizer)
+    assert abs(np.sum(momentum * w.numpy())) < 4 * EPS * np.linalg.norm(momentum)
+    w = variable([[0, 0]], Poincare(), "float32")
+    RiemannianSGD(100.0, max_step_norm=0.5).apply([np.array([[1e18, 0]])], [w])
+    assert_close(w.value, [[-0.25, 0]], EPS)
+
+
+@only_on("tensorflow")
+def test_a_stateless_step_on_many_matrices_has_a_derivative():
+    w = variable(np.ones((64, 1, 1)), SPDAffineInvariant(), "float32")
+    optimizer = RiemannianSGD(0.25)
+    optimizer.build([w])
+
+    def stepped(grad):
+        return optimizer.stateless_apply(optimizer.variables, [grad], [w])[0][0]
+
+    assert_close(gradient(stepped, np.zeros(w.shape, "float32"))[0], -0.25, 4 * EPS)
