@@ -139,6 +139,10 @@ class Backend(abc.ABC):
         """`function(state)` if `condition` holds, else `state` without a copy."""
         return ops.cond(condition, lambda: function(state), lambda: state)
 
+    def seldom(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+        """`when` for a `state` of large tables, which `function` alone reads."""
+        return self.when(condition, function, state)
+
     # Variables
 
     def is_variable(self, candidate: object) -> bool:

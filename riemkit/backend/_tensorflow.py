@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from riemkit.backend import _elimination
 from riemkit.backend._interface import PADDED_LENGTHS, F, SparseRows, Tensor, Variable
-from riemkit.backend._xla import Xla, fusing
+from riemkit.backend._xla import Xla, fusing, is_fusing
 from riemkit.backend.keras_internals import is_deferred
 
 
@@ -114,6 +114,14 @@ class Native(Xla):
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.
         return self.compile_pure(fusing()(super().compile_in_place(step, variables)))
+
+    def seldom(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+        if not is_fusing():
+            return self.when(condition, function, state)
+        # Unless XLA can run `function` in place, a `cond` copies the tables when it does nothing.
+        return tf.while_loop(
+            lambda due, _: due, lambda due, old: (~due, function(old)), (condition, state)
+        )[1]
 
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Variable | tf.Variable)

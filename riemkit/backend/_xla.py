@@ -24,6 +24,7 @@ _MANY, _SMALL = 64, 32
 _UNROLLED = range(28, 1025)
 
 _is_fusing = contextvars.ContextVar("is_fusing", default=False)
+is_fusing = _is_fusing.get
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ class Xla(Backend):
         return self._library_matmul(a, b)
 
     def stored(self, a: Tensor) -> Tensor:
-        if not (_is_fusing.get() and self._compiles_for_cpu()):
+        if not (is_fusing() and self._compiles_for_cpu()):
             return a
         # XLA fuses cheap arithmetic into each use of its result, but never repeats a division.
         # This one is by 1, in a form that the compiler cannot see through.
@@ -68,7 +69,7 @@ class Xla(Backend):
     def _are_many_and_small(self, *matrices: Tensor) -> bool:
         shapes = [tuple(a.shape) for a in matrices]
         return (
-            _is_fusing.get()
+            is_fusing()
             and all(isinstance(size, int) for shape in shapes for size in shape)
             and max(math.prod(shape[:-2]) for shape in shapes) >= _MANY
             and max(size for shape in shapes for size in shape[-2:]) <= _SMALL

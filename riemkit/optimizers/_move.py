@@ -56,11 +56,11 @@ def move(
         state |= {name: native.take_rows(state[name], inside) for name in by_row}
     # Plain arithmetic is one fused pass already, and has nothing to gain from blocks.
     run = in_blocks if weight.has_rows and is_selective and not weight.is_layer else at_once
-    in_full = functools.partial(run, update, state, gradient.values)
+    in_full = functools.partial(run, update, grad=gradient.values)
     if has_shortcut(plan, weight, gradient.values):
         state, skipped = by_shortcut(plan, weight, state, gradient, rate, count, in_full)
     else:
-        state, skipped = in_full()
+        state, skipped = in_full(state)
     if ids is not None:
         state |= {name: native.put_rows(stored[name], ids, state[name]) for name in by_row}
     return stored | state, skipped
@@ -70,7 +70,11 @@ def stabilized(plan: Plan, weight: Weight, stored: State) -> State:
     """Project a whole variable on its manifold, and its tangent slots on its tangent spaces."""
     x = weight.geometry.projx(stored["value"])
     tangents = {name: weight.geometry.proju(x, stored[name]) for name in plan.tangent_slots}
-    return stored | tangents | {"value": x}
+    new = tangents | {"value": x}
+    # As the last use of every old table, this guard also lets JAX write them in place. If it
+    # could not, it would copy them on each step that does not stabilise.
+    sound = _all_finite(list(new.values()), weight.geometry.ndims)
+    return stored | {name: ops.where(sound, new[name], stored[name]) for name in new}
 
 
 def _all_finite(tensors: list[Tensor], ndims: int) -> Tensor:

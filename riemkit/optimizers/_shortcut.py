@@ -47,9 +47,9 @@ def by_shortcut(
     gradient: Gradient,
     rate: Tensor,
     count: Tensor,
-    otherwise: Callable[[], tuple[State, Tensor]],
+    otherwise: Callable[[State], tuple[State, Tensor]],
 ) -> tuple[State, Tensor]:
-    """The new state and the count of skipped points: `otherwise()` unless every row is sure."""
+    """The new state and the count of skipped points: `otherwise` unless every row is sure."""
     slot, g = next(iter(plan.tangent_slots), None), gradient.values
     kind = span_of(weight.manifold)
     assert kind is not None
@@ -69,14 +69,16 @@ def by_shortcut(
         scalars = {name: ops.where(touched, scalars[name], old[name]) for name in old}
         sure = sure | ~touched
 
-    def write() -> tuple[State, Tensor]:
+    def write(state: State) -> State:
         x, v, new = state["value"], state[slot] if slot else None, dict(scalars)
         if slot:
             new[slot] = v = native.map_rows(_new_tangent, carried, x, g, v, touched, out=v)
-        new["value"] = native.map_rows(_new_point, change, x, g, v, touched, out=x)
-        return new, ops.zeros((), "int32")
+        return new | {"value": native.map_rows(_new_point, change, x, g, v, touched, out=x)}
 
-    return ops.cond(ops.all(sure), write, otherwise)
+    # Not one `cond`: JAX copies a table that both of its branches write.
+    is_sure = ops.all(sure)
+    written = native.when(is_sure, write, state), ops.zeros((), "int32")
+    return native.when(~is_sure, lambda written: otherwise(written[0]), written)
 
 
 def _ask(

@@ -76,7 +76,7 @@ def _descend(
 
     curved = [i for i in trained if plan.weights[i].manifold]
     if plan.options.stabilize and curved:
-        weights |= native.when(
+        weights |= native.seldom(
             ops.equal(count % plan.options.stabilize, 0),
             lambda states: each_bundle(plan, curved, states, functools.partial(stabilized, plan)),
             {i: weights[i] for i in curved},

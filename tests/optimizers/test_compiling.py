@@ -1,6 +1,7 @@
 """The ways to run a step give the same numbers, and compile once."""
 
 import contextlib
+import re
 import signal
 
 import keras
@@ -176,6 +177,19 @@ def test_a_sparse_step_on_jax_reuses_the_table():
         optimizer.apply([sparse([1], np.ones((1, 3), "float32"))], [w])
         addresses.append(w.value.unsafe_buffer_pointer())
     assert len(set(addresses)) == 1
+
+
+@only_on("tensorflow")
+def test_a_sparse_step_between_stabilisations_copies_no_table():
+    w = variable(np.tile(np.eye(1, 8), (5000, 1)), Sphere(), "float32")
+    optimizer = RiemannianAdam(stabilize=10)
+    optimizer.build([w])
+    grads = {0: sparse(np.arange(64), np.ones((64, 8), "float32"))}
+    step = optimizer._current_engine()._compiled(grads, in_place=True)
+    program = step.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
+    copying = [part for part in program.split("\n\n") if re.search(r"\[5000,8]\S* copy\(", part)]
+    assert "[5000,8]" in program
+    assert all(part.startswith("%while_body") for part in copying)
 
 
 @only_on("tensorflow")

@@ -34,7 +34,7 @@ def shortcut(monkeypatch):
 @pytest.fixture
 def shortcut_only(shortcut, monkeypatch):
     """A step that falls back moves nothing."""
-    monkeypatch.setattr(_move, "in_blocks", lambda _, state, g: (state, ops.ones((), "int32")))
+    monkeypatch.setattr(_move, "in_blocks", lambda _, state, grad: (state, ops.ones((), "int32")))
 
 
 def single(values):
