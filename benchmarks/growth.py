@@ -1,8 +1,13 @@
-"""How the time and memory of an Adam step grow with a Poincaré table. It needs about 16 GB."""
+"""How the time and memory of an Adam step grow with a Poincaré table. It was run with 23 GB."""
 
 import argparse
+import multiprocessing
 import statistics
+import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import keras
 import numpy as np
@@ -42,19 +47,26 @@ def in_fit(rows: int, jit_compile: bool) -> None:
     )
 
 
+def apart(function: Callable[..., None], *args: Any) -> None:
+    """Run in a process of its own, as compiled functions hold on to their tables."""
+    sys.stdout.flush()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(function, *args).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the largest table")
     largest = max(parser.parse_args().rows, 100_000)
     sizes = [largest // 100, largest // 10, largest]
     heading()
-    compare("Dense", [largest // 100, largest // 30, largest // 10], None)
-    compare(f"Sparse, {BATCH:,} rows", sizes, BATCH)
+    apart(compare, "Dense", [largest // 100, largest // 30, largest // 10], None)
+    apart(compare, f"Sparse, {BATCH:,} rows", sizes, BATCH)
     if keras.backend.backend() == "tensorflow":
         for jit_compile in (False, True):
             print(f"\nfit on batches of {BATCH:,} ids, jit_compile={jit_compile}")
             for rows in sizes:
-                in_fit(rows, jit_compile)
+                apart(in_fit, rows, jit_compile)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import operator
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, working_dtype
 from riemkit.numerics._norms import total
 from riemkit.numerics._shared import sharing
 from riemkit.optimizers._blocks import at_once, in_blocks
@@ -82,9 +82,10 @@ def _all_finite(tensors: list[Tensor], ndims: int) -> Tensor:
 
     A sum carries NaN and infinity along, and compiles to one pass where `all(isfinite)` is three.
     """
+    dtype = working_dtype(dtype_of(tensors[0]))
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for tensor in tensors:
         point_shape = tuple(tensor.shape)[len(tensor.shape) - ndims :]
-        by_shape.setdefault(point_shape, []).append(ops.cast(tensor, dtype_of(tensors[0])))
+        by_shape.setdefault(point_shape, []).append(ops.cast(tensor, dtype))
     add = functools.partial(functools.reduce, operator.add)
     return ops.isfinite(add(total(add(group), ndims) for group in by_shape.values()))
