@@ -7,11 +7,14 @@ export KERAS_BACKEND
 BIN := .venv/bin
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
 
-.PHONY: demo test lint bench accuracy
+.PHONY: demo vowels fashion digits test lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
 	$(BIN)/python examples/wordnet.py $(ARGS)
+
+vowels fashion digits: .venv/has-data $(BACKEND)
+	$(BIN)/python examples/$@.py $(ARGS)
 
 test: .venv/has-dev $(BACKEND)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)

@@ -2,6 +2,7 @@
 
 from riemkit import layers, manifolds, numerics, optimizers, variable
 from riemkit.backend import SparseRows
+from riemkit.manifolds import frechet_mean
 from riemkit.variable import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
 
 __version__ = "0.1.0"
@@ -11,6 +12,7 @@ __all__ = [
     "OnManifold",
     "SparseRows",
     "assign_to_manifold",
+    "frechet_mean",
     "get_manifold",
     "layers",
     "manifolds",

@@ -31,8 +31,10 @@ def train(
     """A trained model whose layer `"points"` holds the embedding."""
     rng = np.random.default_rng(seed)
     steps, rows = recipe.epoch_shape(hierarchy)
-    start = rough_layout(hierarchy, dim, rng)
-    model = build_model(start if space == BALL else BALL.to_hyperboloid(start), space)
+    start = rough_layout(hierarchy, dim, rng) / math.sqrt(-space.curvature)
+    if isinstance(space, Hyperboloid):
+        start = Poincare(space.curvature).to_hyperboloid(start)
+    model = build_model(start, space)
     rate = keras.optimizers.schedules.PolynomialDecay(recipe.RATE, steps * epochs, recipe.LAST_RATE)
     model.compile(
         RiemannianAdam(rate),

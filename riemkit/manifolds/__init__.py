@@ -6,6 +6,7 @@ from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._grassmannian import Grassmannian
 from riemkit.manifolds._hyperboloid import Hyperboloid
 from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._mean import frechet_mean
 from riemkit.manifolds._poincare import Poincare
 from riemkit.manifolds._positive import Positive
 from riemkit.manifolds._product import Product
@@ -40,4 +41,5 @@ __all__ = [
     "SpecialOrthogonal",
     "Sphere",
     "Stiefel",
+    "frechet_mean",
 ]

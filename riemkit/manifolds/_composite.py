@@ -90,6 +90,20 @@ class Composite(Manifold):
     def _holds_tensors(self) -> bool:
         return any(part.manifold._holds_tensors for part in self._parts)
 
+    def _has(self, operation: str) -> bool:
+        return all(part.manifold._has(operation) for part in self._parts)
+
+    @property
+    def _is_built_in(self) -> bool:
+        return super()._is_built_in and all(part.manifold._is_built_in for part in self._parts)
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        means = [
+            part.manifold._mean(piece, weights[(..., *[None] * part.copy_axes)])
+            for part, piece in zip(self._parts, self._split(points), strict=True)
+        ]
+        return self._join_point(means)
+
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._join_point(self._each("_from_noise", noise))
 

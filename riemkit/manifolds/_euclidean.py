@@ -7,6 +7,7 @@ import keras
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import is_integer
 from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._norms import weighted_sum
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -44,6 +45,9 @@ class Euclidean(Manifold):
 
     def _chart(self, x: Tensor) -> Tensor:
         return x
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        return weighted_sum(weights, points)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return noise / 16

@@ -18,7 +18,7 @@ from riemkit.numerics._matrix import (
     transpose,
     without_nan,
 )
-from riemkit.numerics._norms import dot, length, resolvable
+from riemkit.numerics._norms import dot, heaviest, length, resolvable
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import safe_sqrt
 
@@ -78,6 +78,12 @@ class Grassmannian(Frames):
         sin2 = identity(cos) - matmul(cos, cos)
         noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
         return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        """In the basis nearest to that of the heaviest point, as are the bases it starts from."""
+        anchor = heaviest(weights, points)
+        mean = super()._mean(matmul(points, ops.stop_gradient(_alignment(anchor, points))), weights)
+        return matmul(mean, _alignment(anchor, mean))
 
     def _log(self, x: Tensor, y: Tensor, alignment: Tensor) -> Tensor:
         """In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`."""

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import math
 import numbers
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from keras import ops
@@ -14,9 +14,11 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, constant, dtype_of, require_float
 from riemkit.manifolds._boundary import Operation, require_compatible, shape_of
 from riemkit.manifolds._manifold import Manifold, Named
+from riemkit.manifolds._traits import Linear
+from riemkit.numerics._ball import pairwise_length
 from riemkit.numerics._matrix import matmul, transpose
-from riemkit.numerics._norms import dot
-from riemkit.numerics._scalar import asinhc_sqrt, nan_where
+from riemkit.numerics._norms import dot, length, weighted_sum
+from riemkit.numerics._scalar import asinhc_sqrt, nan_where, nonzero, tanhc_sqrt
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -25,6 +27,8 @@ class Hyperbolic(Manifold):
 
     curvature: Any = -1.0
     ndims = 1
+    _time_axes: ClassVar[int]  # How many more coordinates a point has than space has dimensions.
+    _origin_factor: ClassVar[int]  # The length of a unit coordinate vector at the origin.
     _fitted_c = None  # On the copy that serves one call: `c`, in the shape of its batch.
 
     def __post_init__(self) -> None:
@@ -55,6 +59,10 @@ class Hyperbolic(Manifold):
     @abc.abstractmethod
     def log0(self, y: Tensor) -> Tensor:
         """`log` at the origin."""
+
+    @abc.abstractmethod
+    def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x ⊕ y."""
 
     @Operation("np", gives_point=True)
     def mobius_scalar_mul(self, r: Tensor, x: Tensor) -> Tensor:
@@ -110,6 +118,53 @@ class Hyperbolic(Manifold):
         shapes = {name: shape_of(x) for name, x in (arguments | {"curvature": c}).items()}
         require_compatible(self, shapes, takes + ("m" if "t" in takes else "n"))
         return c
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        if not self._holds_tensors:
+            return super()._mean(points, weights)
+        # The search needs a constant manifold, and a change of units gives it one.
+        radius = ops.rsqrt(self._fit({"points": points[0]}, "p"))
+        return radius * type(self)()._mean(points / radius, weights)
+
+    def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
+        """Each point adds 1 along its geodesic, and θ coth θ across it, where θ = √c dist."""
+        logs = self.log(mean, points)
+        dist2 = self.inner(mean, logs, logs, keepdims=True)
+        across = 1 / tanhc_sqrt(self._c(mean) * dist2)
+        along = (1 - across) / nonzero(dist2, ops.equal(dist2, 0)) * logs
+        return lambda u: weighted_sum(
+            weights, across * u + self.inner(mean, logs, u, keepdims=True) * along
+        )
+
+    # What layers need of either model
+
+    @abc.abstractmethod
+    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The point in the Poincaré ball, and the conformal factor there."""
+
+    def _as_tangent(self, coordinates: Tensor) -> Tensor:
+        """The tangent at the origin with these coordinates, one for each dimension of space."""
+        times = [ops.zeros_like(coordinates[..., :1])] * self._time_axes
+        return ops.concatenate([*times, coordinates], axis=-1) if times else coordinates
+
+    def _as_coordinates(self, u: Tensor) -> Tensor:
+        """The inverse of `_as_tangent`."""
+        return u[..., self._time_axes :]
+
+    def _heights(self, xs: Tensor, offsets: Tensor, normals: Tensor) -> Tensor:
+        """The table of signed distances from points to hyperplanes, times their normals' lengths.
+
+        A plane passes through its offset `p`. Its normal `a` is given by coordinates at the origin,
+        and transported to `p`. The distance is `asinh(√c s·a/|a|) / √c`, where `s` is the spatial
+        part of `−p ⊕ x` on the hyperboloid; in the ball, `s = λₓ (x − p − c λₚ |x − p|² p / 2)`.
+        """
+        (xs, x_factor), (offsets, p_factor) = self._in_ball(xs), self._in_ball(offsets)
+        apart2 = self._c(xs) * ops.square(pairwise_length(xs, offsets, self._exact_c(xs)))
+        level = transpose(dot(offsets, normals)) * (1 + apart2 * transpose(p_factor) / 2)
+        along = x_factor * (matmul(xs, transpose(normals)) - level)
+        size = transpose(length(normals))
+        unit = nonzero(size, ops.equal(size, 0)) * self._radius(xs)  # A zero normal still trains.
+        return self._origin_factor * unit * ops.arcsinh(along / unit)
 
     # Helpers for formulas
 

@@ -45,6 +45,8 @@ class Hyperboloid(Hyperbolic, Framed):
         9.0
     """
 
+    _time_axes, _origin_factor = 1, 1
+
     def projx(self, x: Tensor) -> Tensor:
         """Keep the spatial part, and put the time right."""
         return self._point(_space(x))
@@ -106,9 +108,9 @@ class Hyperboloid(Hyperbolic, Framed):
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """By way of the ball, whose offsets a matrix product can give without cancelling."""
-        above = [1 + self._tau(_space(points)) for points in (xs, ys)]
-        offsets = pairwise_length(_space(xs) / above[0], _space(ys) / above[1], self._exact_c(xs))
-        return self._dist(offsets * ops.sqrt(above[0]) * transpose(ops.sqrt(above[1])) / 2)
+        (xs, x_factor), (ys, y_factor) = self._in_ball(xs), self._in_ball(ys)
+        offsets = pairwise_length(xs, ys, self._exact_c(xs))
+        return self._dist(offsets * ops.sqrt(x_factor) * transpose(ops.sqrt(y_factor)) / 2)
 
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
         """Drawn at the origin: projected noise would be nearly all radial."""
@@ -123,7 +125,7 @@ class Hyperboloid(Hyperbolic, Framed):
     def log0(self, y: Tensor) -> Tensor:
         """`log` at the origin."""
         s = _space(y)
-        return _at_origin(asinhc_sqrt(self._c_dot(s, s)) * s)
+        return self._as_tangent(asinhc_sqrt(self._c_dot(s, s)) * s)
 
     @Operation("pp")
     def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
@@ -158,6 +160,10 @@ class Hyperboloid(Hyperbolic, Framed):
     @shared
     def _tau(self, s: Tensor) -> Tensor:
         return ops.sqrt(1 + self._c_dot(s, s))
+
+    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        factor = 1 + self._tau(_space(x))
+        return _space(x) / factor, factor
 
     def _time_gradient(self, s: Tensor) -> Tensor:
         return s / (self._tau(s) * self._radius(s))
@@ -249,10 +255,6 @@ class Hyperboloid(Hyperbolic, Framed):
 @shared
 def _space(x: Tensor) -> Tensor:
     return x[..., 1:]
-
-
-def _at_origin(w: Tensor) -> Tensor:
-    return ops.concatenate([ops.zeros_like(w[..., :1]), w], axis=-1)
 
 
 def _slack(x: Tensor) -> float:

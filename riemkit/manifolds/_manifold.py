@@ -1,6 +1,7 @@
 """The methods that every geometry has, with defaults for one embedded in Euclidean space."""
 
 import abc
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -20,9 +21,10 @@ from riemkit.manifolds._boundary import (
     shape_of,
     static_shape,
 )
+from riemkit.manifolds._karcher import hessian_from_log, karcher_mean
 from riemkit.manifolds._value import Value
 from riemkit.numerics._matrix import pairwise_flat
-from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
+from riemkit.numerics._norms import dot, every, last_axes, length, range_scale, weighted_sum
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 Seed: TypeAlias = int | keras.random.SeedGenerator | None
@@ -246,7 +248,39 @@ class Manifold(Value, abc.ABC):
         """Run `step` on each factor that has scalars of its own, and join the results."""
         return step(self, ambient, scalars)
 
+    def _has(self, operation: str) -> bool:
+        """Whether there is an algorithm for this method beyond the default."""
+        return getattr(type(self), operation) is not getattr(Manifold, operation)
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Whether none of its code is a user's."""
+        return type(self).__module__.startswith("riemkit.")
+
+    # Statistics. The first axis holds the sample, and `weights` have the batch axes and sum to 1.
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        """The Fréchet mean."""
+        start = self.projx(ops.stop_gradient(weighted_sum(weights, points)))
+        return karcher_mean(self, points, weights, start)
+
+    def _mean_hessian(
+        self, mean: Tensor, points: Tensor, weights: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        """The Hessian of `Σ w dist² / 2` at the mean, as a map of tangents."""
+        return functools.partial(hessian_from_log, self, mean, points, weights)
+
+    def _recentred(self, x: Tensor, old: Tensor, new: Tensor, factor: Tensor | None) -> Tensor:
+        """Points that lie about `new` as `x` does about `old`, and `factor` times as far out."""
+        carry = self.ptransp if self._has("ptransp") else self.transp
+        u = carry(old, new, self.log(old, x))
+        return self.exp(new, u if factor is None else factor * u)
+
     # Shared helpers
+
+    def _origin(self, like: Tensor) -> Tensor:
+        """The point without any noise, such as 0, I or the first axis, in the shape of `like`."""
+        return self._from_noise(ops.zeros_like(ops.stop_gradient(like)))
 
     def _all_pairs(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
         return ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2)

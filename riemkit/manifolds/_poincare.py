@@ -39,6 +39,8 @@ class Poincare(Hyperbolic):
         3.0
     """
 
+    _time_axes, _origin_factor = 0, 2
+
     def projx(self, x: Tensor) -> Tensor:
         return saturate(x, self._radius(x), dtype_of(x))
 
@@ -140,6 +142,9 @@ class Poincare(Hyperbolic):
         floor = constant(epsilon(dtype_of(x)) / 2, x)
         gap = rim_gap(x, self._exact_c(x))
         return ops.where(gap < floor, floor, gap)
+
+    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, 2 / self._gap(x)
 
     def _from_origin(self, u: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
         """exp0(u / divisor) and its gap, which stays accurate where the point rounds to the rim."""

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._traits import BOUND, Framed, Linear
-from riemkit.numerics._norms import length
+from riemkit.numerics._norms import length, weighted_sum
 from riemkit.numerics._scalar import clamp, log_ratio
 
 
@@ -71,6 +71,9 @@ class Positive(Framed):
 
     def _chart(self, x: Tensor) -> Tensor:
         return ops.log(x)
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        return ops.exp(weighted_sum(weights, ops.log(points)))
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return ops.exp(noise / 16)

@@ -10,8 +10,8 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._spd_edge import is_definite, narrowed, projected, saturated
 from riemkit.manifolds._traits import BOUND, Framed, Square
 from riemkit.numerics._eigen import Spectrum
-from riemkit.numerics._matrix import matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, length
+from riemkit.numerics._matrix import identity, matmul, sym, transpose
+from riemkit.numerics._norms import clip_length, length, weighted_sum
 from riemkit.numerics._symmetric import expm
 
 
@@ -37,6 +37,14 @@ class SPD(Square, Framed):
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return expm(Spectrum.of(noise / constant(4 * math.sqrt(noise.shape[-1]), noise)))
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        # In units that keep the search clear of the bounds at which `retr` saturates.
+        unit = ops.stop_gradient(length(weighted_sum(weights, points), 2))
+        return unit * super()._mean(points / unit, weights)
+
+    def _origin(self, like: Tensor) -> Tensor:
+        return identity(like) + ops.zeros_like(ops.stop_gradient(like))
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return self._close(transpose(x), x, atol, rtol) & is_definite(sym(x), margin=0)

@@ -14,10 +14,11 @@ from riemkit.manifolds._traits import BOUND, Linear
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined, variation
 from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, dot, length
+from riemkit.numerics._norms import clip_length, dot, length, weighted_sum
 from riemkit.numerics._orthonormal import polar_factor
+from riemkit.numerics._scalar import tanhc_sqrt
 from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._symmetric import expm, logm, sqrtm, without_rounding
+from riemkit.numerics._symmetric import definite, expm, logm, sqrtm, without_rounding
 from riemkit.numerics._triangular import Factor
 
 
@@ -84,6 +85,23 @@ class SPDAffineInvariant(SPD):
     def _frame(self, x: Tensor) -> Linear:
         return Factor.of(x).whiten
 
+    def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
+        """In its own eigenbasis a point adds θ coth θ, where 2θ is a gap of log-eigenvalues."""
+        start = Factor.of(mean)
+        whitened = definite(start.whiten(points))
+        logs = ops.log(whitened.values)
+        bend = 1 / tanhc_sqrt(ops.square(logs - transpose(logs)) / 4)
+        return lambda u: start.colour(
+            weighted_sum(weights, whitened.out_of(bend * whitened.into(start.whiten(u))))
+        )
+
+    def _recentred(self, x: Tensor, old: Tensor, new: Tensor, factor: Tensor | None) -> Tensor:
+        """`√new (√old⁻¹ x √old⁻¹)^factor √new`: parallel transport by way of the identity."""
+        x = congruence(_inverse_root(old), x)
+        if factor is not None:
+            x = expm(Spectrum.of(factor * logm(definite(x))))
+        return sym(congruence(sqrtm(Spectrum.of(new)), x))
+
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         start = Factor.of(x)
         half = Spectrum.of(start.whiten(u) / 2)
@@ -108,3 +126,10 @@ def _root(b: Tensor) -> Spectrum:
     shares = root.values / (root.values + transpose(root.values))
     change = congruence(transpose(root.basis), variation(aligned))
     return root._replace(change=2 * sym(change * shares))
+
+
+def _inverse_root(x: Tensor) -> Tensor:
+    spectrum = definite(x)
+    inverses = ops.rsqrt(spectrum.values)
+    sums = 1 / inverses + transpose(1 / inverses)
+    return spectrum.apply(inverses, -inverses * transpose(inverses) / sums)

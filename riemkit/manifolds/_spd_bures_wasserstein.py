@@ -6,7 +6,6 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._spd import SPD, square_of
 from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import Linear
@@ -15,7 +14,7 @@ from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._orthonormal import polar_factor
-from riemkit.numerics._symmetric import sqrtm, without_rounding
+from riemkit.numerics._symmetric import definite, sqrtm
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -38,7 +37,7 @@ class SPDBuresWasserstein(SPD):
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the change of the square root, which never lengthens `v`."""
-        start = _definite(x)
+        start = definite(x)
         shift = matmul(_stretch(start, v), sqrtm(start))
         return 2 * sym(matmul(shift, sqrtm(Spectrum.of(y))))
 
@@ -61,7 +60,7 @@ class SPDBuresWasserstein(SPD):
         return length(_shift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
 
     def _frame(self, x: Tensor) -> Linear:
-        spectrum = _definite(x)
+        spectrum = definite(x)
         sums = spectrum.values + transpose(spectrum.values)
 
         def frame(u: Tensor) -> Tensor:
@@ -71,13 +70,9 @@ class SPDBuresWasserstein(SPD):
         return frame
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
-        start = _definite(x)
+        start = definite(x)
         root = sqrtm(start)
         return square_of(root + matmul(_stretch(start, u), root), near=root, x=x)
-
-
-def _definite(x: Tensor) -> Spectrum:
-    return without_rounding(Spectrum.of(x), epsilon(dtype_of(x)))
 
 
 def _stretch(x: Spectrum, u: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from riemkit.numerics._exact import rounded
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import diagonal, identity, sym, transpose, without_nan
 from riemkit.numerics._norms import clip_length, every, length
-from riemkit.numerics._scalar import clamp, nonzero
+from riemkit.numerics._symmetric import clamped
 
 
 def projected(x: Tensor) -> Tensor:
@@ -90,11 +90,6 @@ def is_definite(x: Tensor, margin: float) -> Tensor:
 def _clamped(x: Tensor, bound: float) -> Tensor:
     """The nearest matrix whose eigenvalues are so far inside the limits that it stays there."""
     spectrum = Spectrum.of(x)
-    values, high = spectrum.values, constant(bound / 2, x)
-    top = ops.minimum(values[..., -1:], high)
-    low = ops.maximum(constant(3 * _margin(x), x) * top, 1 / high)
-    images, gaps = clamp(values, low, high), transpose(values) - values
-    same = ops.equal(gaps, 0)
-    slopes = (transpose(images) - images) / nonzero(gaps, same)
-    kept = ops.cast(ops.equal(images, values), dtype_of(x))
-    return spectrum.apply(images, ops.where(same, kept, slopes))
+    high = constant(bound / 2, x)
+    top = ops.minimum(spectrum.values[..., -1:], high)
+    return clamped(spectrum, ops.maximum(constant(3 * _margin(x), x) * top, 1 / high), high)

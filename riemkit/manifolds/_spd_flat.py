@@ -7,7 +7,7 @@ from riemkit.backend import Tensor
 from riemkit.manifolds._spd import SPD
 from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import Linear
-from riemkit.numerics._norms import dot, length
+from riemkit.numerics._norms import dot, length, weighted_sum
 
 
 class Chart(Protocol):
@@ -68,6 +68,10 @@ class FlatSPD(SPD):
 
     def _chart(self, x: Tensor) -> Tensor:
         return self._at(x).value()
+
+    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+        average = weighted_sum(weights, self._chart(points))
+        return saturated(self._at(self._origin(average)).moved(average), power=2)
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         chart = self._at(x)

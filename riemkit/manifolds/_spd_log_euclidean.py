@@ -8,7 +8,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._spd_flat import Chart, FlatSPD
 from riemkit.manifolds._traits import BOUND
 from riemkit.numerics._eigen import Spectrum
@@ -16,7 +16,7 @@ from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import identity, sym, transpose
 from riemkit.numerics._norms import broadcast, length
 from riemkit.numerics._slopes import exp_slopes, log_second_slopes, log_slopes
-from riemkit.numerics._symmetric import expm, logm, without_rounding
+from riemkit.numerics._symmetric import definite, expm, logm
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -39,7 +39,7 @@ class SPDLogEuclidean(FlatSPD):
 class _Logarithm:
     def __init__(self, x: Tensor) -> None:
         self.x = x
-        self.spectrum = without_rounding(Spectrum.of(x), epsilon(dtype_of(x)))
+        self.spectrum = definite(x)
         self.slopes = log_slopes(transpose(self.spectrum.values), self.spectrum.values)
 
     def value(self) -> Tensor:

@@ -1,5 +1,6 @@
 """Linear systems that are given as a function."""
 
+import functools
 from collections.abc import Callable
 
 from keras import ops
@@ -11,28 +12,40 @@ from riemkit.numerics._scalar import nonzero
 
 
 def conjugate_gradient(
-    operator: Callable[[Tensor], Tensor], b: Tensor, tolerance: Tensor, most_rounds: int
+    operator: Callable[[Tensor], Tensor],
+    b: Tensor,
+    tolerance: Tensor,
+    most_rounds: int,
+    *,
+    ndims: int = 2,
+    inner: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """The matrices `z` with `operator(z) = b`, for a positive semidefinite operator.
+    """The `z` with `operator(z) = b`, for an operator that is positive semidefinite in `inner`.
 
-    Each matrix of the batch stops on its own, once its residual is `tolerance` times its first.
+    The last `ndims` axes are one system, whose inner product is Euclidean by default. Each system
+    of the batch stops on its own, once its residual is `tolerance` times its first.
     """
-    scale = range_scale(b, 2)
+    product = inner or functools.partial(dot, ndims=ndims)
+    scale = range_scale(b, ndims)
     b = b * scale
-    enough = dot(b, b, 2) * tolerance * tolerance
+    first = product(b, b)
+    enough = first * tolerance * tolerance
 
-    def is_unfinished(rounds: Tensor, _z: Tensor, residual: Tensor, _d: Tensor) -> Tensor:
-        return (rounds < most_rounds) & ops.any(dot(residual, residual, 2) > enough)
+    def is_unfinished(rounds: Tensor, _z: Tensor, _r: Tensor, _d: Tensor, left: Tensor) -> Tensor:
+        return (rounds < most_rounds) & ops.any(left > enough)
 
-    def improve(rounds: Tensor, z: Tensor, residual: Tensor, d: Tensor) -> tuple[Tensor, ...]:
-        image, before = operator(d), dot(residual, residual, 2)
-        curvature = dot(d, image, 2)
+    def improve(
+        rounds: Tensor, z: Tensor, residual: Tensor, d: Tensor, before: Tensor
+    ) -> tuple[Tensor, ...]:
+        image = operator(d)
+        curvature = product(d, image)
         rests = (before <= enough) | (curvature <= 0)
         moves = ops.cast(~rests, dtype_of(b))
         step = moves * before / nonzero(curvature, rests)
         residual = moves * (residual - step * image)
-        turn = dot(residual, residual, 2) / nonzero(before, rests)
-        return rounds + 1, z + step * d, residual, residual + turn * d
+        left = product(residual, residual)
+        turn = left / nonzero(before, rests)
+        return rounds + 1, z + step * d, residual, residual + turn * d, left
 
-    start = ops.zeros((), "int32"), 0 * b, b, b
+    start = ops.zeros((), "int32"), 0 * b, b, b, first
     return ops.while_loop(is_unfinished, improve, start)[1] / scale

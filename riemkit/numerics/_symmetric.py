@@ -17,7 +17,7 @@ from riemkit.backend.dtypes import (
 )
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import transpose
-from riemkit.numerics._scalar import nan_where, nonzero
+from riemkit.numerics._scalar import clamp, nan_where, nonzero
 from riemkit.numerics._slopes import any_slopes, exp_slopes, log_slopes
 
 
@@ -115,6 +115,20 @@ def sqrtm(x: Spectrum) -> Tensor:
     sums = roots + transpose(roots)
     zero = ops.equal(sums, 0)
     return x.apply(roots, ops.where(zero, sums, 1 / nonzero(sums, zero)))
+
+
+def clamped(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
+    """The nearest matrix whose eigenvalues are within the bounds."""
+    images, gaps = clamp(x.values, low, high), transpose(x.values) - x.values
+    same = ops.equal(gaps, 0)
+    slopes = (transpose(images) - images) / nonzero(gaps, same)
+    kept = ops.cast(ops.equal(images, x.values), dtype_of(images))
+    return x.apply(images, ops.where(same, kept, slopes))
+
+
+def definite(x: Tensor) -> Spectrum:
+    """The spectrum of a matrix that is positive definite but for rounding."""
+    return without_rounding(Spectrum.of(x), epsilon(dtype_of(x)))
 
 
 def without_rounding(x: Spectrum, fraction: float) -> Spectrum:

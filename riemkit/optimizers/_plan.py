@@ -7,7 +7,6 @@ from typing import Self
 from riemkit.backend import Variable
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
-from riemkit.manifolds._composite import Composite
 from riemkit.optimizers._rule import Rule, Slot, TangentSlot, is_own
 from riemkit.variable import _is_table, _name, _tagged_manifold
 
@@ -105,10 +104,4 @@ class Plan:
 
     def is_all_own(self, weight: Weight) -> bool:
         """Whether no user's code takes part, which may count on seeing one variable as it is."""
-        return is_own(self.rule) and _is_own(weight.geometry)
-
-
-def _is_own(manifold: Manifold) -> bool:
-    parts = manifold._parts if isinstance(manifold, Composite) else ()
-    in_package = type(manifold).__module__.startswith("riemkit.")
-    return in_package and all(_is_own(part.manifold) for part in parts)
+        return is_own(self.rule) and weight.geometry._is_built_in

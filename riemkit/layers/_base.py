@@ -1,0 +1,129 @@
+"""What the geometric layers share: precision, weights on manifolds, and checks of their input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, Variable, native
+from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
+from riemkit.manifolds import Manifold
+from riemkit.manifolds._boundary import Shape, static_shape
+from riemkit.manifolds._manifold import as_manifold
+from riemkit.numerics._norms import padded_like
+from riemkit.variable import ManifoldInitializer, OnManifold, _onto
+
+InputShape: TypeAlias = Sequence[int | None]
+ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
+
+
+class GeometricLayer(keras.layers.Layer):
+    """A layer that stores and computes in float32 or float64, whatever the dtype policy."""
+
+    # The constructor's arguments, which the attributes of their names hold, for the config.
+    _arguments: tuple[str, ...] = ()
+
+    def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
+        super().__init__(*args, dtype=self._full_precision(dtype), **kwargs)
+        self.supports_masking = True
+
+    @property
+    def dtype_policy(self) -> keras.DTypePolicy:
+        """Never a 16-bit one, whose rounding would take points off their manifolds."""
+        return super().dtype_policy
+
+    @dtype_policy.setter
+    def dtype_policy(self, value: Any) -> None:
+        keras.layers.Layer.dtype_policy.fset(self, self._full_precision(value))
+
+    def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused, in the way that makes `model.quantize` skip this layer and say so."""
+        raise NotImplementedError(f"{type(self).__name__} {_NO_QUANTIZATION}")
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: _serialized(name, getattr(self, name)) for name in self._arguments}
+        return super().get_config() | own
+
+    def _full_precision(self, dtype_or_policy: Any) -> str:
+        policy = keras.dtype_policies.get(dtype_or_policy)
+        if policy.quantization_mode:
+            raise ValueError(f"{type(self).__name__} {_NO_QUANTIZATION} Use a float `dtype`.")
+        return working_dtype(require_float(policy.variable_dtype, "`dtype`"))
+
+    def _floats(self, value: Tensor | Variable) -> Tensor:
+        """An input or a weight as a tensor of the layer's type. Keras leaves integers alone."""
+        return ops.cast(native.read(value), self.compute_dtype)
+
+    def _add_points(
+        self, manifold: Manifold, *, initializer: Callable[..., Tensor] | None, **options: Any
+    ) -> Variable:
+        """A weight that starts on `manifold`: at random, or nearest to what `initializer` gives."""
+        initializer = initializer or ManifoldInitializer(manifold)
+
+        def projected(shape: tuple[int, ...], dtype: str) -> Tensor:
+            return _onto(manifold, as_tensor(initializer(shape, dtype=dtype), dtype))
+
+        options |= {"initializer": projected, "constraint": OnManifold(manifold)}
+        with native.outside_trace():
+            return super().add_weight(**options)
+
+    def _expect(self, input_shape: Any, wanted: str, *, rank: int, known: int) -> Shape:
+        """The input's shape, which has `rank` axes or more, and whose last `known` sizes stay."""
+        sizes = [] if input_shape is None else list(input_shape)
+        if len(sizes) < rank or not all(n is None or is_integer(n, least=0) for n in sizes):
+            self._refuse(input_shape, wanted)
+        shape = static_shape(sizes)
+        fixed = {axis: shape[axis] for axis in range(-known, 0)}
+        if not all(fixed.values()):
+            self._refuse(shape, f"{wanted}, with sizes that are known and not 0")
+        self.input_spec = keras.InputSpec(min_ndim=rank, axes=fixed)
+        return shape
+
+    def _refuse(self, shape: Any, wanted: str) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} {self.name!r} needs an input of shape {wanted}; got {shape}."
+        )
+
+
+class ManifoldLayer(GeometricLayer):
+    """A layer that is given a manifold."""
+
+    def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.manifold = as_manifold(manifold, constant=False)
+        if self.manifold._holds_tensors:
+            raise ValueError(
+                f"{type(self).__name__} could neither train nor save the curvature of "
+                f"{self.manifold!r}. Call the manifold's methods in a layer that owns it."
+            )
+
+    def _expect_points(self, input_shape: Any, leading: Sequence[str] = ("batch",)) -> Shape:
+        """The shape of an input that holds points of the manifold, after these axes at least."""
+        manifold, ndims = self.manifold, self.manifold.ndims
+        wanted = f"({', '.join([*leading, '...', *_POINT_AXES.get(ndims, ['*point'])])})"
+        shape = self._expect(input_shape, wanted, rank=len(leading) + ndims, known=ndims)
+        if not manifold.check_shape(shape):
+            self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold._shape_rule}")
+        return shape
+
+    def _projected(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The input on the manifold, and finite where `mask` leaves a point out."""
+        x = self._floats(inputs)
+        if mask is not None:
+            x = ops.where(padded_like(mask, x), x, ops.zeros_like(x))
+        return self.manifold.projx(x)
+
+    def _origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """An initializer."""
+        return self.manifold._origin(ops.zeros(shape, dtype))
+
+
+_NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."
+_POINT_AXES = {0: [], 1: ["coordinates"], 2: ["rows", "columns"]}
+
+
+def _serialized(name: str, value: Any) -> Any:
+    if name == "activation":
+        return keras.activations.serialize(value)
+    return keras.saving.serialize_keras_object(value)

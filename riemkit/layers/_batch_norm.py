@@ -1,0 +1,174 @@
+"""Batch normalisation of points on a manifold."""
+
+import functools
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.layers._arguments import checked_axis, checked_fraction, checked_positive
+from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
+from riemkit.layers._masks import full_mask
+from riemkit.manifolds import SPDAffineInvariant
+from riemkit.manifolds._boundary import Shape, shape_of
+from riemkit.manifolds._mean import batch_axis, masked_mean, ones_for, require_mean
+from riemkit.numerics._norms import every, padded_like, weighted_sum
+
+_OPTIONS = ("axis", "momentum", "center", "scale", "epsilon")
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class ManifoldBatchNorm(ManifoldLayer):
+    """Move a batch so that its Fréchet mean `m` comes to lie at a learned centre `c`.
+
+    The output is `exp(c, s · ptransp(m, c, log(m, x)))`, as in Lou et al., "Differentiating through
+    the Fréchet mean" (2020), with `transp` where a geometry has no `ptransp`. Outside training,
+    running statistics stand in for the batch's. Masked points do not count.
+
+    Args:
+        manifold: A geometry that has `exp` and `log`. Inputs are projected on it.
+        axis: An axis of channels, each with statistics of its own. By default all points share
+            them, except that where a point is one number, the last axis holds channels.
+        momentum: The share of the way to a batch's statistics that the running ones do not go.
+        center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the origin.
+        scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
+            the mean squared distance from `m`. Otherwise `s = 1`.
+        epsilon: What is added to `v`.
+
+    Example:
+        >>> from riemkit.manifolds import Poincare
+        >>> centred = ManifoldBatchNorm(Poincare())(ops.array([[0.0], [0.8]]), training=True)
+        >>> [round(float(x), 4) for x in centred[:, 0]]
+        [-0.5, 0.5]
+    """
+
+    _arguments: tuple[str, ...] = ("manifold", *_OPTIONS)
+
+    def __init__(
+        self,
+        manifold: ManifoldOrConfig,
+        *,
+        axis: int | None = None,
+        momentum: float = 0.9,
+        center: bool = True,
+        scale: bool = False,
+        epsilon: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(manifold, **kwargs)
+        require_mean(self.manifold, type(self).__name__)
+        self.axis = None if axis is None else checked_axis(axis)
+        self.momentum = checked_fraction("momentum", momentum)
+        self.center, self.scale = bool(center), bool(scale)
+        self.epsilon = checked_positive("epsilon", epsilon)
+
+    def build(self, input_shape: InputShape) -> None:
+        shape = self._expect_points(input_shape)
+        place = self._channel_axis(shape)
+        channels = () if place is None else (shape[place],)
+        if place is not None:
+            self.input_spec = keras.InputSpec(
+                ndim=len(shape), axes=self.input_spec.axes | {place: shape[place]}
+            )
+        points = (*channels, *shape[len(shape) - self.manifold.ndims :])
+        add_points = functools.partial(
+            self._add_points, self.manifold, shape=points, initializer=self._origin
+        )
+        add_numbers = functools.partial(self.add_weight, shape=channels, initializer="ones")
+        if self.center:
+            self.beta = add_points(name="beta")
+        self.moving_mean = add_points(name="moving_mean", trainable=False)
+        if self.scale:
+            self.gamma = add_numbers(name="gamma")
+            self.moving_variance = add_numbers(name="moving_variance", trainable=False)
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        manifold, place = self.manifold, self._channel_axis(shape_of(inputs))
+        mask = full_mask(mask, inputs, manifold.ndims)
+        x, last = self._projected(inputs, mask), len(inputs.shape) - manifold.ndims - 1
+        if place is not None:  # The channels go last, where they broadcast with the weights.
+            x, mask = (None if z is None else ops.moveaxis(z, place, last) for z in (x, mask))
+        if training and self.trainable:
+            mean, variance = self._learn_statistics(x, mask)
+        else:
+            mean = self._floats(self.moving_mean)
+            variance = self._floats(self.moving_variance) if self.scale else None
+        if mask is not None:
+            x = ops.where(padded_like(mask, x), x, mean)
+        factor = None
+        if self.scale:
+            spread = ops.sqrt(variance + constant(self.epsilon, x))
+            factor = padded_like(self._floats(self.gamma) / spread, mean)
+        centre = self._floats(self.beta) if self.center else manifold._origin(mean)
+        outputs = manifold._recentred(x, mean, centre, factor)
+        return outputs if place is None else ops.moveaxis(outputs, last, place)
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return tuple(input_shape)
+
+    def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The batch's mean and variance. If it has none, the running ones stay as they are."""
+        manifold, shape = self.manifold, tuple(self.moving_mean.shape)
+        x = ops.reshape(x, (-1, *shape))
+        weights = ones_for(x, manifold.ndims)
+        if mask is not None:
+            mask = ops.reshape(mask, (-1, *shape[: len(shape) - manifold.ndims]))
+            weights = ops.cast(mask, dtype_of(x))
+        mean, count = masked_mean(manifold, x, mask), ops.sum(weights, axis=0)
+        self._follow_mean(ops.stop_gradient(mean), count > 0)
+        if not self.scale:
+            return mean, None
+        if mask is not None:
+            x = ops.where(padded_like(mask, x), x, mean)
+        variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
+        old = self._floats(self.moving_variance)
+        new = old + constant(1 - self.momentum, old) * (ops.stop_gradient(variance) - old)
+        self.moving_variance.assign(ops.where((count > 0) & ops.isfinite(new), new, old))
+        return mean, variance
+
+    def _follow_mean(self, mean: Tensor, has_points: Tensor) -> None:
+        manifold, old = self.manifold, self._floats(self.moving_mean)
+
+        def finite_or(fallback: Tensor, x: Tensor) -> Tensor:
+            return ops.where(every(ops.isfinite(x), manifold.ndims), x, fallback)
+
+        new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
+        # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
+        new = finite_or(old, finite_or(mean, new))
+        self.moving_mean.assign(ops.where(padded_like(has_points, old), new, old))
+
+    def _channel_axis(self, shape: Shape) -> int | None:
+        ndims = self.manifold.ndims
+        axis = -1 if self.axis is None and not ndims and len(shape) > 1 else self.axis
+        if axis is None:
+            return None
+        place = batch_axis(axis, len(shape), ndims)
+        if not place or not shape[place]:
+            self._refuse(
+                shape,
+                f"(batch, ..., *point), with a known number of channels on axis {axis}, between "
+                f"the batch and the last {ndims} axes",
+            )
+        return place
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class SPDBatchNorm(ManifoldBatchNorm):
+    """`ManifoldBatchNorm` on `SPDAffineInvariant()`, whose other arguments it takes.
+
+    There the transport goes by way of the identity: `√c (√m⁻¹ x √m⁻¹)ˢ √c`. See Brooks et al.,
+    "Riemannian batch normalization for SPD neural networks" (2019), and for `scale`, Kobler et al.,
+    "SPD domain-specific batch normalization" (2022).
+
+    Example:
+        >>> centred = SPDBatchNorm()(ops.array([[[1.0]], [[16.0]]]), training=True)
+        >>> [round(float(x), 4) for x in centred[:, 0, 0]]
+        [0.25, 4.0]
+    """
+
+    _arguments = _OPTIONS
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(SPDAffineInvariant(), **kwargs)

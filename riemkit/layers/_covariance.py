@@ -1,0 +1,67 @@
+"""From sequences to positive definite matrices."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.layers._arguments import checked_fraction
+from riemkit.layers._base import GeometricLayer, InputShape
+from riemkit.layers._masks import full_mask, mask_without
+from riemkit.manifolds._boundary import Shape
+from riemkit.manifolds._mean import ones_for
+from riemkit.manifolds._traits import BOUND
+from riemkit.numerics._matrix import diagonal, identity, sym, tmatmul
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class Covariance(GeometricLayer):
+    """The covariance of the channels: `[..., steps, channels]` to `[..., channels, channels]`.
+
+    The sample covariance `s`, with the divisor `steps − 1`, becomes
+    `(1 − shrinkage) s + shrinkage · tr(s) / channels · I`. See Ledoit and Wolf, "A well-conditioned
+    estimator for large-dimensional covariance matrices" (2004). Masked steps do not count. Where
+    `s` is 0, the result is 1e-15 I (1e-150 I in float64), and so still definite.
+
+    Args:
+        shrinkage: From 0 to 1. Above 0, the condition number is at most `channels / shrinkage`.
+        center: Whether to subtract the mean. If not, `s` is the mean of `x xᵀ`.
+
+    Example:
+        >>> float(Covariance()(ops.array([[[1.0], [3.0]]]))[0, 0, 0])
+        2.0
+    """
+
+    _arguments = ("shrinkage", "center")
+
+    def __init__(self, shrinkage: float = 0.01, *, center: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.shrinkage = checked_fraction("shrinkage", shrinkage)
+        self.center = bool(center)
+
+    def build(self, input_shape: InputShape) -> None:
+        self._expect(input_shape, "(batch, ..., steps, channels)", rank=3, known=1)
+
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = self._floats(inputs)
+        mask = full_mask(mask, x, 1)
+        counts = (ones_for(x, 1) > 0 if mask is None else mask)[..., None]
+        steps = ops.sum(ops.cast(counts, dtype_of(x)), axis=-2, keepdims=True)
+        x = ops.where(counts, x, ops.zeros_like(x))
+        if self.center:
+            mean = ops.sum(x, axis=-2, keepdims=True) / ops.maximum(steps, 1)
+            x = ops.where(counts, x - mean, ops.zeros_like(x))
+        s = sym(tmatmul(x, x)) / ops.maximum(steps - int(self.center), 1)
+        variance = ops.sum(diagonal(s), axis=-1, keepdims=True) / s.shape[-1]
+        target = variance * identity(s)
+        shrunk = s + constant(self.shrinkage, s) * (target - s)
+        least = constant(1 / BOUND[dtype_of(s)], s) * identity(s)
+        return ops.where(ops.equal(variance, 0), least, shrunk)
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return (*input_shape[:-2], input_shape[-1], input_shape[-1])
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        return mask_without(mask, len(inputs.shape) - 2)

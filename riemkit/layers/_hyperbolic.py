@@ -1,0 +1,229 @@
+"""The layers of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018).
+
+Each works on the ball and on the hyperboloid. Sizes count dimensions of space, so on the
+hyperboloid a point has one more coordinate, its time.
+"""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.layers._arguments import checked_size
+from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
+from riemkit.manifolds._boundary import Shape
+from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.numerics._matrix import matmul, transpose
+
+
+class HyperbolicLayer(ManifoldLayer):
+    """A layer on a model of hyperbolic space."""
+
+    manifold: Hyperbolic
+    _arguments: tuple[str, ...] = ("manifold",)
+
+    def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
+        super().__init__(manifold, **kwargs)
+        if not isinstance(self.manifold, Hyperbolic):
+            raise TypeError(
+                f"{type(self).__name__}: `manifold` must be a Poincare or a Hyperboloid; got "
+                f"{self.manifold!r}."
+            )
+
+    def _dimensions(self, input_shape: InputShape) -> int | None:
+        """Of the space whose points the input must hold."""
+        return _widened(self._expect_points(input_shape), -self.manifold._time_axes)[-1]
+
+    def _exp0(self, features: Tensor) -> Tensor:
+        return self.manifold.exp0(self.manifold._as_tangent(features))
+
+    def _log0(self, points: Tensor) -> Tensor:
+        return self.manifold._as_coordinates(self.manifold.log0(points))
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class ExpMap0(HyperbolicLayer):
+    """From Euclidean features to hyperbolic space, by `exp0` (Ganea et al., 2018, eq. 13).
+
+    On the hyperboloid, `d` features are the spatial part of a tangent, and give `d + 1` outputs.
+
+    Example:
+        >>> from riemkit.manifolds import Hyperboloid
+        >>> tuple(ExpMap0(Hyperboloid())(ops.ones((4, 2))).shape)
+        (4, 3)
+    """
+
+    def build(self, input_shape: InputShape) -> None:
+        self._expect(input_shape, "(batch, ..., features)", rank=2, known=1)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._exp0(self._floats(inputs))
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return _widened(input_shape, self.manifold._time_axes)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class LogMap0(HyperbolicLayer):
+    """From hyperbolic space to Euclidean features, by `log0`: the inverse of `ExpMap0`.
+
+    Example:
+        >>> from riemkit.manifolds import Poincare
+        >>> round(float(LogMap0(Poincare())(ops.array([[0.5]]))[0, 0]), 4)
+        0.5493
+    """
+
+    def build(self, input_shape: InputShape) -> None:
+        self._expect_points(input_shape)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self._log0(self._floats(inputs))
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return _widened(input_shape, -self.manifold._time_axes)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class HyperbolicDense(HyperbolicLayer):
+    """`y = (kernelᵀ ⊗ x) ⊕ bias`, and then `exp0(activation(log0(y)))`.
+
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018), §3.2. The kernel is a
+    plain weight, and the bias a point that starts at the origin.
+
+    Args:
+        units: The dimensions of the output's space.
+        manifold: A `Poincare` or a `Hyperboloid`.
+        activation: A Keras activation, or its name.
+
+    The other arguments are those of `keras.layers.Dense`.
+
+    Example:
+        >>> from riemkit.manifolds import Poincare
+        >>> tuple(HyperbolicDense(3, Poincare(), "relu")(ops.zeros((4, 8))).shape)
+        (4, 3)
+    """
+
+    _arguments = (
+        *("units", "manifold", "activation", "use_bias"),
+        *("kernel_initializer", "bias_initializer", "kernel_regularizer", "kernel_constraint"),
+    )
+
+    def __init__(
+        self,
+        units: int,
+        manifold: ManifoldOrConfig,
+        activation: Any = None,
+        *,
+        use_bias: bool = True,
+        kernel_initializer: Any = "glorot_uniform",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(manifold, **kwargs)
+        self.units = checked_size("units", units)
+        self.activation = keras.activations.get(activation)
+        self.use_bias = bool(use_bias)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+
+    def build(self, input_shape: InputShape) -> None:
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(self._dimensions(input_shape), self.units),
+            initializer=self.kernel_initializer,
+            regularizer=self.kernel_regularizer,
+            constraint=self.kernel_constraint,
+        )
+        self.bias = None
+        if self.use_bias:
+            self.bias = self._add_points(
+                self.manifold,
+                name="bias",
+                shape=(self.units + self.manifold._time_axes,),
+                initializer=self.bias_initializer,
+            )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        y = self._exp0(matmul(self._log0(self._floats(inputs)), self._floats(self.kernel)))
+        if self.use_bias:
+            y = self.manifold.mobius_add(y, self.bias)
+        if self.activation is keras.activations.linear:
+            return y
+        return self._exp0(self.activation(self._log0(y)))
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return (*input_shape[:-1], self.units + self.manifold._time_axes)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class HyperbolicMLR(HyperbolicLayer):
+    """Multinomial logistic regression: a logit is `|a|` times the signed distance to a hyperplane.
+
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018), eq. 25. The plane of
+    class `k` passes through the point `offsets[k]`, which starts at the origin. Its normal `a` is
+    `kernel[:, k]`, a plain weight, transported there from the origin.
+
+    Args:
+        classes: The number of logits.
+        manifold: A `Poincare` or a `Hyperboloid`.
+
+    The other arguments are those of `keras.layers.Dense`.
+
+    Example:
+        >>> from riemkit.manifolds import Poincare
+        >>> tuple(HyperbolicMLR(10, Poincare())(ops.zeros((4, 2))).shape)
+        (4, 10)
+    """
+
+    _arguments = (
+        *("classes", "manifold"),
+        *("kernel_initializer", "offsets_initializer", "kernel_regularizer"),
+    )
+
+    def __init__(
+        self,
+        classes: int,
+        manifold: ManifoldOrConfig,
+        *,
+        kernel_initializer: Any = "glorot_uniform",
+        offsets_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(manifold, **kwargs)
+        self.classes = checked_size("classes", classes)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.offsets_initializer = keras.initializers.get(offsets_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+
+    def build(self, input_shape: InputShape) -> None:
+        self.kernel = self.add_weight(
+            name="kernel",
+            shape=(self._dimensions(input_shape), self.classes),
+            initializer=self.kernel_initializer,
+            regularizer=self.kernel_regularizer,
+        )
+        self.offsets = self._add_points(
+            self.manifold,
+            name="offsets",
+            shape=(self.classes, input_shape[-1]),
+            initializer=self.offsets_initializer,
+        )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x, offsets, kernel = map(self._floats, (inputs, self.offsets, self.kernel))
+        rows = ops.reshape(x, (-1, x.shape[-1]))
+        logits = self.manifold._heights(rows, offsets, transpose(kernel))
+        return ops.reshape(logits, (*ops.shape(x)[:-1], self.classes))
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return (*input_shape[:-1], self.classes)
+
+
+def _widened(shape: InputShape, more: int) -> Shape:
+    return (*shape[:-1], shape[-1] and shape[-1] + more)

@@ -1,0 +1,166 @@
+"""Keras's dense, convolutional and recurrent layers, with a kernel that stays orthonormal."""
+
+import math
+from typing import Any, NoReturn
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, Variable
+from riemkit.layers._base import GeometricLayer, InputShape
+from riemkit.manifolds import Manifold, Reshaped, Stiefel
+from riemkit.manifolds._boundary import Shape
+
+
+class Orthogonal(GeometricLayer):
+    """Comes before a Keras layer among the bases, and puts one of its weights on a manifold."""
+
+    _weight = "kernel"
+    _option_prefix = "kernel"  # Of that weight's `*_initializer` and `*_constraint`.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in (f"{self._option_prefix}_constraint", *_REFUSED):
+            if kwargs.get(name) is not None:
+                raise ValueError(
+                    f"{type(self).__name__} refuses `{name}`, as its {self._weight} would not stay "
+                    "orthonormal."
+                )
+        kwargs.setdefault(f"{self._option_prefix}_initializer", None)
+        super().__init__(*args, **kwargs)
+
+    def add_weight(self, *args: Any, **options: Any) -> Variable:
+        if options.get("name") != self._weight:
+            return super().add_weight(*args, **options)
+        return self._add_points(_orthonormal(tuple(options["shape"])), **options)
+
+    def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refused: with a low-rank term the kernel would not be orthonormal."""
+        raise ValueError(f"{type(self).__name__} refuses LoRA, which is not orthonormal.")
+
+
+_REFUSED = ("lora_rank", "lora_alpha", "quantization_config")
+
+
+def _orthonormal(shape: tuple[int, ...]) -> Manifold:
+    """Orthonormal columns for the matrix `[-1, shape[-1]]`, or rows if it is wide."""
+    is_wide = math.prod(shape[:-1]) < shape[-1]
+    return Reshaped(Stiefel(), shape, transpose=is_wide) if is_wide or shape[2:] else Stiefel()
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class OrthogonalDense(Orthogonal, keras.layers.Dense):
+    """A `keras.layers.Dense` whose kernel has orthonormal columns, or rows if it is wide.
+
+    See Huang et al., "Orthogonal weight normalization" (2018), for the constraint. The kernel
+    starts uniformly at random, or at the projection of `kernel_initializer`.
+
+    Example:
+        >>> wide = OrthogonalDense(8, use_bias=False)  # It keeps lengths.
+        >>> round(float(ops.norm(wide(ops.array([[3.0, 4.0]])))), 4)
+        5.0
+    """
+
+    def __init__(self, units: int, activation: Any = None, use_bias: bool = True, **kwargs: Any):
+        super().__init__(units, activation, use_bias, **kwargs)
+
+    def build(self, input_shape: InputShape) -> None:
+        super().build(self._expect(input_shape, "(batch, ..., features)", rank=2, known=1))
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class OrthogonalConv2D(Orthogonal, keras.layers.Conv2D):
+    """A `keras.layers.Conv2D` whose filters, each flattened to a vector, are orthonormal.
+
+    If there are more filters than entries in one, it is the transpose that has orthonormal
+    columns. See Ozay and Okatani, "Optimization on submanifolds of convolution kernels in CNNs"
+    (2016). Where windows overlap, the convolution as a whole is not an orthogonal map.
+
+    Example:
+        >>> tuple(OrthogonalConv2D(4, 3, padding="same")(ops.ones((1, 8, 8, 2))).shape)
+        (1, 8, 8, 4)
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any,
+        strides: Any = (1, 1),
+        padding: str = "valid",
+        data_format: str | None = None,
+        dilation_rate: Any = (1, 1),
+        groups: int = 1,
+        activation: Any = None,
+        use_bias: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        window = (kernel_size, strides, padding, data_format, dilation_rate)
+        super().__init__(filters, *window, groups, activation, use_bias, **kwargs)
+        self.supports_masking = False
+
+    def build(self, input_shape: InputShape) -> None:
+        is_last = self.data_format == "channels_last"
+        axes = "height, width, channels" if is_last else "channels, height, width"
+        if len(input_shape) != 4 or not input_shape[-1 if is_last else 1]:
+            self._refuse(tuple(input_shape), f"(batch, {axes}), with a known number of channels")
+        super().build(input_shape)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
+    """A cell for `keras.layers.RNN` whose recurrent kernel is orthogonal, so that memory lasts.
+
+    With `z = x kernel + h recurrent_kernel`, the new state is `sign(z) relu(|z| + bias)`. See
+    Helfrich, Willmott and Ye, "Orthogonal recurrent neural networks with scaled Cayley transform"
+    (2018).
+
+    Args:
+        units: The size of the state.
+        activation: `"modrelu"`, the function above, or any Keras activation, which is applied to
+            `z + bias`.
+
+    The other arguments are those of `keras.layers.SimpleRNNCell`. The recurrent kernel starts
+    uniformly at random, or at the projection of `recurrent_initializer`.
+
+    Example:
+        >>> tuple(keras.layers.RNN(OrthogonalRNNCell(16))(ops.ones((2, 5, 1))).shape)
+        (2, 16)
+    """
+
+    _weight, _option_prefix = "recurrent_kernel", "recurrent"
+
+    def __init__(
+        self, units: int, activation: Any = "modrelu", use_bias: bool = True, **kwargs: Any
+    ) -> None:
+        is_modrelu = activation == "modrelu"
+        super().__init__(units, None if is_modrelu else activation, use_bias, **kwargs)
+        self._is_modrelu = is_modrelu
+
+    def build(self, input_shape: InputShape) -> None:
+        wanted = "(batch, features) at each step"
+        if len(input_shape) != 2:
+            self._refuse(tuple(input_shape), wanted)
+        super().build(self._expect(input_shape, wanted, rank=2, known=1))
+
+    def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        if not (self._is_modrelu and self.use_bias):
+            return super().call(sequence, states, training=training)
+        is_nested = isinstance(states, list | tuple)
+        state = states[0] if is_nested else states
+        kept = self.get_dropout_mask(sequence), self.get_recurrent_dropout_mask(state)
+        if training:
+            pairs = zip((sequence, state), kept, strict=True)
+            sequence, state = (x if mask is None else x * mask for x, mask in pairs)
+        z = ops.matmul(sequence, self.kernel) + ops.matmul(state, self.recurrent_kernel)
+        # In this form the slope at z = 0 is 1 while the bias is 0, as it is on either side.
+        moved = z + ops.sign(z) * self.bias
+        state = ops.where(ops.abs(z) + self.bias < 0, ops.zeros_like(z), moved)
+        return state, [state] if is_nested else state
+
+    def compute_output_shape(
+        self, sequence_shape: InputShape, states_shape: Any = None
+    ) -> tuple[Shape, list[Shape]]:
+        shape = (sequence_shape[0], self.units)
+        return shape, [shape]
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"activation": "modrelu"} if self._is_modrelu else {})

@@ -1,0 +1,122 @@
+"""The layers of Huang and Van Gool, "A Riemannian network for SPD matrix learning" (2017)."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.layers._arguments import checked_positive, checked_size
+from riemkit.layers._base import GeometricLayer, InputShape
+from riemkit.layers._masks import point_mask
+from riemkit.manifolds import Stiefel
+from riemkit.manifolds._boundary import Shape
+from riemkit.manifolds._traits import BOUND
+from riemkit.numerics._eigen import Spectrum
+from riemkit.numerics._matrix import matmul, sym, transpose
+from riemkit.numerics._slopes import log_slopes
+from riemkit.numerics._symmetric import clamped
+
+_WANTED = "(batch, ..., n, n)"
+
+
+class MatrixLayer(GeometricLayer):
+    """A layer that reads the symmetric part of square matrices."""
+
+    def build(self, input_shape: InputShape) -> None:
+        shape = self._expect(input_shape, _WANTED, rank=3, known=2)
+        if shape[-1] != shape[-2]:
+            self._refuse(shape, _WANTED)
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return tuple(input_shape)
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        return point_mask(mask, len(inputs.shape) - 2)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class BiMap(MatrixLayer):
+    """`kernelᵀ x kernel`, with an `[n, units]` kernel on `Stiefel()`, which keeps `x` definite.
+
+    See Huang and Van Gool, "A Riemannian network for SPD matrix learning" (2017).
+
+    Args:
+        units: The size of the output matrices, at most that of the input's.
+        kernel_initializer: Its values are projected. By default the kernel is uniformly random.
+
+    Example:
+        >>> tuple(BiMap(2)(ops.eye(5)[None]).shape)
+        (1, 2, 2)
+    """
+
+    _arguments = ("units", "kernel_initializer")
+
+    def __init__(self, units: int, *, kernel_initializer: Any = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.units = checked_size("units", units)
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+
+    def build(self, input_shape: InputShape) -> None:
+        super().build(input_shape)
+        shape = (input_shape[-1], self.units)
+        if not Stiefel().check_shape(shape):
+            self._refuse(tuple(input_shape), f"{_WANTED} with n >= `units`, {self.units}")
+        self.kernel = self._add_points(
+            Stiefel(), name="kernel", shape=shape, initializer=self.kernel_initializer
+        )
+
+    def call(self, inputs: Tensor) -> Tensor:
+        kernel = self._floats(self.kernel)
+        return sym(matmul(transpose(matmul(self._floats(inputs), kernel)), kernel))
+
+    def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        return (*input_shape[:-2], self.units, self.units)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class ReEig(MatrixLayer):
+    """Raise the eigenvalues that are below `epsilon` to it: the ReLU of an SPD network.
+
+    See Huang and Van Gool, "A Riemannian network for SPD matrix learning" (2017).
+
+    Example:
+        >>> round(float(ReEig(epsilon=0.5)(ops.zeros((1, 2, 2)))[0, 0, 0]), 4)
+        0.5
+    """
+
+    _arguments = ("epsilon",)
+
+    def __init__(self, epsilon: float = 1e-4, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.epsilon = checked_positive("epsilon", epsilon)
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = self._floats(inputs)
+        return clamped(Spectrum.of(x), constant(self.epsilon, x), constant(float("inf"), x))
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class LogEig(MatrixLayer):
+    """The matrix logarithm, after which `keras.layers.Flatten` and flat layers may follow.
+
+    See Huang and Van Gool, "A Riemannian network for SPD matrix learning" (2017). An eigenvalue
+    that is not positive counts as one rounding of the largest, and that of a zero matrix as 1e-30
+    (1e-300 in float64), so that padding and singular matrices give finite values and gradients.
+
+    Example:
+        >>> round(float(LogEig()(100 * ops.eye(2)[None])[0, 0, 0]), 4)
+        4.6052
+    """
+
+    def call(self, inputs: Tensor) -> Tensor:
+        x = Spectrum.of(self._floats(inputs))
+        dtype = dtype_of(x.values)
+        least = constant(BOUND[dtype] ** -2, x.values)
+        floor = ops.maximum(constant(epsilon(dtype), least) * x.values[..., -1:], least)
+        is_low = x.values < least
+        values = ops.where(is_low, floor, x.values)
+        slopes = log_slopes(transpose(values), values)
+        is_flat = is_low & transpose(is_low)
+        return x.apply(ops.log(values), ops.where(is_flat, ops.zeros_like(slopes), slopes))

@@ -1,0 +1,155 @@
+"""The Fréchet mean of a manifold that has no formula for it: the `m` with `Σ w log(m, x) = 0`.
+
+The search runs on constants. The derivative follows from that equation, as in Lou et al.,
+"Differentiating through the Fréchet mean" (2020), so it costs no memory for each round.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.numerics._krylov import conjugate_gradient
+from riemkit.numerics._norms import total, weighted_sum
+from riemkit.numerics._scalar import nan_where, nonzero
+from riemkit.numerics._shared import sharing
+
+if TYPE_CHECKING:
+    from riemkit.manifolds._manifold import Manifold
+
+_MOST_ROUNDS = 200
+# A search ends with this many strikes in a row: 1 for a step that overshot, and 4 for one that
+# changed nothing but rounding.
+_STRIKES = 8
+
+
+class _Search(NamedTuple):
+    """The best point so far. Its numbers keep the axes of a point."""
+
+    mean: Tensor
+    pull: Tensor  # Σ w log(mean, x): the way downhill.
+    pull2: Tensor  # Its squared length.
+    cost: Tensor  # The least Σ w dist² so far.
+    rate: Tensor
+    strikes: Tensor
+
+
+def karcher_mean(manifold: "Manifold", points: Tensor, weights: Tensor, start: Tensor) -> Tensor:
+    """The local minimum of `Σ w dist²` over the first axis that descent from `start` reaches."""
+    solver = _kept_solver if manifold._is_built_in else _solver
+    return solver(manifold)(points, weights, start)
+
+
+def _solver(manifold: "Manifold") -> Callable[..., Tensor]:
+    # `linearized` wants symmetric maps. The Hessian's inverse is one only if it starts from a
+    # covector, so the metric makes one first.
+    lowered = native.linearized(lambda u, mean: _covector(manifold, mean, u))
+    solved = native.linearized(lambda g, *at: _newton_step(manifold, g, *at))
+
+    @native.staged
+    def solve(points: Tensor, weights: Tensor, start: Tensor) -> Tensor:
+        fixed = ops.stop_gradient(points), ops.stop_gradient(weights)
+        mean = ops.stop_gradient(_search(manifold, ops.stop_gradient(start), *fixed))
+        pull = weighted_sum(weights, manifold.log(mean, points))
+        return mean + solved(lowered(pull, mean), mean, *fixed)
+
+    return solve
+
+
+_kept_solver = functools.lru_cache(maxsize=64)(_solver)  # Or JAX would compile each eager call.
+
+
+def _search(manifold: "Manifold", start: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+    """Descent at the rates of Barzilai and Borwein. Each mean of the batch stops on its own.
+
+    The usual rate of 1 diverges on widely spread points where the curvature is negative.
+    """
+    eps = epsilon(dtype_of(start))
+
+    def is_moving(state: _Search) -> Tensor:
+        enough = constant((8 * eps) ** 2, start) * state.cost
+        return (state.strikes < _STRIKES) & (state.pull2 > enough)
+
+    def is_unfinished(rounds: Tensor, *state: Tensor) -> Tensor:
+        return (rounds < 1) | ((rounds < _MOST_ROUNDS) & ops.any(is_moving(_Search(*state))))
+
+    def advance(rounds: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        old = _Search(*state)
+        new, secant = _trial(manifold, old, points, weights)
+        # Near the minimum the cost is flat to rounding, and only the pull tells two points apart.
+        overshot = ~(new.cost <= old.cost * constant(1 + math.sqrt(eps), start))
+        is_cheaper = new.cost < old.cost * constant(1 - 16 * eps, start)
+        is_better = (rounds < 1) | is_cheaper | (~overshot & (new.pull2 < old.pull2))
+        success = new._replace(
+            cost=ops.minimum(new.cost, old.cost), rate=ops.minimum(secant, 4 * old.rate)
+        )
+        failure = old._replace(
+            rate=ops.minimum(secant, old.rate / 2),
+            strikes=old.strikes + 4 - 3 * ops.cast(overshot, dtype_of(start)),
+        )
+        moves = (rounds < 1) | is_moving(old)
+        choices = zip(success, failure, old, strict=True)
+        return rounds + 1, *(ops.where(moves, ops.where(is_better, a, b), c) for a, b, c in choices)
+
+    # The first round takes no step, and so measures `start`.
+    zero = total(ops.zeros_like(start), manifold.ndims)
+    first = _Search(start, ops.zeros_like(start), zero, zero + math.inf, zero + 0.25, zero)
+    last = _Search(*ops.while_loop(is_unfinished, advance, (ops.zeros((), "int32"), *first))[1:])
+    return nan_where(~ops.isfinite(last.pull2), last.mean)
+
+
+@sharing(True)
+def _trial(
+    manifold: "Manifold", old: _Search, points: Tensor, weights: Tensor
+) -> tuple[_Search, Tensor]:
+    """The state after one step, and the rate that would have left the shortest pull."""
+    mean, carried = manifold.retr_transp(old.mean, old.rate * old.pull, old.pull)
+    inner = functools.partial(manifold.inner, mean, keepdims=True)
+    logs = manifold.log(mean, points)
+    pull, cost = weighted_sum(weights, logs), weighted_sum(weights, inner(logs, logs))
+    change = carried - pull
+    bend = inner(change, carried)
+    is_convex = bend > 0
+    secant = old.rate * bend / nonzero(inner(change, change), ~is_convex)
+    new = _Search(mean, pull, inner(pull, pull), cost, old.rate, ops.zeros_like(cost))
+    return new, ops.where(is_convex, secant, constant(math.inf, secant))
+
+
+def _covector(manifold: "Manifold", x: Tensor, u: Tensor) -> Tensor:
+    """The `g` with `sum(g * v) == inner(x, u, v)` for every `v`."""
+    return ops.grad(lambda v: ops.sum(manifold.inner(x, u, v)))(ops.zeros_like(x))
+
+
+def _newton_step(
+    manifold: "Manifold", g: Tensor, mean: Tensor, points: Tensor, weights: Tensor
+) -> Tensor:
+    """The tangent that the Hessian of `Σ w dist² / 2` takes to the gradient `g`."""
+    hessian = manifold._mean_hessian(mean, points, weights)
+
+    def definite(u: Tensor) -> Tensor:
+        tangent = manifold.proju(mean, u)
+        return hessian(tangent) + (u - tangent)  # Rounding off the tangent space must not grow.
+
+    return conjugate_gradient(
+        definite,
+        manifold.egrad2rgrad(mean, g),
+        constant(8 * epsilon(dtype_of(g)), g),
+        _MOST_ROUNDS,
+        ndims=manifold.ndims,
+        inner=functools.partial(manifold.inner, mean, keepdims=True),
+    )
+
+
+def hessian_from_log(
+    manifold: "Manifold", mean: Tensor, points: Tensor, weights: Tensor, u: Tensor
+) -> Tensor:
+    """That Hessian times `u`, which is how fast the pull falls as the mean moves along `u`."""
+
+    def along(x: Tensor) -> Tensor:
+        return ops.sum(manifold.inner(mean, u, weighted_sum(weights, manifold.log(x, points))))
+
+    return -manifold.egrad2rgrad(mean, ops.grad(along)(mean))
