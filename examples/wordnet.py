@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from command_line import integer, staged
 from hierarchy.edge_file import read_edges
 from hierarchy.graph import Hierarchy, HierarchyError
 from hierarchy.wordnet_files import read_wordnet
@@ -35,15 +35,6 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         help="whether the first row of --edges names its columns (detected)",
     )
     return parser.parse_args(argv)
-
-
-def integer(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) < 2**31:
-            raise argparse.ArgumentTypeError(f"must be an integer from {least} to 2^31; got {text}")
-        return int(text)
-
-    return parse
 
 
 def load(arguments: argparse.Namespace) -> Hierarchy:
@@ -90,18 +81,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     try:
         hierarchy = load(arguments)
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        # An interrupted run leaves the results of the last one whole.
-        staging = tempfile.TemporaryDirectory(prefix=".unfinished-", dir=arguments.out)
     except HierarchyError as error:
         sys.exit(f"error: {error}")
-    except OSError as error:
-        sys.exit(f"error: cannot write to --out {arguments.out}: {error.strerror}")
-    print(f"{len(hierarchy.names):,} nodes, {len(hierarchy.pairs):,} pairs", flush=True)
-    with staging as folder:
-        embed(hierarchy, arguments, Path(folder))
-        for path in sorted(Path(folder).iterdir()):
-            print(f"wrote {path.replace(arguments.out / path.name)}")
+    with staged(arguments.out) as folder:
+        print(f"{len(hierarchy.names):,} nodes, {len(hierarchy.pairs):,} pairs", flush=True)
+        embed(hierarchy, arguments, folder)
 
 
 if __name__ == "__main__":

@@ -107,7 +107,7 @@ class ManifoldLayer(GeometricLayer):
             self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold._shape_rule}")
         return shape
 
-    def _projected(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+    def _projected(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The input on the manifold, and finite where `mask` leaves a point out."""
         x = self._floats(inputs)
         if mask is not None:

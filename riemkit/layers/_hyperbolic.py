@@ -78,7 +78,7 @@ class LogMap0(HyperbolicLayer):
         self._expect_points(input_shape)
 
     def call(self, inputs: Tensor) -> Tensor:
-        return self._log0(self._floats(inputs))
+        return self._log0(self._projected(inputs))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         return _widened(input_shape, -self.manifold._time_axes)
@@ -149,7 +149,7 @@ class HyperbolicDense(HyperbolicLayer):
             )
 
     def call(self, inputs: Tensor) -> Tensor:
-        y = self._exp0(matmul(self._log0(self._floats(inputs)), self._floats(self.kernel)))
+        y = self._exp0(matmul(self._log0(self._projected(inputs)), self._floats(self.kernel)))
         if self.use_bias:
             y = self.manifold.mobius_add(y, self.bias)
         if self.activation is keras.activations.linear:
@@ -216,7 +216,8 @@ class HyperbolicMLR(HyperbolicLayer):
         )
 
     def call(self, inputs: Tensor) -> Tensor:
-        x, offsets, kernel = map(self._floats, (inputs, self.offsets, self.kernel))
+        x = self._projected(inputs)
+        offsets, kernel = self._floats(self.offsets), self._floats(self.kernel)
         rows = ops.reshape(x, (-1, x.shape[-1]))
         logits = self.manifold._heights(rows, offsets, transpose(kernel))
         return ops.reshape(logits, (*ops.shape(x)[:-1], self.classes))

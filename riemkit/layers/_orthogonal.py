@@ -27,6 +27,7 @@ class Orthogonal(GeometricLayer):
                 )
         kwargs.setdefault(f"{self._option_prefix}_initializer", None)
         super().__init__(*args, **kwargs)
+        self.input_spec = None  # Until `build`, whose errors say more.
 
     def add_weight(self, *args: Any, **options: Any) -> Variable:
         if options.get("name") != self._weight:
