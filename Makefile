@@ -14,7 +14,7 @@ demo: .venv/has-examples $(BACKEND)
 	$(BIN)/python examples/wordnet.py $(ARGS)
 
 vowels fashion digits: .venv/has-data $(BACKEND)
-	$(BIN)/python examples/$@.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/$@.py $(ARGS)
 
 test: .venv/has-dev $(BACKEND)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)

@@ -44,9 +44,10 @@ class HyperbolicLayer(ManifoldLayer):
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class ExpMap0(HyperbolicLayer):
-    """From Euclidean features to hyperbolic space, by `exp0` (Ganea et al., 2018, eq. 13).
+    """From Euclidean features to hyperbolic space, by `exp0`.
 
-    On the hyperboloid, `d` features are the spatial part of a tangent, and give `d + 1` outputs.
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). On the hyperboloid, `d`
+    features are the spatial part of a tangent, and give `d + 1` outputs.
 
     Example:
         >>> from riemkit.manifolds import Hyperboloid
@@ -68,6 +69,8 @@ class ExpMap0(HyperbolicLayer):
 class LogMap0(HyperbolicLayer):
     """From hyperbolic space to Euclidean features, by `log0`: the inverse of `ExpMap0`.
 
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018).
+
     Example:
         >>> from riemkit.manifolds import Poincare
         >>> round(float(LogMap0(Poincare())(ops.array([[0.5]]))[0, 0]), 4)
@@ -88,7 +91,7 @@ class LogMap0(HyperbolicLayer):
 class HyperbolicDense(HyperbolicLayer):
     """`y = (kernelᵀ ⊗ x) ⊕ bias`, and then `exp0(activation(log0(y)))`.
 
-    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018), §3.2. The kernel is a
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). The kernel is a
     plain weight, and the bias a point that starts at the origin.
 
     Args:
@@ -164,7 +167,7 @@ class HyperbolicDense(HyperbolicLayer):
 class HyperbolicMLR(HyperbolicLayer):
     """Multinomial logistic regression: a logit is `|a|` times the signed distance to a hyperplane.
 
-    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018), eq. 25. The plane of
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). The plane of
     class `k` passes through the point `offsets[k]`, which starts at the origin. Its normal `a` is
     `kernel[:, k]`, a plain weight, transported there from the origin.
 
