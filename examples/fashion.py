@@ -65,7 +65,7 @@ STUDY = Study(
         Contender("Euclidean head", flat_network, RATES),
     ],
     show=show,
-    epochs=20,
+    epochs=10,
     batch=250,
 )
 

@@ -55,6 +55,10 @@ class Backend(abc.ABC):
         `linear` must be self-adjoint. It may loop, and runs only when a derivative is asked for.
         """
 
+    def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """The gradient of a scalar `function` at `x`, also within the `linear` of `linearized`."""
+        return ops.grad(function)(x)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:

@@ -50,6 +50,20 @@ class Native(Xla):
 
         return zero
 
+    def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        def in_graph(x: Tensor) -> Tensor:
+            return tf.gradients(function(x), x, unconnected_gradients="zero")[0]
+
+        x = tf.identity(x)
+        if not tf.executing_eagerly():
+            return in_graph(x)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            value = function(x)
+        # While forward mode is working out a derivative, a new tape records nothing.
+        found = tape.gradient(value, x)
+        return tf.function(in_graph, autograph=False)(x) if found is None else found
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:

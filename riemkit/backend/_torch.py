@@ -49,6 +49,9 @@ class Native(Backend):
 
         return zero
 
+    def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return torch.func.grad(function)(x)  # Unlike `ops.grad`, it runs within `torch.func`.
+
     def cholesky(self, a: Tensor) -> Tensor:
         factor, failed = torch.linalg.cholesky_ex(a)
         return torch.where(failed[..., None, None] > 0, torch.nan, factor)

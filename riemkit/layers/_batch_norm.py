@@ -31,7 +31,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         manifold: A geometry that has `exp` and `log`. Inputs are projected on it.
         axis: An axis of channels, each with statistics of its own. By default all points share
             them, except that where a point is one number, the last axis holds channels.
-        momentum: The share of the way to a batch's statistics that the running ones do not go.
+        momentum: A step moves the running statistics `1 − momentum` of the way to the batch's.
         center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the origin.
         scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
             the mean squared distance from `m`. Otherwise `s = 1`.
@@ -122,10 +122,11 @@ class ManifoldBatchNorm(ManifoldLayer):
             return mean, None
         if mask is not None:
             x = ops.where(padded_like(mask, x), x, mean)
-        variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
         old = self._floats(self.moving_variance)
+        variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
+        variance = ops.where(count > 1, variance, old)  # A lone point's spread is only rounding.
         new = old + constant(1 - self.momentum, old) * (ops.stop_gradient(variance) - old)
-        self.moving_variance.assign(ops.where((count > 0) & ops.isfinite(new), new, old))
+        self.moving_variance.assign(ops.where(ops.isfinite(new), new, old))
         return mean, variance
 
     def _follow_mean(self, mean: Tensor, has_points: Tensor) -> None:
@@ -170,5 +171,17 @@ class SPDBatchNorm(ManifoldBatchNorm):
 
     _arguments = _OPTIONS
 
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(SPDAffineInvariant(), **kwargs)
+    def __init__(
+        self,
+        *,
+        axis: int | None = None,
+        momentum: float = 0.9,
+        center: bool = True,
+        scale: bool = False,
+        epsilon: float = 1e-5,
+        **kwargs: Any,
+    ) -> None:
+        if "manifold" in kwargs:
+            raise TypeError("SPDBatchNorm takes no `manifold`. Use ManifoldBatchNorm(manifold).")
+        kwargs |= {"axis": axis, "momentum": momentum, "center": center, "scale": scale}
+        super().__init__(SPDAffineInvariant(), epsilon=epsilon, **kwargs)

@@ -98,8 +98,9 @@ class HyperbolicDense(HyperbolicLayer):
         units: The dimensions of the output's space.
         manifold: A `Poincare` or a `Hyperboloid`.
         activation: A Keras activation, or its name.
+        bias_initializer: Its values are projected on the manifold.
 
-    The other arguments are those of `keras.layers.Dense`.
+    `use_bias` and the `kernel_*` arguments are as in `keras.layers.Dense`.
 
     Example:
         >>> from riemkit.manifolds import Poincare
@@ -174,8 +175,9 @@ class HyperbolicMLR(HyperbolicLayer):
     Args:
         classes: The number of logits.
         manifold: A `Poincare` or a `Hyperboloid`.
+        offsets_initializer: Its values are projected on the manifold.
 
-    The other arguments are those of `keras.layers.Dense`.
+    The `kernel_*` arguments are as in `keras.layers.Dense`.
 
     Example:
         >>> from riemkit.manifolds import Poincare

@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, Variable
+from riemkit.backend.dtypes import dtype_of
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.manifolds import Manifold, Reshaped, Stiefel
 from riemkit.manifolds._boundary import Shape
@@ -135,6 +136,7 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
         is_modrelu = activation == "modrelu"
         super().__init__(units, None if is_modrelu else activation, use_bias, **kwargs)
         self._is_modrelu = is_modrelu
+        self.autocast = False  # A stack of cells under mixed precision wants 16-bit states back.
 
     def build(self, input_shape: InputShape) -> None:
         wanted = "(batch, features) at each step"
@@ -143,18 +145,17 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
         super().build(self._expect(input_shape, wanted, rank=2, known=1))
 
     def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
-        if not (self._is_modrelu and self.use_bias):
-            return super().call(sequence, states, training=training)
         is_nested = isinstance(states, list | tuple)
-        state = states[0] if is_nested else states
-        kept = self.get_dropout_mask(sequence), self.get_recurrent_dropout_mask(state)
+        before = states[0] if is_nested else states
+        x, state = self._floats(sequence), self._floats(before)
+        masks = self.get_dropout_mask(x), self.get_recurrent_dropout_mask(state)
         if training:
-            pairs = zip((sequence, state), kept, strict=True)
-            sequence, state = (x if mask is None else x * mask for x, mask in pairs)
-        z = ops.matmul(sequence, self.kernel) + ops.matmul(state, self.recurrent_kernel)
-        # In this form the slope at z = 0 is 1 while the bias is 0, as it is on either side.
-        moved = z + ops.sign(z) * self.bias
-        state = ops.where(ops.abs(z) + self.bias < 0, ops.zeros_like(z), moved)
+            pairs = zip((x, state), masks, strict=True)
+            x, state = (z if mask is None else z * self._floats(mask) for z, mask in pairs)
+        z = ops.matmul(x, self.kernel) + ops.matmul(state, self.recurrent_kernel)
+        state = self._activated(z)
+        if dtype_of(before) in ("float16", "bfloat16"):
+            state = ops.cast(state, dtype_of(before))
         return state, [state] if is_nested else state
 
     def compute_output_shape(
@@ -165,3 +166,11 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"activation": "modrelu"} if self._is_modrelu else {})
+
+    def _activated(self, z: Tensor) -> Tensor:
+        if not self.use_bias:
+            return self.activation(z)
+        if not self._is_modrelu:
+            return self.activation(z + self.bias)
+        # In this form the slope at z = 0 is 1 while the bias is 0, as it is on either side.
+        return ops.where(ops.abs(z) + self.bias < 0, ops.zeros_like(z), z + ops.sign(z) * self.bias)

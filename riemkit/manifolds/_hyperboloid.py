@@ -17,7 +17,7 @@ from riemkit.numerics._ball import pairwise_length
 from riemkit.numerics._exact import halves
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import transpose
-from riemkit.numerics._norms import clip_length, dot, every, length, total
+from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total, weighted_sum
 from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
 from riemkit.numerics._shared import shared
 
@@ -234,6 +234,22 @@ class Hyperboloid(Hyperbolic, Framed):
         above = 1 + self._tau(z)
         both = s / (1 + self._tau(s)) + z / above
         return above * (both + self._c_dot(both, both) / 2 * s)
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        """The sum of the points scaled to the sheet, but no farther out than they are on average.
+
+        The flat average lies as far out as they do, where a search could not resolve its steps.
+        """
+        s = _space(points) / self._radius(points)
+        tau, space = self._tau(_space(points)), weighted_sum(weights, s)
+        axis = normalize(space, default=space)
+        along = dot(s, axis)
+        across = s - along * axis
+        # τ − along, which would cancel for a point that is near the axis.
+        lags = ops.where(along > 0, (1 + dot(across, across)) / (tau + ops.abs(along)), tau - along)
+        size2 = weighted_sum(weights, lags) * weighted_sum(weights, tau + along)
+        depth = weighted_sum(weights, ops.arcsinh(length(s)))
+        return self._point(clip_length(space * ops.rsqrt(size2), ops.sinh(depth)) * self._radius(s))
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self.exp0(noise * self._spread(_space(noise)))

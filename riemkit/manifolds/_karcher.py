@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from riemkit.manifolds._manifold import Manifold
 
 _MOST_ROUNDS = 200
-# A search ends with this many strikes in a row: 1 for a step that overshot, and 4 for one that
-# changed nothing but rounding.
-_STRIKES = 8
+# A search ends with this many strikes in a row. A step that overshoots is one, and a step that
+# changes nothing but rounding is more.
+_STRIKES, _IDLE_STRIKES = 8, 4
 
 
 class _Search(NamedTuple):
@@ -38,10 +38,10 @@ class _Search(NamedTuple):
     strikes: Tensor
 
 
-def karcher_mean(manifold: "Manifold", points: Tensor, weights: Tensor, start: Tensor) -> Tensor:
-    """The local minimum of `Σ w dist²` over the first axis that descent from `start` reaches."""
+def karcher_mean(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
+    """The stationary point of `Σ w dist²`, over the first axis, that descent reaches."""
     solver = _kept_solver if manifold._is_built_in else _solver
-    return solver(manifold)(points, weights, start)
+    return solver(manifold)(points, weights)
 
 
 def _solver(manifold: "Manifold") -> Callable[..., Tensor]:
@@ -51,9 +51,9 @@ def _solver(manifold: "Manifold") -> Callable[..., Tensor]:
     solved = native.linearized(lambda g, *at: _newton_step(manifold, g, *at))
 
     @native.staged
-    def solve(points: Tensor, weights: Tensor, start: Tensor) -> Tensor:
+    def solve(points: Tensor, weights: Tensor) -> Tensor:
         fixed = ops.stop_gradient(points), ops.stop_gradient(weights)
-        mean = ops.stop_gradient(_search(manifold, ops.stop_gradient(start), *fixed))
+        mean = ops.stop_gradient(_search(manifold, *fixed))
         pull = weighted_sum(weights, manifold.log(mean, points))
         return mean + solved(lowered(pull, mean), mean, *fixed)
 
@@ -63,12 +63,12 @@ def _solver(manifold: "Manifold") -> Callable[..., Tensor]:
 _kept_solver = functools.lru_cache(maxsize=64)(_solver)  # Or JAX would compile each eager call.
 
 
-def _search(manifold: "Manifold", start: Tensor, points: Tensor, weights: Tensor) -> Tensor:
+def _search(manifold: "Manifold", points: Tensor, weights: Tensor) -> Tensor:
     """Descent at the rates of Barzilai and Borwein. Each mean of the batch stops on its own.
 
     The usual rate of 1 diverges on widely spread points where the curvature is negative.
     """
-    eps = epsilon(dtype_of(start))
+    start, eps = manifold._mean_guess(points, weights), epsilon(dtype_of(points))
 
     def is_moving(state: _Search) -> Tensor:
         enough = constant((8 * eps) ** 2, start) * state.cost
@@ -89,7 +89,7 @@ def _search(manifold: "Manifold", start: Tensor, points: Tensor, weights: Tensor
         )
         failure = old._replace(
             rate=ops.minimum(secant, old.rate / 2),
-            strikes=old.strikes + 4 - 3 * ops.cast(overshot, dtype_of(start)),
+            strikes=ops.where(overshot, old.strikes + 1, old.strikes + _IDLE_STRIKES),
         )
         moves = (rounds < 1) | is_moving(old)
         choices = zip(success, failure, old, strict=True)
@@ -121,26 +121,25 @@ def _trial(
 
 def _covector(manifold: "Manifold", x: Tensor, u: Tensor) -> Tensor:
     """The `g` with `sum(g * v) == inner(x, u, v)` for every `v`."""
-    return ops.grad(lambda v: ops.sum(manifold.inner(x, u, v)))(ops.zeros_like(x))
+    return native.gradient(lambda v: ops.sum(manifold.inner(x, u, v)), ops.zeros_like(x))
 
 
 def _newton_step(
     manifold: "Manifold", g: Tensor, mean: Tensor, points: Tensor, weights: Tensor
 ) -> Tensor:
-    """The tangent that the Hessian of `Σ w dist² / 2` takes to the gradient `g`."""
-    hessian = manifold._mean_hessian(mean, points, weights)
+    """The tangent that the Hessian of `Σ w dist² / 2` takes to the gradient `g`.
 
-    def definite(u: Tensor) -> Tensor:
-        tangent = manifold.proju(mean, u)
-        return hessian(tangent) + (u - tangent)  # Rounding off the tangent space must not grow.
-
+    In flat space that Hessian is 1. It is singular where the mean is not unique.
+    """
+    eps = constant(epsilon(dtype_of(g)), g)
     return conjugate_gradient(
-        definite,
+        manifold._mean_hessian(mean, points, weights),
         manifold.egrad2rgrad(mean, g),
-        constant(8 * epsilon(dtype_of(g)), g),
+        8 * eps,
         _MOST_ROUNDS,
         ndims=manifold.ndims,
         inner=functools.partial(manifold.inner, mean, keepdims=True),
+        least_curvature=ops.sqrt(eps),
     )
 
 
@@ -148,8 +147,11 @@ def hessian_from_log(
     manifold: "Manifold", mean: Tensor, points: Tensor, weights: Tensor, u: Tensor
 ) -> Tensor:
     """That Hessian times `u`, which is how fast the pull falls as the mean moves along `u`."""
+    tangent = manifold.proju(mean, u)
 
     def along(x: Tensor) -> Tensor:
-        return ops.sum(manifold.inner(mean, u, weighted_sum(weights, manifold.log(x, points))))
+        pull = weighted_sum(weights, manifold.log(x, points))
+        return ops.sum(manifold.inner(mean, tangent, pull))
 
-    return -manifold.egrad2rgrad(mean, ops.grad(along)(mean))
+    # Off the tangent space it is the identity, so that rounding there does not grow.
+    return (u - tangent) - manifold.egrad2rgrad(mean, native.gradient(along, mean))

@@ -261,8 +261,11 @@ class Manifold(Value, abc.ABC):
 
     def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
         """The Fréchet mean."""
-        start = self.projx(ops.stop_gradient(weighted_sum(weights, points)))
-        return karcher_mean(self, points, weights, start)
+        return karcher_mean(self, points, weights)
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        """Where the search for it starts."""
+        return self.projx(weighted_sum(weights, points))
 
     def _mean_hessian(
         self, mean: Tensor, points: Tensor, weights: Tensor

@@ -19,8 +19,9 @@ from riemkit.numerics._scalar import nan_where, nonzero
 def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: int = 0) -> Tensor:
     """The point that minimises the weighted sum of squared distances to `points`.
 
-    It has first derivatives in the points and the weights. Where widely spread points have several
-    local minima, as on a sphere, it is the one that descent from their flat average reaches.
+    It has first derivatives in the points and the weights; higher ones are not right. Where widely
+    spread points have several stationary points, as on a sphere, it is the one that descent from
+    their flat average reaches.
 
     Args:
         manifold: A geometry that has `log`.
@@ -78,8 +79,8 @@ def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tens
 def require_mean(manifold: Manifold, user: str) -> None:
     if not manifold._has("log"):
         raise NotImplementedError(
-            f"{user} needs distances, and {manifold!r} has no algorithm for log. Average in the "
-            "ambient space and use projx."
+            f"{user} needs geodesics, and {manifold!r} has no algorithm for log. Use "
+            f"Euclidean({manifold.ndims}) for the space around it, and projx to come back."
         )
 
 

@@ -19,11 +19,13 @@ def conjugate_gradient(
     *,
     ndims: int = 2,
     inner: Callable[[Tensor, Tensor], Tensor] | None = None,
+    least_curvature: Tensor | None = None,
 ) -> Tensor:
     """The `z` with `operator(z) = b`, for an operator that is positive semidefinite in `inner`.
 
     The last `ndims` axes are one system, whose inner product is Euclidean by default. Each system
-    of the batch stops on its own, once its residual is `tolerance` times its first.
+    of the batch stops on its own, once its residual is `tolerance` times its first, or once it
+    meets a direction in which the operator is no more than `least_curvature`, or 0.
     """
     product = inner or functools.partial(dot, ndims=ndims)
     scale = range_scale(b, ndims)
@@ -39,7 +41,8 @@ def conjugate_gradient(
     ) -> tuple[Tensor, ...]:
         image = operator(d)
         curvature = product(d, image)
-        rests = (before <= enough) | (curvature <= 0)
+        flat = 0 if least_curvature is None else least_curvature * product(d, d)
+        rests = (before <= enough) | (curvature <= flat)
         moves = ops.cast(~rests, dtype_of(b))
         step = moves * before / nonzero(curvature, rests)
         residual = moves * (residual - step * image)

@@ -13,7 +13,7 @@ from riemkit.layers._base import GeometricLayer
 from tests.budget import beyond_jax_share, share
 from tests.layers.networks import NETWORKS, build, fit, samples
 from tests.layers.table import CASES
-from tests.support import array, assert_close, assert_same, dtype_of
+from tests.support import array, assert_close, assert_same, compiled, dtype_of, tensor
 
 STORED = Path(__file__).parent / "stored"
 STYLES = ("functional", "sequential", "subclassed")
@@ -103,3 +103,14 @@ def test_a_stock_optimizer_keeps_the_weights_on_their_manifolds():
     kernel = model.get_weights()[0]
     assert np.abs(kernel - start).max() > 0.01
     assert_close(kernel @ kernel.T, np.eye(2), 1e-6)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)
+def test_cells_take_dropout_and_stack_under_mixed_precision(policy):
+    cells = [layers.OrthogonalRNNCell(4), keras.layers.GRUCell(3)]
+    first = keras.layers.RNN(layers.OrthogonalRNNCell(4, dropout=0.1), return_sequences=True)
+    model = keras.Sequential([keras.Input((3, 2)), first, keras.layers.RNN(cells)])
+    x = np.random.default_rng(0).standard_normal((5, 3, 2)).astype("float32")
+    y = array(compiled(model)(tensor(x)))
+    assert y.shape == (5, 3)
+    assert 0 < np.abs(array(model(x, training=True)) - y).max() < 1

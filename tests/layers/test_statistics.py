@@ -133,3 +133,13 @@ def test_windows_of_padded_recordings_keep_their_mask():
     model = keras.Model(start, layers.FrechetPooling(Euclidean(2), -3, **EXACT)(matrices))
     expected = formulas.covariance(x[0, 0, :3], 0.1) + formulas.covariance(x[0, 1], 0.1)
     assert_close(model(x)[0], expected / 2, 1e-12)
+
+
+def test_a_lone_point_goes_to_the_centre_without_its_rounding_magnified():
+    turn = np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3)))[0]
+    x, norm = (
+        (turn * [1e-3, 0.1, 1] @ turn.T)[None].astype("float32"),
+        layers.SPDBatchNorm(scale=True),
+    )
+    assert_close(norm(x, training=True)[0], np.eye(3), 1000 * 4 * 2.0**-23)
+    assert norm.moving_variance.numpy() == 1

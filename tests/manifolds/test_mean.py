@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -161,3 +163,39 @@ def test_a_bad_weight_gives_nan_in_a_trace():
 def test_bad_input_names_its_cause(arguments, error, cause):
     with pytest.raises(error, match=cause):
         frechet_mean(*arguments)
+
+
+@beyond_jax_share
+def test_float32_is_right_far_out_on_the_hyperboloid():
+    """The mean of two points is their midpoint, which `pairmean` has in closed form."""
+    rng = np.random.default_rng(0)
+    steps = np.concatenate([np.zeros((2, 100, 1)), rng.standard_normal((2, 100, 2))], axis=-1)
+    steps /= np.linalg.norm(steps, axis=-1, keepdims=True)
+    apart = array(SHEET.exp0(14 * steps)).astype("float32")
+    exact = SHEET.pairmean(*apart.astype("float64"))
+    assert ops.max(SHEET.dist(array(frechet_mean(SHEET, apart)).astype("float64"), exact)) < 1e-3
+
+    close = 6 * steps[0] + 0.03 * steps
+    (actual,) = gradient(lambda u: frechet_mean(SHEET, SHEET.exp0(u)), close.astype("float32"))
+    (expected,) = gradient(lambda u: SHEET.pairmean(SHEET.exp0(u[0]), SHEET.exp0(u[1])), close)
+    errors, sizes = (np.abs(z).max(axis=(0, 2)) for z in (actual - expected, expected))
+    assert (errors < 0.01 * sizes).all()
+
+
+@beyond_jax_share
+def test_antipodes_have_a_mean_between_them_and_a_bounded_gradient(dtype):
+    x, sphere = BY_NAME["Sphere"].points(np.random.default_rng(0), 50), manifolds.Sphere()
+    points = np.array([x, x, -x], dtype)
+    assert_close(sphere.dist(frechet_mean(sphere, points), points[0]), np.pi / 3, 100 * eps(dtype))
+    for some in (points, points[1:]):
+        assert np.abs(gradient(lambda x: frechet_mean(sphere, x), some)[0]).max() < 1 / eps(dtype)
+
+
+@pytest.mark.parametrize("name", share(["Poincare-5.0", "Sphere"], ["Sphere"]))
+@beyond_jax_share
+def test_forward_mode_agrees_with_reverse_mode(name):
+    rng, geometry = np.random.default_rng(0), BY_NAME[name]
+    x = geometry.points(rng, 3)
+    u, mean = geometry.tangents(rng, x), functools.partial(frechet_mean, geometry.manifold)
+    _, change = ops.jvp(mean, (tensor(x),), (tensor(u),))
+    assert_close(ops.sum(change), np.sum(gradient(mean, x)[0] * u), 1e-12)
