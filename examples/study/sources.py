@@ -109,11 +109,11 @@ def digits(path: Path | None) -> Data:
         pixels, labels = package("sklearn.datasets", "scikit-learn").load_digits(return_X_y=True)
     else:
         with reading(path, GET_DIGITS):
-            rows = np.loadtxt(path, np.int32, delimiter=",", ndmin=2, encoding="utf-8-sig")
+            rows = np.loadtxt(path, comments=None, delimiter=",", ndmin=2, encoding="utf-8-sig")
             if rows.shape[1] != 65 or len(rows) < 10:
                 raise ValueError(f"it has {len(rows)} rows of {rows.shape[1]} numbers")
             pixels, labels = rows[:, :64], rows[:, 64]
-            if rows.min() < 0 or pixels.max() > 16 or labels.max() > 9:
+            if not (np.isin(pixels, range(17)).all() and np.isin(labels, range(10)).all()):
                 raise ValueError("a number is out of range")
     x = pixels[:, np.random.default_rng(0).permutation(64), None] / 16
     rest, test = Split(x.astype(np.float32), labels.astype(np.int32)).divided(5)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import keras
+import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, Variable, native
@@ -27,6 +28,12 @@ class GeometricLayer(keras.layers.Layer):
     def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, dtype=self._full_precision(dtype), **kwargs)
         self.supports_masking = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], np.ndarray) and self.compute_dtype == "float64":
+            # On JAX, Keras would take the array there by way of float32.
+            args = (as_tensor(args[0], "float64"), *args[1:])
+        return super().__call__(*args, **kwargs)
 
     @property
     def dtype_policy(self) -> keras.DTypePolicy:

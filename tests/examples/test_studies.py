@@ -77,7 +77,7 @@ def test_the_splits_are_disjoint_and_a_copy_of_the_data_reads_alike(tmp_path):
     import sklearn.datasets
 
     table = np.column_stack(sklearn.datasets.load_digits(return_X_y=True))
-    np.savetxt(tmp_path / "digits.csv", table, "%d", ",")
+    np.savetxt(tmp_path / "digits.csv", table, delimiter=",")
     theirs = Path(aeon.datasets.__file__).parent / "data" / "JapaneseVowels"
     for load, path, sizes in [
         (sources.digits, tmp_path / "digits.csv", [1149, 288, 360]),
@@ -103,6 +103,7 @@ def test_the_splits_are_disjoint_and_a_copy_of_the_data_reads_alike(tmp_path):
         (sources.fashion, "t10k-labels-idx1-ubyte", b"\0\0\x08\x01\0\0\0\x03ab", "2 of its 3"),
         (sources.fashion, "t10k-labels-idx1-ubyte", b"\0\0\x08\x01\0\0\0\x02ab", "0 to 9"),
         (sources.vowels, "JapaneseVowels_TRAIN.ts", b"", "JapaneseVowels_TRAIN.ts"),
+        (sources.digits, "digits.csv", b"#REF!,2,3\n", "#REF!"),
         (sources.digits, "digits.csv", b"1,2,3\n", "1 rows of 3"),
         (sources.digits, "digits.csv", (b"17," * 64 + b"1\n") * 10, "out of range"),
     ],

@@ -10,6 +10,7 @@ from hierarchy.graph import Hierarchy, Link
 from hierarchy.layout import rough_layout
 from hierarchy.recipe import ANCESTORS, batches, epoch_shape
 from hierarchy.scores import score, to_ball
+from hierarchy.training import train
 
 import riemkit
 from tests import oracles
@@ -103,3 +104,13 @@ def test_bad_input_ends_with_a_message_and_writes_nothing(tmp_path, capsys):
         wordnet.main(["--dim", "0", *out])
     assert "--dim: must be an integer" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@only_on("torch")
+@pytest.mark.parametrize("model", [riemkit.manifolds.Poincare, riemkit.manifolds.Hyperboloid])
+def test_training_starts_from_the_same_layout_at_any_curvature(bears, model):
+    def depths(space):
+        table = train(bears, dim=2, epochs=0, seed=0, space=space, callbacks=[]).get_layer("points")
+        return space.dist(table.embeddings[:1], table.embeddings)
+
+    assert_close(2 * depths(model(-4.0)), depths(model()), 1e-3)

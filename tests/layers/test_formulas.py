@@ -161,3 +161,8 @@ def test_the_cell_keeps_the_length_of_its_state_and_drops_inputs_only_in_trainin
     assert len(np.unique(array(cell(x + 1, [0 * state], training=True)[0]), axis=0)) > 2
     (grad,) = gradient(lambda h: cell(x, [h])[0], np.zeros((32, 4), "float32"))
     assert_close(grad[0], cell.recurrent_kernel.numpy().sum(axis=1), 1e-6)
+
+
+def test_a_float64_array_keeps_its_bits():
+    x = np.array([[[1 + 1e-12]]])
+    assert_close(layers.BiMap(1, dtype="float64")(x), x, 1e-15)

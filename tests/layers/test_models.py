@@ -13,7 +13,7 @@ from riemkit.layers._base import GeometricLayer
 from tests.budget import beyond_jax_share, share
 from tests.layers.networks import NETWORKS, build, fit, samples
 from tests.layers.table import CASES
-from tests.support import array, assert_close, assert_same, compiled, dtype_of, tensor
+from tests.support import array, assert_close, assert_same, dtype_of
 
 STORED = Path(__file__).parent / "stored"
 STYLES = ("functional", "sequential", "subclassed")
@@ -111,6 +111,6 @@ def test_cells_take_dropout_and_stack_under_mixed_precision(policy):
     first = keras.layers.RNN(layers.OrthogonalRNNCell(4, dropout=0.1), return_sequences=True)
     model = keras.Sequential([keras.Input((3, 2)), first, keras.layers.RNN(cells)])
     x = np.random.default_rng(0).standard_normal((5, 3, 2)).astype("float32")
-    y = array(compiled(model)(tensor(x)))
+    y = model.predict(x, verbose=0)
     assert y.shape == (5, 3)
     assert 0 < np.abs(array(model(x, training=True)) - y).max() < 1

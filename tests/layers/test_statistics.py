@@ -119,7 +119,7 @@ def test_masks_of_keras_layers_reach_the_pooling():
     x = table(tensor([[2, 0, 3], [0, 0, 1]]))
     padded = array(x) * np.array([[1, 0, 1], [0, 0, 1]])[..., None, None]
     logs = array(stack[1](stack[0](array(x))))
-    for y in (x, keras.layers.Masking(**EXACT)(padded)):
+    for y in (x, keras.layers.Masking(**EXACT)(tensor(padded))):
         for layer in stack:
             y = layer(y)
         assert_close(y, [logs[0, ::2].mean(axis=0), logs[1, 2]], 1e-12)
