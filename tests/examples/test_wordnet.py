@@ -109,8 +109,12 @@ def test_bad_input_ends_with_a_message_and_writes_nothing(tmp_path, capsys):
 @only_on("torch")
 @pytest.mark.parametrize("model", [riemkit.manifolds.Poincare, riemkit.manifolds.Hyperboloid])
 def test_training_starts_from_the_same_layout_at_any_curvature(bears, model):
-    def depths(space):
-        table = train(bears, dim=2, epochs=0, seed=0, space=space, callbacks=[]).get_layer("points")
-        return space.dist(table.embeddings[:1], table.embeddings)
+    class Start(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.points = self.model.get_layer("points").embeddings.numpy().copy()
 
-    assert_close(2 * depths(model(-4.0)), depths(model()), 1e-3)
+    def distances(space):
+        train(bears, dim=2, epochs=1, seed=0, space=space, callbacks=[start := Start()])
+        return space.dist(start.points[0], start.points)
+
+    assert_close(2 * distances(model(-4.0)), distances(model()), 1e-3)
