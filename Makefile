@@ -3,6 +3,9 @@
 PYTHON ?= python3
 KERAS_BACKEND ?= tensorflow
 export KERAS_BACKEND
+# Packages are installed without bytecode. Unless the first import may write it, every process
+# compiles TensorFlow anew, which triples the time that it takes to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
