@@ -9,7 +9,7 @@ import re
 import pytest
 
 import riemkit
-from tests.budget import jax_share
+from tests.budget import beyond_jax_share, jax_share
 from tests.support import BACKEND, ROOT, only_on, run_python
 
 RANKS = {"backend": 0, "numerics": 1, "manifolds": 2, "variable": 3, "optimizers": 4, "layers": 4}
@@ -50,6 +50,7 @@ print(keras.backend.backend(), int(fit(build()).optimizer.iterations))
     assert result.stdout.split() == [BACKEND, "2"], result.stderr
 
 
+@beyond_jax_share
 def test_docstring_examples():
     attempted = 0
     for found in pkgutil.walk_packages(riemkit.__path__, "riemkit."):

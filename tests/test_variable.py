@@ -6,8 +6,11 @@ from riemkit import ManifoldInitializer, OnManifold, assign_to_manifold, get_man
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
+from tests.budget import dtypes
 from tests.oracles import AFFORDED
 from tests.support import array, assert_close, assert_same, eps, only_on, variable
+
+_dtype = dtypes(tensorflow="float32", jax="float32")
 
 every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 

@@ -14,6 +14,7 @@ from hierarchy.training import train
 
 import riemkit
 from tests import oracles
+from tests.budget import share
 from tests.support import assert_close, assert_same, only_on, run_python
 
 
@@ -76,7 +77,7 @@ def test_the_demo_reaches_its_targets(tmp_path):
     assert precision >= 0.98
 
 
-@pytest.mark.parametrize(("dim", "model"), [(2, "Poincare"), (3, "Hyperboloid")])
+@pytest.mark.parametrize(("dim", "model"), [*share([(2, "Poincare")], []), (3, "Hyperboloid")])
 def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim, model):
     edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"
     edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\n")

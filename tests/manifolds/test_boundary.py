@@ -22,7 +22,7 @@ from riemkit.manifolds import (
     Stiefel,
 )
 from riemkit.manifolds._traits import Square
-from tests.budget import EVERYTHING, jax_share, share
+from tests.budget import EVERYTHING, share
 from tests.oracles import AFFORDED, BY_NAME, DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH, having
 from tests.support import (
     array,
@@ -39,8 +39,8 @@ every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 
 
 distinct_code = pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
-# JAX compiles each operation anew for each shape.
-on_any_shapes = pytest.mark.parametrize("geometry", jax_share(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
+# Each new shape is traced or compiled anew.
+on_any_shapes = pytest.mark.parametrize("geometry", share(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
 
 
 def core_table(geometry, x, y, u, v):

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.budget import dtypes, share
+from tests.budget import beyond_jax_share, dtypes, share
 from tests.oracles import AFFORDED, having
 from tests.support import array, assert_close, dtype_of, eps
 
-_dtype = dtypes(jax="float64")
+_dtype = dtypes(tensorflow="float32", jax="float64")
 every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 with_exp, with_log, with_ptransp = (
     pytest.mark.parametrize("geometry", having(name), ids=repr)
@@ -219,6 +219,7 @@ def test_parallel_transport(geometry, s):
     assert_close(manifold.ptransp(s.x, s.y, 0 * s.v), 0)
 
 
+@beyond_jax_share
 @with_log
 @on_samples
 def test_pairwise_dist(geometry, s):

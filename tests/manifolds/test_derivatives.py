@@ -55,6 +55,7 @@ def test_steps_in_the_tangent(geometry, dtype, method):
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
+@beyond_jax_share
 @every_step
 def test_steps_in_the_point(geometry, dtype, method):
     _, x, u, dx, w = draw(geometry)

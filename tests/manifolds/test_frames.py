@@ -11,7 +11,7 @@ from tests import oracles
 from tests.budget import dtypes
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
-_dtype = dtypes(jax="float32")
+_dtype = dtypes(tensorflow="float64", jax="float32")
 grassmannian = Grassmannian()
 OPTIONS = list(itertools.product(["euclidean", "canonical"], ["polar", "qr", "cayley"]))
 

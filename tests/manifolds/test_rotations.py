@@ -10,7 +10,7 @@ from tests import oracles
 from tests.budget import dtypes, share
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
-_dtype = dtypes(jax="float64")
+_dtype = dtypes(tensorflow="float32", jax="float64")
 so, oracle, PI = SpecialOrthogonal(), oracles.Rotations(), np.pi
 
 

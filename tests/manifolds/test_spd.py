@@ -18,7 +18,7 @@ from tests.budget import dtypes
 from tests.manifolds.test_derivatives import per_point, slope, tolerance
 from tests.support import array, assert_close, assert_same, compiled, eps, gradient, only_on, tensor
 
-_dtype = dtypes(jax="float32")
+_dtype = dtypes(tensorflow="float64", jax="float32")
 SPD = [g for g in oracles.GEOMETRIES if repr(g).startswith("SPD")]
 every_geometry = pytest.mark.parametrize("geometry", SPD, ids=repr)
 

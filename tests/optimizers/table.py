@@ -92,8 +92,10 @@ CASES = [
 ]
 BY_NAME = {case.name: case for case in CASES}
 FAMILIES = list({case.family: case for case in CASES}.values())
+AFFORDED_CASES = share(CASES, [BY_NAME["momentum"], BY_NAME["adam"], *FAMILIES])
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)
+afforded_cases = pytest.mark.parametrize("case", AFFORDED_CASES, ids=repr)
 each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
 each_kind_of_state = pytest.mark.parametrize(

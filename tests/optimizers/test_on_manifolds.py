@@ -14,13 +14,13 @@ from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
 from tests.budget import EVERYTHING, share
 from tests.optimizers.table import (
+    AFFORDED_CASES,
     AFFORDED_FAMILIES,
     BY_NAME,
-    CASES,
     RATE,
-    each_family,
+    afforded_cases,
+    afforded_families,
     each_kind_of_state,
-    every_optimizer,
     rewinder,
     slots_of,
 )
@@ -72,7 +72,7 @@ def fresh(case, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [(c, "float32") for c in CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
+    [(c, "float32") for c in AFFORDED_CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
     ids=str,
 )
 def test_equals_the_numpy_reference(case, dtype):
@@ -96,7 +96,7 @@ def test_second_moments_are_one_number_for_each_point():
 
 @pytest.mark.parametrize(
     ("case", "options"),
-    [(case, {}) for case in CASES]
+    [(case, {}) for case in AFFORDED_CASES]
     + [(BY_NAME["amsgrad"], {"clipvalue": 0.5}), (BY_NAME["lars"], {"global_clipnorm": 1.0})],
     ids=str,
 )
@@ -121,7 +121,7 @@ def test_a_bad_gradient_skips_its_point_only(case, options):
             assert_close(new[2:], undisturbed[2:], 1e-7, 1e-5)
 
 
-@every_optimizer
+@afforded_cases
 def test_huge_gradients_leave_points_and_state_sound(case):
     variables, optimizer, rng = fresh(case)
     for size in (1e3, 1e15, 1e30, 1e-30, 0.0, 1.0):
@@ -130,7 +130,7 @@ def test_huge_gradients_leave_points_and_state_sound(case):
         assert all(np.isfinite(slot).all() for slot in slots_of(optimizer))
 
 
-@every_optimizer
+@afforded_cases
 def test_training_goes_on_as_if_a_1e30_gradient_had_not_come(case):
     variables, optimizer, rng = fresh(case)
     first, grads = [v.numpy() for v in variables], [g / 4 for g in noise(rng, variables)]
@@ -148,7 +148,7 @@ def test_a_new_value_that_is_not_finite_is_skipped():
     assert int(optimizer.skipped_points) == 1
 
 
-@each_family
+@afforded_families
 def test_stabilize_projects_everything_on_every_nth_step(case):
     rng = np.random.default_rng(0)
     w, optimizer = (
@@ -167,7 +167,7 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
             assert_close(np.sum(w.numpy() * tangent.numpy(), axis=1), 0, 1e-5)
 
 
-@each_family
+@afforded_families
 def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
     geometries = [BALL, SPHERE]
@@ -189,7 +189,7 @@ def test_keras_options_keep_points_on_their_manifolds(case):
     assert_on_manifolds(variables, geometries)
 
 
-@each_family
+@afforded_families
 def test_caps_and_multipliers_equal_the_reference_and_weight_decay_is_spared(case):
     rng, geometries = np.random.default_rng(0), [BALL, SPHERE, CANONICAL]
     variables = start(rng, "float64", geometries)
@@ -258,7 +258,7 @@ def anneal(case, variables, gradients, steps=200):
         optimizer.apply(gradients(*(v.numpy() for v in variables)), variables)
 
 
-@each_family
+@afforded_families
 def test_converges_to_the_leading_eigenspace_and_the_poincare_mean(case):
     rng, ball = np.random.default_rng(0), oracles.Poincare(-1.0)
     basis = oracles.Frames().point(rng, (8, 8))
@@ -284,7 +284,7 @@ def test_converges_to_the_leading_eigenspace_and_the_poincare_mean(case):
     assert ball.dist(x, mean) < 1e-3
 
 
-@each_family
+@afforded_families
 def test_a_users_manifold_needs_three_members(case):
     class Plane(Manifold):
         ndims = 1

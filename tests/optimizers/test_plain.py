@@ -10,10 +10,11 @@ import riemkit
 from riemkit import optimizers
 from riemkit.manifolds import Stiefel
 from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
+from tests.budget import share
 from tests.optimizers.table import (
+    BY_NAME,
     CASES,
     FAMILIES,
-    afforded_families,
     each_family,
     each_kind_of_state,
     every_optimizer,
@@ -42,7 +43,7 @@ def test_three_variables_share_one_step_count(case, dtype):
     assert_close(train(case.make(), dtype), train(case.make_stock(), dtype), 1e-5)
 
 
-@afforded_families
+@pytest.mark.parametrize("case", share(FAMILIES, [BY_NAME["amsgrad"]]), ids=repr)
 @pytest.mark.parametrize(
     "options",
     [

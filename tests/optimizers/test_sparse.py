@@ -10,8 +10,8 @@ from tests import oracles
 from tests.optimizers.table import (
     BY_NAME,
     FAMILIES,
+    afforded_cases,
     each_kind_of_state,
-    every_optimizer,
     rewinder,
     slots_of,
 )
@@ -35,7 +35,7 @@ def everything(variables, optimizer):
     return [v.numpy() for v in variables] + slots_of(optimizer)
 
 
-@every_optimizer
+@afforded_cases
 def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     rng, ids, rows = np.random.default_rng(0), [1, 4, 1, 99, 0], 100
     geometries = ONE_OF_EACH if case.name in ("amsgrad", "centered") else [BALL]

@@ -7,7 +7,7 @@ import pytest
 import riemkit
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import each_family
+from tests.optimizers.table import afforded_families
 from tests.support import BACKEND, assert_close, compiled, sparse, tensor, variable
 
 
@@ -35,7 +35,7 @@ def by_hand(optimizer, x):
 GOOD, BAD = [[1.0, 0.5], [-0.5, 2.0]], [[np.inf, 0.0]]
 
 
-@each_family
+@afforded_families
 def test_mixed_precision_scales_the_loss_and_skips_a_step_whole(case):
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:

@@ -10,7 +10,7 @@ import dataclasses
 import numpy as np
 
 from riemkit import manifolds
-from tests.budget import jax_share, share
+from tests.budget import share
 from tests.oracles import composite, spd
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
@@ -129,5 +129,5 @@ ONE_OF_EACH = [
 
 def having(method):
     """The geometries with this operation. A retraction makes no difference to it."""
-    twin = jax_share("cayley", "canonical")
+    twin = share("cayley", "canonical")
     return [g for g in AFFORDED if g.has(method) and twin not in repr(g)]
