@@ -1,8 +1,9 @@
 """Optimization on Riemannian manifolds, for TensorFlow and Keras 3."""
 
-from riemkit import layers, manifolds, numerics, optimizers, variable
+from riemkit import layers, manifolds, numerics, optimizers, solvers, variable
 from riemkit.backend import SparseRows
 from riemkit.manifolds import frechet_mean
+from riemkit.solvers import check_gradient, check_retraction, minimize
 from riemkit.variable import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
 
 __version__ = "0.1.0"
@@ -12,11 +13,15 @@ __all__ = [
     "OnManifold",
     "SparseRows",
     "assign_to_manifold",
+    "check_gradient",
+    "check_retraction",
     "frechet_mean",
     "get_manifold",
     "layers",
     "manifolds",
+    "minimize",
     "numerics",
     "optimizers",
+    "solvers",
     "variable",
 ]

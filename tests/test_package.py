@@ -12,7 +12,8 @@ import riemkit
 from tests.budget import beyond_jax_share, jax_share
 from tests.support import BACKEND, ROOT, only_on, run_python
 
-RANKS = {"backend": 0, "numerics": 1, "manifolds": 2, "variable": 3, "optimizers": 4, "layers": 4}
+RANKS = {"backend": 0, "numerics": 1, "manifolds": 2, "variable": 3}
+RANKS |= dict.fromkeys(["optimizers", "layers", "solvers"], 4)
 SOURCES = [p for p in (ROOT / "riemkit").rglob("*.py") if p != ROOT / "riemkit" / "__init__.py"]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

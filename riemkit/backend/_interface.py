@@ -59,6 +59,12 @@ class Backend(abc.ABC):
         """The gradient of a scalar `function` at `x`, also within the `linear` of `linearized`."""
         return ops.grad(function)(x)
 
+    @abc.abstractmethod
+    def value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """A user's `function(x)`, and the gradient of its sum: None if no derivative reaches `x`."""
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -88,6 +94,8 @@ class Backend(abc.ABC):
         return self.cholesky(a)[..., -1:, -1:] > 0
 
     # Compiling
+
+    compiles = False  # Whether `compile_*` trace their function, or merely call it.
 
     def untransformed(self, function: F) -> F:
         """Keep the backend from rewriting the source of `function` and of what it calls."""
@@ -125,6 +133,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """Compile `step(state, *args) -> state`, leaving the given state intact."""
+
+    @abc.abstractmethod
+    def compile_constant(self, function: F) -> F:
+        """Compile a pure `function` of nests of tensors, which nobody will differentiate."""
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         """Compile `step` to a function of `*args` that overwrites the nest `variables`."""

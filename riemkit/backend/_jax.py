@@ -39,6 +39,23 @@ class Native(Xla):
         zero.defjvp(derivative)
         return jax.jit(zero)
 
+    def value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        # JAX gives zeros where no derivative arrives, but it does not ask for one on the way.
+        arrivals = []
+
+        def arrive(_: None, change: Tensor) -> tuple[Tensor]:
+            arrivals.append(True)
+            return (change,)
+
+        watched = jax.custom_vjp(lambda x: x)
+        watched.defvjp(lambda x: (x, None), arrive)
+        with fusing(False):
+            value, pull_back = jax.vjp(lambda x: function(watched(x)), x)
+            (gradient,) = pull_back(jnp.ones_like(value))
+        return value, gradient if arrivals else None
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -62,6 +79,9 @@ class Native(Xla):
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(fusing()(step))
+
+    def compile_constant(self, function: F) -> F:
+        return jax.jit(fusing()(function))
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         donating = jax.jit(fusing()(step), donate_argnums=0)

@@ -64,6 +64,16 @@ class Native(Xla):
         found = tape.gradient(value, x)
         return tf.function(in_graph, autograph=False)(x) if found is None else found
 
+    def value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        with fusing(False):
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(x)
+                value = function(x)
+            gradient = tape.gradient(value, x)
+        return value, None if gradient is None else tf.convert_to_tensor(gradient)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -124,6 +134,9 @@ class Native(Xla):
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
+
+    def compile_constant(self, function: F) -> F:
+        return tf.function(fusing()(function), jit_compile=True, autograph=False)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.

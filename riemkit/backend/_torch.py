@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import torch
 
-from riemkit.backend._interface import Backend, SparseRows, Tensor
+from riemkit.backend._interface import Backend, F, SparseRows, Tensor
 from riemkit.backend._interrupts import uninterrupted
 
 _BLOCK = 2**19  # Larger than XLA's, as each block costs up to a hundred Python calls.
@@ -52,6 +52,18 @@ class Native(Backend):
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return torch.func.grad(function)(x)  # Unlike `ops.grad`, it runs within `torch.func`.
 
+    @torch.enable_grad()
+    def value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        x = x.detach().requires_grad_()
+        value = function(x)
+        if not value.requires_grad:
+            return value, None
+        # The graph is kept, as `function` may hold a tensor that was computed from a variable.
+        (gradient,) = torch.autograd.grad(value.sum(), x, allow_unused=True, retain_graph=True)
+        return value.detach(), gradient
+
     def cholesky(self, a: Tensor) -> Tensor:
         factor, failed = torch.linalg.cholesky_ex(a)
         return torch.where(failed[..., None, None] > 0, torch.nan, factor)
@@ -65,6 +77,9 @@ class Native(Backend):
             return step(keras.tree.map_structure(torch.clone, state), *args)
 
         return update
+
+    def compile_constant(self, function: F) -> F:
+        return torch.no_grad()(function)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         update = uninterrupted()(super().compile_in_place(step, variables))

@@ -38,6 +38,8 @@ def fusing(is_on: bool = True) -> Iterator[None]:
 
 
 class Xla(Backend):
+    compiles = True
+
     @abc.abstractmethod
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor: ...
 

@@ -1,0 +1,87 @@
+"""Methods that search along a line. They differ only in how they choose the next one."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.solvers import _line_search
+from riemkit.solvers._batch import branch
+from riemkit.solvers._line_search import Search
+from riemkit.solvers._method import Method, Point, Scale, Trial, Verdict
+from riemkit.solvers._scale import cautious_length
+
+
+class Secant(NamedTuple):
+    """The last step `s` and the change `y` of the gradient over it, at its end, with products."""
+
+    s: Tensor
+    y: Tensor
+    ss: Tensor
+    sy: Tensor
+    yy: Tensor
+
+
+class Memory(NamedTuple):
+    """What a method keeps from earlier lines: two stacks, which start as zeros."""
+
+    tangents: Tensor
+    numbers: Tensor
+
+
+class Line(NamedTuple):
+    direction: Tensor  # Of length 1.
+    search: Search
+    memory: Memory
+
+
+class Descent(Method[Line]):
+    flatness: ClassVar[float]  # The fraction of its first slope that may be left of a line's.
+    remembers: ClassVar[tuple[int, int]] = 0, 0  # How many tangents and numbers.
+
+    @abc.abstractmethod
+    def turn(self, point: Point, secant: Secant, memory: Memory) -> tuple[Tensor, Memory]:
+        """The first step to try from a new point. It need not be finite, or lead downhill."""
+
+    def start(self, point: Point, scale: Scale) -> Line:
+        stacks: Any = zip(self.remembers, (point.x, point.cost), strict=True)
+        memory = Memory(*(ops.zeros((n, *like.shape), self.space.dtype) for n, like in stacks))
+        length = ops.minimum(point.norm / scale.curvature, 4 * cautious_length(self.space, scale))
+        return _steepest(point, length, memory)
+
+    def ask(self, state: Line, point: Point, scale: Scale) -> tuple[Tensor, Tensor]:
+        carried = ops.concatenate([point.gradient[None], state.memory.tangents])
+        return state.search.length * state.direction, carried
+
+    def tell(self, state: Line, point: Point, scale: Scale, trial: Trial) -> tuple[Line, Verdict]:
+        moves = _line_search.accepts(state.search, trial, self.flatness)
+
+        def same_line() -> tuple[Line, Tensor]:
+            search, has_failed = _line_search.continued(state.search, trial)
+            return state._replace(search=search), has_failed
+
+        line, is_stuck = branch(
+            moves, lambda: (self._next_line(state, trial), ops.zeros_like(moves)), same_line
+        )
+        return line, Verdict(moves, moves, is_stuck)
+
+    def _next_line(self, state: Line, trial: Trial) -> Line:
+        point, s = trial.point, trial.step
+        y = point.gradient - trial.carried[0]
+        secant = Secant(s, y, *self.space.inners(point.x, (s, s), (s, y), (y, y)))
+        step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried[1:]))
+        step = self.space.manifold.proju(point.x, step)
+        length2, slope = self.space.inners(point.x, (step, step), (step, point.gradient))
+        length = ops.sqrt(length2)
+        # Where the cost curves down, a secant says nothing but to go further.
+        is_sound = (secant.sy > 0) & (slope < 0) & (length > 0) & ops.isfinite(length)
+        return branch(
+            is_sound,
+            lambda: Line(step / length, _line_search.begun(length, slope / length), memory),
+            lambda: _steepest(point, 2 * state.search.length, memory),
+        )
+
+
+def _steepest(point: Point, length: Tensor, memory: Memory) -> Line:
+    return Line(-point.gradient / point.norm, _line_search.begun(length, -point.norm), memory)

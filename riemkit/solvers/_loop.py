@@ -1,0 +1,134 @@
+"""The one loop of all methods. A round is `depart`, one evaluation of the cost, and `arrive`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.solvers import _stopping
+from riemkit.solvers._batch import branch, seldom, select
+from riemkit.solvers._method import Method, Point, Scale
+from riemkit.solvers._scale import least_size, probe, scale_from
+from riemkit.solvers._stopping import Limits, Status, Watch
+from riemkit.solvers._trial import Move, assessed, blur, is_finite, measured
+
+Evaluate: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+class Best(NamedTuple):
+    """The point to report. Slopes may lead the current one slightly uphill, if they are wrong."""
+
+    x: Tensor
+    cost: Tensor
+    norm: Tensor
+    least_cost: Tensor
+
+
+class Run(NamedTuple):
+    status: Tensor
+    point: Point
+    best: Best
+    state: Any  # The method's.
+    scale: Scale
+    least_size: Tensor
+    watch: Watch
+
+
+def begin(method: Method[Any], x: Tensor) -> Run:
+    """A run whose first round will evaluate `x`. Its other values only have their shapes."""
+    space, unknown = method.space, method.space.full(math.nan)
+    point, scale = Point(x, unknown, ops.zeros_like(x), unknown, unknown), Scale(*[unknown] * 3)
+    status, state = space.full(int(Status.BEGINNING), "int32"), method.start(point, scale)
+    return Run(
+        status, point, _as_best(point), state, scale, least_size(x), _stopping.new_watch(space)
+    )
+
+
+def is_active(run: Run, limits: Limits) -> Tensor:
+    """Whether each problem takes part in the next round."""
+    return (run.status < int(Status.STEPPING)) | _steps(run, limits)
+
+
+def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
+    space, x = method.space, run.point.x
+    step, carried = method.ask(run.state, run.point, run.scale)
+    step = seldom(
+        _is(run, Status.SCALING),
+        lambda: probe(space, x, run.least_size, _stopping.is_spent(run.watch)),
+        step,
+    )
+    # No cost is ever shown a point that is not finite, which might raise for the whole batch.
+    goes = is_active(run, limits) & ~_is(run, Status.BEGINNING)
+    goes = goes & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
+    safe = select(goes, step, ops.zeros_like(step))
+    end, arrived = space.manifold.retr_transp(x, safe, ops.concatenate([safe[None], carried]))
+    return Move(step, select(goes, end, x), arrived)
+
+
+def arrive(
+    method: Method[Any], run: Run, limits: Limits, move: Move, cost: Tensor, egrad: Tensor
+) -> Run:
+    end = measured(method.space, move.end, cost, egrad)
+    stepped = branch(
+        _steps(run, limits), lambda: _stepped(method, run, limits, move, end), lambda: run
+    )
+    return seldom(
+        run.status < int(Status.STEPPING),
+        lambda: branch(
+            _is(run, Status.BEGINNING),
+            lambda: _begun(stepped, end),
+            lambda: _scaled(method, stepped, limits, move, end),
+        ),
+        stepped,
+    )
+
+
+def _begun(run: Run, start: Point) -> Run:
+    cases = (ops.full_like(run.status, int(s)) for s in (Status.SCALING, Status.UNDEFINED))
+    return run._replace(status=select(is_finite(start), *cases), point=start, best=_as_best(start))
+
+
+def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
+    point = run.point
+    scale = scale_from(method.space, point, move.step, end, limits.tol)
+    return _with_status(
+        run._replace(
+            state=branch(run.watch.restarts, lambda: method.start(point, scale), lambda: run.state),
+            scale=scale,
+            watch=run.watch._replace(scaled_norm=point.norm),
+        ),
+        _stopping.after_probe(run.watch, point, scale, limits),
+    )
+
+
+def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
+    trial = assessed(method.space, run.point, run.scale, move, end)
+    state, verdict = method.tell(run.state, run.point, run.scale, trial)
+    point = select(verdict.moves, end, run.point)
+    noise = blur(method.space, point, run.scale)
+    least_cost = ops.minimum(point.cost, run.best.least_cost)
+    best = select(point.cost <= least_cost + noise, _as_best(point, least_cost), run.best)
+    watch = _stopping.watched(run.watch, point, noise, verdict, is_finite(end))
+    return _with_status(
+        run._replace(point=point, best=best, state=state, watch=watch),
+        _stopping.after_step(watch, point, run.scale, verdict, limits),
+    )
+
+
+def _with_status(run: Run, status: Tensor) -> Run:
+    run = run._replace(status=status)
+    return run._replace(best=select(_is(run, Status.CONVERGED), _as_best(run.point), run.best))
+
+
+def _as_best(point: Point, least_cost: Tensor = None) -> Best:
+    return Best(point.x, point.cost, point.norm, point.cost if least_cost is None else least_cost)
+
+
+def _steps(run: Run, limits: Limits) -> Tensor:
+    return _is(run, Status.STEPPING) & (run.watch.iterations < limits.pause)
+
+
+def _is(run: Run, status: Status) -> Tensor:
+    return ops.equal(run.status, int(status))

@@ -1,0 +1,175 @@
+"""`minimize`: checks its arguments, and looks in on the loop from Python."""
+
+import numbers
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import as_tensor, is_integer
+from riemkit.solvers._compiled import prepared
+from riemkit.solvers._conjugate_gradient import ConjugateGradient
+from riemkit.solvers._cost import Cost, require_cost
+from riemkit.solvers._gradient_descent import GradientDescent
+from riemkit.solvers._lbfgs import LBFGS
+from riemkit.solvers._loop import Run
+from riemkit.solvers._method import Method
+from riemkit.solvers._program import Program
+from riemkit.solvers._result import Result, result_of, summary
+from riemkit.solvers._space import Space
+from riemkit.solvers._stopping import Limits, Status
+from riemkit.solvers._trust_region import TrustRegion
+
+_METHODS: dict[str, type[Method[Any]]] = {
+    "gradient-descent": GradientDescent,
+    "cg": ConjugateGradient,
+    "lbfgs": LBFGS,
+    "trust-region": TrustRegion,
+}
+# Compiled code returns about this often, so that Ctrl-C works and progress shows.
+_SECONDS = 0.2
+
+
+@native.untransformed
+def minimize(
+    cost: Cost,
+    x0: Any,
+    manifold: Any,
+    method: str = "lbfgs",
+    tol: float | None = None,
+    max_iterations: int = 1000,
+    callback: Callable[[Result], Any] | None = None,
+    batched: bool = False,
+    *,
+    verbose: bool = False,
+) -> Result:
+    """Find a local minimum of a smooth function on a manifold.
+
+    The loop is compiled, and used again while `cost`, the data that it reads and the shapes stay
+    the same. A cost that cannot be compiled is called from Python, with a warning.
+
+    Args:
+        cost: A function from a point to a scalar, written with backend tensors.
+        x0: The start, on the manifold: an array, or a tuple or dict of them, which is how `cost`
+            receives it. Leading axes are one point of a product of copies.
+        manifold: A geometry, or a tuple or dict of them that matches `x0`.
+        method: `"lbfgs"`, `"cg"`, `"trust-region"` or `"gradient-descent"`.
+        tol: The bound on the norm of the Riemannian gradient. The default is measured, as what
+            that gradient changes by when `x` changes by 2e-6 of its size in float32, or 1e-9 in
+            float64. It is 100 times as much for a run that can get no further.
+        max_iterations: The most iterations for a problem.
+        callback: Called after each iteration with the `Result` so far. To stop the run, return
+            true or raise `StopIteration`. In a batch it may return a boolean for each problem.
+        batched: Whether the first axis holds independent problems. `cost` then returns a value for
+            each, and each has its own steps and its own end.
+        verbose: Whether to print progress.
+
+    Example:
+        >>> from riemkit.manifolds import Sphere
+        >>> result = minimize(lambda x: 3 * x[0] + 4 * x[1], [1.0, 0.0], Sphere())
+        >>> result.converged, round(result.cost, 4)
+        (True, -5.0)
+    """
+    require_cost(cost)
+    _check_options(method, tol, max_iterations, callback)
+    space, parts = Space.of(x0, manifold, "x0", batched)
+    limits = _limits(space, tol, max_iterations)
+    with prepared(cost, _METHODS[method](space), parts, limits) as (program, run):
+        for result in _results(program, run, limits, callback):
+            if verbose:
+                print(f"\r{method}: {summary(result)}".ljust(80), end="", flush=True)
+    if verbose:
+        print("" if batched else f"\n{result.message}")
+    return result
+
+
+def _results(
+    program: Program, run: Run, limits: Limits, callback: Callable[[Result], Any] | None
+) -> Iterator[Result]:
+    """The result so far, each time that the loop returns."""
+    space = program.space
+    rows = np.empty((0, *space.batch, 2), space.dtype)
+    first, is_wanted = 0, np.ones(space.batch, bool)
+    while True:
+        stride, began = 1 if callback else program.pace, time.perf_counter()
+        pause = as_tensor(np.where(is_wanted, first + stride, 0)[..., None], "int32")
+        leg, parts = program.advance(run, limits._replace(pause=pause), as_tensor(first, "int32"))
+        run = leg.run
+        status, iterations, tol = map(_numbers, (run.status, run.watch.iterations, run.scale.tol))
+        reached = int(iterations.max(initial=0))
+        rows = np.concatenate([rows[:first], ops.convert_to_numpy(leg.rows)[: reached - first + 1]])
+        fitting = (reached - first) * _SECONDS / (time.perf_counter() - began)
+        program.pace = int(np.clip(fitting, 1, program.longest_leg)) if fitting else program.pace
+        _require_defined(status, rows[0])
+
+        def result() -> Result:
+            shown = np.where(~is_wanted & (status == Status.STEPPING), Status.STOPPED, status)  # noqa: B023
+            return result_of(space.packed(parts), shown, iterations, tol, rows)  # noqa: B023
+
+        if callback and reached > first:
+            is_wanted = is_wanted & ~_asks_to_stop(callback, result())
+        yield result()
+        if not np.any(is_wanted & (status == Status.STEPPING)):
+            return
+        first = reached
+
+
+def _numbers(tensor: Tensor) -> Any:
+    return ops.convert_to_numpy(tensor)[..., 0]
+
+
+def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
+    try:
+        answer = callback(result)
+    except StopIteration:
+        answer = True
+    stops = np.asarray(ops.convert_to_numpy(answer) if ops.is_tensor(answer) else answer, bool)
+    if stops.shape not in ((), np.shape(result.cost)):
+        raise ValueError(
+            f"`callback` must return None, a boolean, or one for each problem; got the shape "
+            f"{stops.shape}."
+        )
+    return stops
+
+
+def _require_defined(status: Any, start: Any) -> None:
+    """In a batch, a problem that cannot start merely fails, as long as another can."""
+    if status.size and np.all(status == Status.UNDEFINED):
+        cost, _ = start.reshape(-1, 2)[0]
+        subject = "The gradient of the cost" if np.isfinite(cost) else "The cost"
+        raise ValueError(
+            f"{subject} is not finite at the start `x0`{', in any problem' * (status.size > 1)}; "
+            f"the cost is {cost}."
+        )
+
+
+def _limits(space: Space, tol: float | None, max_iterations: int) -> Limits:
+    """They pause at the start."""
+    kind = np.dtype(space.dtype).type
+    bound = kind(-1 if tol is None else min(tol, float(np.finfo(kind).max)))
+    if tol is not None and float(bound) > tol:
+        bound = np.nextafter(bound, kind(0))
+    shape = (*space.batch, 1)
+    return Limits(
+        as_tensor(np.full(shape, bound), space.dtype),
+        as_tensor(min(max_iterations, 2**30), "int32"),
+        as_tensor(np.zeros(shape), "int32"),
+    )
+
+
+def _check_options(method: Any, tol: Any, max_iterations: Any, callback: Any) -> None:
+    if not isinstance(method, str) or method not in _METHODS:
+        raise ValueError(f"Unknown `method` {method!r}. It must be one of {list(_METHODS)}.")
+    if tol is not None and (
+        isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not float(tol) >= 0
+    ):
+        raise ValueError(f"`tol` must be None or a non-negative number; got {tol!r}.")
+    if not is_integer(max_iterations, least=0):
+        raise ValueError(
+            f"`max_iterations` must be a non-negative integer; got {max_iterations!r}."
+        )
+    if callback is not None and not callable(callback):
+        raise TypeError(f"`callback` must be a function or None; got {callback!r}.")

@@ -1,0 +1,75 @@
+"""What a run has found."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from riemkit.solvers._stopping import Status
+
+_MESSAGES = {
+    Status.STEPPING: "Running.",
+    Status.CONVERGED: "Converged: the gradient norm is within the tolerance.",
+    Status.EXHAUSTED: "Stopped at the maximum number of iterations, `max_iterations`.",
+    Status.STALLED: (
+        "Stalled: no step lowers the cost or the gradient. The tolerance is below what the dtype "
+        "can resolve, or the cost is not smooth here, or its gradient is wrong."
+    ),
+    Status.BLOCKED: "Stalled: downhill of this point, the cost or its gradient is not finite.",
+    Status.UNDEFINED: "Failed: the cost or its gradient is not finite at the start.",
+    Status.STOPPED: "Stopped by the callback.",
+}
+_BY_STATUS = np.array([_MESSAGES.get(status, "") for status in range(max(Status) + 1)], object)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """The outcome of `minimize`.
+
+    With `batched=True`, each number is a NumPy array with an entry for each problem, and `message`
+    is a list.
+
+    Attributes:
+        x: The best point, as backend tensors in the form of `x0`.
+        cost: The cost there.
+        grad_norm: The length of the Riemannian gradient there.
+        iterations: How many were taken.
+        converged: Whether the run ended with `grad_norm <= tol`.
+        message: Why it ended.
+        tol: The tolerance that was given, or the default as last measured.
+        history: A NumPy record array with the fields `cost` and `grad_norm`, and a row for the
+            start and for each iteration. A batch has a column for each problem, which repeats its
+            last values once it has ended.
+    """
+
+    x: Any = dataclasses.field(repr=False)
+    cost: Any
+    grad_norm: Any
+    iterations: Any
+    converged: Any
+    message: Any
+    tol: Any
+    history: np.recarray[Any, Any] = dataclasses.field(repr=False)
+
+    def __repr__(self) -> str:
+        if np.ndim(self.cost):
+            return f"Result({summary(self)})"
+        return f"Result({summary(self)}: {self.message!r})"
+
+
+def result_of(x: Any, status: Any, iterations: Any, tol: Any, rows: Any) -> Result:
+    """From arrays with the shape of the batch. `rows` holds the two fields on its last axis."""
+    history = np.rec.fromarrays([rows[..., 0], rows[..., 1]], names=["cost", "grad_norm"])
+    numbers = [rows[-1, ..., 0], rows[-1, ..., 1], iterations, status == Status.CONVERGED, tol]
+    cost, norm, iterations, converged, tol = (np.array(n) if n.ndim else n.item() for n in numbers)
+    message = _BY_STATUS[status].tolist() if status.ndim else _BY_STATUS[status]
+    return Result(x, cost, norm, iterations, converged, message, tol, history)
+
+
+def summary(result: Result) -> str:
+    """One line on where a run stands."""
+    count = len(result.history) - 1
+    if np.ndim(result.cost):
+        done, size = np.sum(result.converged), len(result.converged)
+        return f"iteration {count}, {done} of {size} problems converged"
+    return f"iteration {count}, cost {result.cost:.9g}, gradient norm {result.grad_norm:.2e}"

@@ -1,0 +1,60 @@
+"""What lies at the end of a step, with the rounding of the cost allowed for."""
+
+import math
+from typing import NamedTuple
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.numerics._norms import dot
+from riemkit.solvers._batch import select
+from riemkit.solvers._method import Point, Scale, Trial
+from riemkit.solvers._space import Space
+
+# A step may end where the metric is this many times as fine. Near the edge of an open set, such as
+# the ball, every gradient is small, so a step that jumped there would seem to have converged.
+_STRETCH = 30.0
+
+
+class Move(NamedTuple):
+    """A step, its end, and the step followed by other tangents as they arrive there."""
+
+    step: Tensor
+    end: Tensor
+    arrived: Tensor
+
+
+def measured(space: Space, x: Tensor, cost: Tensor, egrad: Tensor) -> Point:
+    # Projected again, as the first pass leaves the rounding of a normal part that may be large.
+    gradient = space.manifold.proju(x, space.manifold.egrad2rgrad(x, egrad))
+    return Point(x, cost, gradient, space.norm(x, gradient), dot(ops.abs(x), ops.abs(egrad)))
+
+
+def is_finite(point: Point) -> Tensor:
+    return ops.isfinite(point.cost) & ops.isfinite(point.norm)
+
+
+def blur(space: Space, point: Point, scale: Scale) -> Tensor:
+    """The rounding of the cost. The last term stands for parts of it that cancel."""
+    terms = ops.abs(point.cost) + point.leverage + scale.curvature * scale.size * scale.size / 8
+    return 8 * space.epsilon * terms
+
+
+def assessed(space: Space, start: Point, scale: Scale, move: Move, end: Point) -> Trial:
+    """The trial. A change of the cost that rounding would hide is taken from the slopes.
+
+    Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
+    Hager and Zhang's approximate Wolfe conditions (2005).
+    """
+    step, arrived = move.step, move.arrived[0]
+    first_slope, length2 = space.inners(start.x, (start.gradient, step), (step, step))
+    slope, stretched2 = space.inners(end.x, (end.gradient, arrived), (step, step))
+    by_values, by_slopes = end.cost - start.cost, (first_slope + slope) / 2
+    # Over a short step the slopes are so accurate that a worse rounding can be allowed for.
+    is_short = length2 <= scale.size * scale.size / 1024
+    noise = blur(space, start, scale) * select(is_short, space.full(64), space.full(1))
+    is_hidden = (ops.abs(by_values) <= noise) & (ops.abs(by_slopes) <= noise)
+    is_allowed = is_finite(end) & (stretched2 <= _STRETCH**2 * length2)
+    change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
+    is_tiny = dot(step, step) <= space.epsilon * dot(ops.abs(start.x), ops.abs(step))
+    return Trial(end, arrived, move.arrived[1:], slope, change, is_tiny)
