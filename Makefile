@@ -29,6 +29,7 @@ lint: .venv/has-dev
 
 bench: .venv/has-torch .venv/has-bench
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
+	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/solvers.py $(ARGS)
 
 # Any one file of benchmarks/, as in: make bench-growth.
 bench-%: .venv/has-torch .venv/has-bench

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from contestants import BATCH, Problem, with_geoopt, with_plain_adam, with_riemkit
-from timing import heading, race
+from timing import BACKENDS, heading, race
 
 from riemkit import manifolds
-
-BACKENDS = ("tensorflow", "jax", "torch")
 
 
 class Case(NamedTuple):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import keras
 
+BACKENDS = ("tensorflow", "jax", "torch")
 WARM_UP = 3
 TURN_SECONDS = 0.04
 COLUMNS = f"{'median ms':>10}   {'quartiles':17}{'first s':>8}{'peak MB':>9}"

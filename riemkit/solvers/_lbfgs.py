@@ -24,17 +24,17 @@ class LBFGS(Descent):
         weight = select(secant.sy > 0, 1 / secant.sy, ops.zeros_like(secant.sy))
         tangents = ops.concatenate([secant.s[None], secant.y[None], memory.tangents[:-2]])
         weights = ops.concatenate([weight[None], memory.numbers[:-1]])
-        pairs = tangents[0::2], tangents[1::2], weights
 
-        def remove(q: Tensor, pair: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-            s, y, weight = pair
-            share = weight * self.space.inner(point.x, s, q)
-            return q - share * y, share
+        def remove(i: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            q, shares = state
+            share = weights[i] * self.space.inner(point.x, tangents[2 * i], q)
+            return q - share * tangents[2 * i + 1], ops.concatenate([share[None], shares[:-1]])
 
-        def restore(r: Tensor, pair: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-            s, y, weight, share = pair
-            return r + (share - weight * self.space.inner(point.x, y, r)) * s, share
+        def restore(turn: Tensor, r: Tensor) -> Tensor:
+            i = _PAIRS - 1 - turn
+            share = weights[i] * self.space.inner(point.x, tangents[2 * i + 1], r)
+            return r + (shares[turn] - share) * tangents[2 * i]
 
-        q, shares = ops.scan(remove, -point.gradient, pairs)
-        step, _ = ops.scan(restore, q * (secant.sy / secant.yy), (*pairs, shares), reverse=True)
+        q, shares = ops.fori_loop(0, _PAIRS, remove, (-point.gradient, ops.zeros_like(weights)))
+        step = ops.fori_loop(0, _PAIRS, restore, q * (secant.sy / secant.yy))
         return step, Memory(tangents, weights)

@@ -87,7 +87,7 @@ class Program:
 
     def _recorded(self, leg: Leg, limits: Limits, *arrival: Any) -> Leg:
         run = _loop.arrive(self.method, leg.run, limits, *arrival)
-        ahead = ops.arange(len(leg.rows), dtype="int32")[(..., *[None] * len(run.status.shape))]
+        ahead = ops.arange(leg.rows.shape[0], dtype="int32")[(..., *[None] * len(run.status.shape))]
         is_due = leg.first + ahead >= run.watch.iterations
         return Leg(run, leg.first, ops.where(is_due, _row(run), leg.rows))
 

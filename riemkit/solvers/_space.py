@@ -6,13 +6,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
-import keras
+import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import as_tensor, constant, dtype_of, epsilon
 from riemkit.manifolds import Product
 from riemkit.solvers._arguments import Factor, Nest, pack, unpack
+
+_PERIOD = 1021  # A pattern repeats, so that a large problem compiles no large constant.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,8 +88,9 @@ class Space:
 
     def pattern(self, seed: int) -> Tensor:
         """A fixed vector of generic numbers, of either sign and of sizes from 1/2 to 3/2."""
-        noise = keras.random.uniform((self.size,), -1.0, 1.0, dtype="float32", seed=seed)
-        return ops.cast(noise + ops.sign(noise) / 2, self.dtype)
+        noise = np.random.default_rng(seed).uniform(-1, 1, min(self.size, _PERIOD))
+        period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
+        return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
 
 
 def finite_or(value: Tensor, default: float) -> Tensor:
