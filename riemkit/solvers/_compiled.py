@@ -6,17 +6,16 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from keras import ops
+import numpy as np
 
 from riemkit.backend import Tensor, native
 from riemkit.solvers import _cost
 from riemkit.solvers._arguments import require_on_manifold
 from riemkit.solvers._cost import Cost
-from riemkit.solvers._loop import Run
 from riemkit.solvers._method import Method
+from riemkit.solvers._parcel import Parcel
 from riemkit.solvers._program import Program
 from riemkit.solvers._reads import Path, Reads, reads
-from riemkit.solvers._stopping import Limits
 
 _MOST_FOR_A_COST = 32
 
@@ -31,8 +30,8 @@ _shelves: dict[int, dict[Any, _Kept]] = {}  # By the id of the cost, or of a met
 
 @contextlib.contextmanager
 def prepared(
-    cost: Cost, method: Method[Any], parts: Sequence[Tensor], limits: Limits
-) -> Iterator[tuple[Program, Run]]:
+    cost: Cost, method: Method[Any], parts: Sequence[Tensor], tol: Tensor
+) -> Iterator[tuple[Program, Parcel]]:
     """A program for `cost`, and its run from `parts`. The program is the caller's alone."""
     shelf, key = _shelf(cost), (getattr(cost, "__func__", None), method)
     kept, before = shelf.pop(key, None), _reads(cost, method)
@@ -41,11 +40,11 @@ def prepared(
     program = kept.program if kept else Program(method)
     program.cost = cost
     try:
-        run, is_on_manifold = program.begin(parts)
+        run, is_on_manifold = program.begin(parts, tol)
         if not is_on_manifold:
             require_on_manifold(method.space.factors, parts)
         if kept is None:
-            _compile(program, cost, run, limits)
+            _compile(program, cost, run, method.space.joined(parts))
             # What a cost changes by running, such as a counter or a cache, is not its data.
             after = _reads(cost, method).marks
             kept = _Kept(program, {p: m for p, m in before.marks.items() if after.get(p, ...) == m})
@@ -58,20 +57,20 @@ def prepared(
                 del shelf[old]
 
 
-def _compile(program: Program, cost: Cost, run: Run, limits: Limits) -> None:
+def _compile(program: Program, cost: Cost, run: Parcel, x: Tensor) -> None:
     # Uncompiled first, so that a mistake has a plain traceback, and a model builds its weights.
-    _cost.value(cost, program.space, run.point.x)
+    _cost.value(cost, program.space, x)
     if not program.is_whole:
         return
     program.variables = _reads(cost, program.method).variables
     try:
-        program.advance(run, limits, ops.zeros((), "int32"))
+        program.advance(run, 0, np.zeros(program.space.batch), 0)
     except Exception as error:
         failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     else:
         return
     program.is_whole = False
-    _cost.value_and_gradient(cost, program.space, run.point.x)  # It may not run in any way.
+    _cost.value_and_gradient(cost, program.space, x)  # It may not run in any way.
     warnings.warn(
         f"minimize cannot compile this cost, and calls it from Python, which is slower. {failure}",
         stacklevel=6,

@@ -51,8 +51,7 @@ class Descent(Method[Line]):
         return _steepest(point, length, memory)
 
     def ask(self, state: Line, point: Point, scale: Scale) -> tuple[Tensor, Tensor]:
-        carried = ops.concatenate([point.gradient[None], state.memory.tangents])
-        return state.search.length * state.direction, carried
+        return state.search.length * state.direction, state.memory.tangents
 
     def tell(self, state: Line, point: Point, scale: Scale, trial: Trial) -> tuple[Line, Verdict]:
         moves = _line_search.accepts(state.search, trial, self.flatness)
@@ -67,10 +66,9 @@ class Descent(Method[Line]):
         return line, Verdict(moves, moves, is_stuck)
 
     def _next_line(self, state: Line, trial: Trial) -> Line:
-        point, s = trial.point, trial.step
-        y = point.gradient - trial.carried[0]
+        point, s, y = trial.point, trial.step, trial.swing
         secant = Secant(s, y, *self.space.inners(point.x, (s, s), (s, y), (y, y)))
-        step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried[1:]))
+        step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried))
         step = self.space.manifold.proju(point.x, step)
         length2, slope = self.space.inners(point.x, (step, step), (step, point.gradient))
         length = ops.sqrt(length2)

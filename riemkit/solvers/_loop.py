@@ -36,13 +36,13 @@ class Run(NamedTuple):
     watch: Watch
 
 
-def begin(method: Method[Any], x: Tensor) -> Run:
+def begin(method: Method[Any], x: Tensor, tol: Tensor) -> Run:
     """A run whose first round will evaluate `x`. Its other values only have their shapes."""
     space, unknown = method.space, method.space.full(math.nan)
     point, scale = Point(x, unknown, ops.zeros_like(x), unknown, unknown), Scale(*[unknown] * 3)
     status, state = space.full(int(Status.BEGINNING), "int32"), method.start(point, scale)
     return Run(
-        status, point, _as_best(point), state, scale, least_size(x), _stopping.new_watch(space)
+        status, point, _as_best(point), state, scale, least_size(x), _stopping.new_watch(space, tol)
     )
 
 
@@ -63,7 +63,8 @@ def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
     goes = is_active(run, limits) & ~_is(run, Status.BEGINNING)
     goes = goes & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
     safe = select(goes, step, ops.zeros_like(step))
-    end, arrived = space.manifold.retr_transp(x, safe, ops.concatenate([safe[None], carried]))
+    tangents = ops.concatenate([safe[None], run.point.gradient[None], carried])
+    end, arrived = space.manifold.retr_transp(x, safe, tangents)
     return Move(step, select(goes, end, x), arrived)
 
 
@@ -92,7 +93,7 @@ def _begun(run: Run, start: Point) -> Run:
 
 def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
     point = run.point
-    scale = scale_from(method.space, point, move.step, end, limits.tol)
+    scale = scale_from(method.space, point, move.step, end.gradient - move.arrived[1], run.watch.tol)
     return _with_status(
         run._replace(
             state=branch(run.watch.restarts, lambda: method.start(point, scale), lambda: run.state),

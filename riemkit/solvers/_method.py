@@ -28,6 +28,7 @@ class Trial(NamedTuple):
 
     point: Point
     step: Tensor
+    swing: Tensor  # The change of the gradient.
     carried: Tensor
     slope: Tensor  # The rate at which the cost changes at the end, for each whole step.
     change: Tensor  # Of the cost. It is infinite where the step must not be taken.

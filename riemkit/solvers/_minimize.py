@@ -15,12 +15,12 @@ from riemkit.solvers._conjugate_gradient import ConjugateGradient
 from riemkit.solvers._cost import Cost, require_cost
 from riemkit.solvers._gradient_descent import GradientDescent
 from riemkit.solvers._lbfgs import LBFGS
-from riemkit.solvers._loop import Run
 from riemkit.solvers._method import Method
-from riemkit.solvers._program import Program
+from riemkit.solvers._parcel import Parcel
+from riemkit.solvers._program import Program, Report
 from riemkit.solvers._result import Result, result_of, summary
 from riemkit.solvers._space import Space
-from riemkit.solvers._stopping import Limits, Status
+from riemkit.solvers._stopping import Status
 from riemkit.solvers._trust_region import TrustRegion
 
 _METHODS: dict[str, type[Method[Any]]] = {
@@ -76,9 +76,8 @@ def minimize(
     require_cost(cost)
     _check_options(method, tol, max_iterations, callback)
     space, parts = Space.of(x0, manifold, "x0", batched)
-    limits = _limits(space, tol, max_iterations)
-    with prepared(cost, _METHODS[method](space), parts, limits) as (program, run):
-        for result in _results(program, run, limits, callback):
+    with prepared(cost, _METHODS[method](space), parts, _bound(tol, space.dtype)) as (program, run):
+        for result in _results(program, run, min(max_iterations, 2**30), callback):
             if verbose:
                 print(f"\r{method}: {summary(result)}".ljust(80), end="", flush=True)
     if verbose:
@@ -87,38 +86,28 @@ def minimize(
 
 
 def _results(
-    program: Program, run: Run, limits: Limits, callback: Callable[[Result], Any] | None
+    program: Program, run: Parcel, most: int, callback: Callable[[Result], Any] | None
 ) -> Iterator[Result]:
     """The result so far, each time that the loop returns."""
     space = program.space
-    rows = np.empty((0, *space.batch, 2), space.dtype)
+    rows = np.empty((0, 2, *space.batch), space.dtype)
     first, is_wanted = 0, np.ones(space.batch, bool)
     while True:
         stride, began = 1 if callback else program.pace, time.perf_counter()
-        pause = as_tensor(np.where(is_wanted, first + stride, 0)[..., None], "int32")
-        leg, parts = program.advance(run, limits._replace(pause=pause), as_tensor(first, "int32"))
-        run = leg.run
-        status, iterations, tol = map(_numbers, (run.status, run.watch.iterations, run.scale.tol))
-        reached = int(iterations.max(initial=0))
-        rows = np.concatenate([rows[:first], ops.convert_to_numpy(leg.rows)[: reached - first + 1]])
-        fitting = (reached - first) * _SECONDS / (time.perf_counter() - began)
-        program.pace = int(np.clip(fitting, 1, program.longest_leg)) if fitting else program.pace
-        _require_defined(status, rows[0])
-
-        def result() -> Result:
-            shown = np.where(~is_wanted & (status == Status.STEPPING), Status.STOPPED, status)  # noqa: B023
-            return result_of(space.packed(parts), shown, iterations, tol, rows)  # noqa: B023
-
+        run, report = program.advance(run, first, np.where(is_wanted, first + stride, 0), most)
+        reached = int(report.iterations.max(initial=0))
+        if reached > first and not callback:
+            fitting = (reached - first) * _SECONDS / (time.perf_counter() - began)
+            program.pace = int(np.clip(fitting, 1, program.longest_leg))
+        rows = np.concatenate([rows[:first], report.rows[: reached - first + 1]])
+        report = report._replace(rows=rows)
+        _require_defined(report)
         if callback and reached > first:
-            is_wanted = is_wanted & ~_asks_to_stop(callback, result())
-        yield result()
-        if not np.any(is_wanted & (status == Status.STEPPING)):
+            is_wanted = is_wanted & ~_asks_to_stop(callback, result_of(space, report, is_wanted))
+        yield result_of(space, report, is_wanted)
+        if not np.any(is_wanted & (report.status == Status.STEPPING)):
             return
         first = reached
-
-
-def _numbers(tensor: Tensor) -> Any:
-    return ops.convert_to_numpy(tensor)[..., 0]
 
 
 def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
@@ -129,43 +118,35 @@ def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
     stops = np.asarray(ops.convert_to_numpy(answer) if ops.is_tensor(answer) else answer, bool)
     if stops.shape not in ((), np.shape(result.cost)):
         raise ValueError(
-            f"`callback` must return None, a boolean, or one for each problem; got the shape "
+            "`callback` must return None, a boolean, or one for each problem; got the shape "
             f"{stops.shape}."
         )
     return stops
 
 
-def _require_defined(status: Any, start: Any) -> None:
+def _require_defined(report: Report) -> None:
     """In a batch, a problem that cannot start merely fails, as long as another can."""
-    if status.size and np.all(status == Status.UNDEFINED):
-        cost, _ = start.reshape(-1, 2)[0]
+    if report.status.size and np.all(report.status == Status.UNDEFINED):
+        cost = report.rows.flat[0]
         subject = "The gradient of the cost" if np.isfinite(cost) else "The cost"
-        raise ValueError(
-            f"{subject} is not finite at the start `x0`{', in any problem' * (status.size > 1)}; "
-            f"the cost is {cost}."
-        )
+        place = "the start `x0`" + " of any problem" * (report.status.size > 1)
+        raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
 
 
-def _limits(space: Space, tol: float | None, max_iterations: int) -> Limits:
-    """They pause at the start."""
-    kind = np.dtype(space.dtype).type
+def _bound(tol: float | None, dtype: str) -> Tensor:
+    """`tol` rounded down, or −1 for the default."""
+    kind = np.dtype(dtype).type
     bound = kind(-1 if tol is None else min(tol, float(np.finfo(kind).max)))
     if tol is not None and float(bound) > tol:
         bound = np.nextafter(bound, kind(0))
-    shape = (*space.batch, 1)
-    return Limits(
-        as_tensor(np.full(shape, bound), space.dtype),
-        as_tensor(min(max_iterations, 2**30), "int32"),
-        as_tensor(np.zeros(shape), "int32"),
-    )
+    return as_tensor(bound, dtype)
 
 
 def _check_options(method: Any, tol: Any, max_iterations: Any, callback: Any) -> None:
     if not isinstance(method, str) or method not in _METHODS:
         raise ValueError(f"Unknown `method` {method!r}. It must be one of {list(_METHODS)}.")
-    if tol is not None and (
-        isinstance(tol, bool) or not isinstance(tol, numbers.Real) or not float(tol) >= 0
-    ):
+    is_number = isinstance(tol, numbers.Real) and not isinstance(tol, bool)
+    if tol is not None and not (is_number and tol >= 0):
         raise ValueError(f"`tol` must be None or a non-negative number; got {tol!r}.")
     if not is_integer(max_iterations, least=0):
         raise ValueError(

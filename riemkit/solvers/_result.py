@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from riemkit.solvers._program import Report
+from riemkit.solvers._space import Space
 from riemkit.solvers._stopping import Status
 
 _MESSAGES = {
@@ -57,13 +59,15 @@ class Result:
         return f"Result({summary(self)}: {self.message!r})"
 
 
-def result_of(x: Any, status: Any, iterations: Any, tol: Any, rows: Any) -> Result:
-    """From arrays with the shape of the batch. `rows` holds the two fields on its last axis."""
-    history = np.rec.fromarrays([rows[..., 0], rows[..., 1]], names=["cost", "grad_norm"])
-    numbers = [rows[-1, ..., 0], rows[-1, ..., 1], iterations, status == Status.CONVERGED, tol]
-    cost, norm, iterations, converged, tol = (np.array(n) if n.ndim else n.item() for n in numbers)
+def result_of(space: Space, report: Report, is_wanted: Any) -> Result:
+    """From a report whose rows begin at the start. A problem is not wanted after its callback."""
+    parts, status, iterations, tol, rows = report
+    status = np.where(~is_wanted & (status == Status.STEPPING), Status.STOPPED, status)
+    history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], names=["cost", "grad_norm"])
+    numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
+    cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
     message = _BY_STATUS[status].tolist() if status.ndim else _BY_STATUS[status]
-    return Result(x, cost, norm, iterations, converged, message, tol, history)
+    return Result(space.packed(parts), cost, norm, iterations, converged, message, tol, history)
 
 
 def summary(result: Result) -> str:

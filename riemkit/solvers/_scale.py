@@ -35,10 +35,9 @@ def probe(space: Space, x: Tensor, least: Tensor, is_lenient: Tensor) -> Tensor:
     return _PROBE[space.dtype] * select(is_lenient, _LENIENCE * whole, whole)
 
 
-def scale_from(space: Space, point: Point, step: Tensor, end: Point, tol: Tensor) -> Scale:
-    """The scale at `point`. A negative `tol` stands for the default."""
-    change = space.manifold.proju(point.x, end.gradient - point.gradient)
-    distance, swing = ops.unstack(space.norm(point.x, ops.stack([step, change])))
+def scale_from(space: Space, point: Point, step: Tensor, swing: Tensor, tol: Tensor) -> Scale:
+    """The scale at `point`, from the gradient's `swing`. A negative `tol` asks for the default."""
+    distance, swing = ops.unstack(space.norm(point.x, ops.stack([step, swing])))
     size = finite_or(distance / _PROBE[space.dtype], 0)
     reachable = finite_or(swing, 0) * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
     # Where the Euclidean gradient is mostly normal to the manifold, its rounding is what remains.

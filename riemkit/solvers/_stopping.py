@@ -34,12 +34,12 @@ class Status(enum.IntEnum):
 class Limits(NamedTuple):
     """Tensors, so that they can change without compiling."""
 
-    tol: Tensor  # Negative for the default.
     most: Tensor  # Iterations in all.
     pause: Tensor  # The iteration at which to return to Python.
 
 
 class Watch(NamedTuple):
+    tol: Tensor  # As given; negative for the default.
     iterations: Tensor
     progressed: Tensor  # The last iteration that lowered the cost or the gradient.
     least_cost: Tensor  # As of such an iteration.
@@ -50,9 +50,9 @@ class Watch(NamedTuple):
     scaled_norm: Tensor  # The gradient's at the last probe.
 
 
-def new_watch(space: Space) -> Watch:
+def new_watch(space: Space, tol: Tensor) -> Watch:
     none, high = space.full(0, "int32"), space.full(math.inf)
-    return Watch(none, none, high, high, none, none > 0, none < 1, high)
+    return Watch(space.full(0) + tol, none, none, high, high, none, none > 0, none < 1, high)
 
 
 def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict, is_finite: Tensor) -> Watch:
@@ -64,6 +64,7 @@ def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict, is_finit
     )
     has_gained = verdict.moves & (is_cheaper | is_flatter)
     return Watch(
+        watch.tol,
         iterations,
         select(has_gained, iterations, watch.progressed),
         select(is_cheaper, point.cost, watch.least_cost),
@@ -89,7 +90,7 @@ def after_step(
     return _first(
         watch,
         limits,
-        (point.norm <= limits.tol, Status.CONVERGED),
+        (point.norm <= watch.tol, Status.CONVERGED),
         (is_due | verdict.is_stuck | is_spent(watch), Status.SCALING),
     )
 

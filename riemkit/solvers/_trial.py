@@ -17,7 +17,7 @@ _STRETCH = 30.0
 
 
 class Move(NamedTuple):
-    """A step, its end, and the step followed by other tangents as they arrive there."""
+    """A step, its end, and a stack of tangents there: the step, the old gradient, and others."""
 
     step: Tensor
     end: Tensor
@@ -25,8 +25,7 @@ class Move(NamedTuple):
 
 
 def measured(space: Space, x: Tensor, cost: Tensor, egrad: Tensor) -> Point:
-    # Projected again, as the first pass leaves the rounding of a normal part that may be large.
-    gradient = space.manifold.proju(x, space.manifold.egrad2rgrad(x, egrad))
+    gradient = space.manifold.egrad2rgrad(x, egrad)
     return Point(x, cost, gradient, space.norm(x, gradient), dot(ops.abs(x), ops.abs(egrad)))
 
 
@@ -57,4 +56,4 @@ def assessed(space: Space, start: Point, scale: Scale, move: Move, end: Point) -
     is_allowed = is_finite(end) & (stretched2 <= _STRETCH**2 * length2)
     change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
     is_tiny = dot(step, step) <= space.epsilon * dot(ops.abs(start.x), ops.abs(step))
-    return Trial(end, arrived, move.arrived[1:], slope, change, is_tiny)
+    return Trial(end, arrived, end.gradient - move.arrived[1], move.arrived[2:], slope, change, is_tiny)

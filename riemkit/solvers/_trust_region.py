@@ -61,8 +61,7 @@ class TrustRegion(Method[Model]):
 
     def _improved(self, state: Model, point: Point, scale: Scale, trial: Trial) -> Model:
         space, x, d, step, r = self.space, point.x, state.direction, state.step, state.residual
-        there = space.manifold.transp(trial.point.x, x, trial.point.gradient)
-        hd = (there - point.gradient) / self._spacing(state, scale)
+        hd = trial.swing / self._spacing(state, scale)
         hd = select(ops.isfinite(trial.change), hd, ops.zeros_like(hd))
         curvature, along, slope = space.inners(x, (d, hd), (d, step), (d, r))
 
@@ -70,7 +69,7 @@ class TrustRegion(Method[Model]):
         to_edge = ops.sqrt(along * along + room) - along
         is_inside = -slope < curvature * to_edge
         t = select(is_inside, -slope / curvature, to_edge)
-        step, r = step + t * d, r + t * hd
+        step, r = step + t * d, space.manifold.proju(x, r + t * hd)
         length2, residual2, overlap = space.inners(x, (step, step), (r, r), (r, d))
 
         keep = residual2 / state.residual2 * state.stride
@@ -85,7 +84,7 @@ class TrustRegion(Method[Model]):
             state.value + t * (slope + t * curvature / 2),
             r,
             residual2,
-            space.manifold.proju(x, (keep * d - r) / stride),
+            (keep * d - r) / stride,
             stride,
             state.products + 1,
             is_done | ~is_inside | ~(stride > 0),
