@@ -16,22 +16,27 @@ T = TypeVar("T")
 
 def select(mask: Tensor, chosen: T, other: T) -> T:
     """The state `chosen` for the problems in `mask`, and `other` for the rest."""
-    return branch(mask, lambda: chosen, lambda: other)
+    if _is_single(mask) and native.is_concrete(mask):
+        return chosen if mask[0] else other
+    return _merged(mask, chosen, other)
 
 
 def branch(mask: Tensor, chosen: Callable[[], T], other: Callable[[], T]) -> T:
-    """`select`. Uncompiled, it skips a side that no problem takes."""
-    if native.is_concrete(mask):
-        if not ops.any(mask):
-            return other()
-        if ops.all(mask):
-            return chosen()
+    """`select`, where a single problem works out only the side that it takes."""
+    if _is_single(mask):
+        return ops.cond(mask[0], chosen, other)
     return _merged(mask, chosen(), other())
 
 
-def seldom(mask: Tensor, chosen: Callable[[], T], other: T) -> T:
-    """`select`, which calls `chosen` only if a problem takes it, compiled or not."""
-    return native.when(ops.any(mask), lambda old: select(mask, chosen(), old), other)
+def when(mask: Tensor, chosen: Callable[[], T], other: T) -> T:
+    """`select`, where a batch too works out `chosen` only if a problem takes it."""
+    if _is_single(mask):
+        return branch(mask, chosen, lambda: other)
+    return ops.cond(ops.any(mask), lambda: _merged(mask, chosen(), other), lambda: other)
+
+
+def _is_single(mask: Tensor) -> bool:
+    return len(mask.shape) == 1
 
 
 def _merged(mask: Tensor, chosen: Any, other: Any) -> Any:

@@ -7,7 +7,7 @@ from riemkit.solvers._batch import select
 from riemkit.solvers._descent import Descent, Memory, Secant
 from riemkit.solvers._method import Point
 
-_PAIRS = 10
+_PAIRS = 6
 
 
 class LBFGS(Descent):

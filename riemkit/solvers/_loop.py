@@ -8,7 +8,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.solvers import _stopping
-from riemkit.solvers._batch import branch, seldom, select
+from riemkit.solvers._batch import branch, select, when
 from riemkit.solvers._method import Method, Point, Scale
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
@@ -54,7 +54,7 @@ def is_active(run: Run, limits: Limits) -> Tensor:
 def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
     space, x = method.space, run.point.x
     step, carried = method.ask(run.state, run.point, run.scale)
-    step = seldom(
+    step = when(
         _is(run, Status.SCALING),
         lambda: probe(space, x, run.least_size, _stopping.is_spent(run.watch)),
         step,
@@ -75,7 +75,7 @@ def arrive(
     stepped = branch(
         _steps(run, limits), lambda: _stepped(method, run, limits, move, end), lambda: run
     )
-    return seldom(
+    return when(
         run.status < int(Status.STEPPING),
         lambda: branch(
             _is(run, Status.BEGINNING),
