@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.solvers import _line_search
-from riemkit.solvers._batch import branch
+from riemkit.solvers._batch import branch, select
 from riemkit.solvers._line_search import Search
 from riemkit.solvers._method import Method, Point, Scale, Trial, Verdict
 from riemkit.solvers._scale import cautious_length
@@ -61,23 +61,26 @@ class Descent(Method[Line]):
             return state._replace(search=search), has_failed
 
         line, is_stuck = branch(
-            moves, lambda: (self._next_line(state, trial), ops.zeros_like(moves)), same_line
+            moves, lambda: (self._next_line(state, scale, trial), ops.zeros_like(moves)), same_line
         )
         return line, Verdict(moves, moves, is_stuck)
 
-    def _next_line(self, state: Line, trial: Trial) -> Line:
+    def _next_line(self, state: Line, scale: Scale, trial: Trial) -> Line:
         point, s, y = trial.point, trial.step, trial.swing
         secant = Secant(s, y, *self.space.inners(point.x, (s, s), (s, y), (y, y)))
         step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried))
         step = self.space.manifold.proju(point.x, step)
         length2, slope = self.space.inners(point.x, (step, step), (step, point.gradient))
         length = ops.sqrt(length2)
+        growth = select(trial.is_bent, self.space.full(1), self.space.full(16))
+        longest = ops.maximum(growth * state.search.length, 2 * ops.maximum(scale.size, self.space.full(1)))
+        first = ops.minimum(length, longest)
         # Where the cost curves down, a secant says nothing but to go further.
         is_sound = (secant.sy > 0) & (slope < 0) & (length > 0) & ops.isfinite(length)
         return branch(
             is_sound,
-            lambda: Line(step / length, _line_search.begun(length, slope / length), memory),
-            lambda: _steepest(point, 2 * state.search.length, memory),
+            lambda: Line(step / length, _line_search.begun(first, slope / length), memory),
+            lambda: _steepest(point, ops.minimum(4 * state.search.length, longest), memory),
         )
 
 

@@ -47,7 +47,8 @@ def accepts(search: Search, trial: Trial, flatness: float) -> Tensor:
     predicted = search.length * search.first_slope
     is_flat = ops.abs(trial.slope) <= -flatness * predicted
     gives_in = (search.trials >= _PICKY_TRIALS) | ops.isinf(search.far.change)
-    return (trial.change <= _DECREASE * predicted) & (is_flat | gives_in)
+    is_far_enough = trial.is_bent & (trial.slope < 0)
+    return (trial.change <= _DECREASE * predicted) & (is_flat | gives_in | is_far_enough)
 
 
 def continued(search: Search, trial: Trial) -> tuple[Search, Tensor]:

@@ -47,7 +47,7 @@ def begin(method: Method[Any], x: Tensor, tol: Tensor) -> Run:
 
 
 def is_active(run: Run, limits: Limits) -> Tensor:
-    """Whether each problem takes part in the next round."""
+    """Whether each problem has more to do before the pause."""
     return (run.status < int(Status.STEPPING)) | _steps(run, limits)
 
 
@@ -55,12 +55,12 @@ def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
     space, x = method.space, run.point.x
     step, carried = method.ask(run.state, run.point, run.scale)
     step = when(
-        _is(run, Status.SCALING),
+        _probes(run, limits),
         lambda: probe(space, x, run.least_size, _stopping.is_spent(run.watch)),
         step,
     )
     # No cost is ever shown a point that is not finite, which might raise for the whole batch.
-    goes = is_active(run, limits) & ~_is(run, Status.BEGINNING)
+    goes = _steps(run, limits) | _probes(run, limits)
     goes = goes & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
     safe = select(goes, step, ops.zeros_like(step))
     tangents = ops.concatenate([safe[None], run.point.gradient[None], carried])
@@ -76,7 +76,7 @@ def arrive(
         _steps(run, limits), lambda: _stepped(method, run, limits, move, end), lambda: run
     )
     return when(
-        run.status < int(Status.STEPPING),
+        _is(run, Status.BEGINNING) | _probes(run, limits),
         lambda: branch(
             _is(run, Status.BEGINNING),
             lambda: _begun(stepped, end),
@@ -129,6 +129,13 @@ def _as_best(point: Point, least_cost: Tensor = None) -> Best:
 
 def _steps(run: Run, limits: Limits) -> Tensor:
     return _is(run, Status.STEPPING) & (run.watch.iterations < limits.pause)
+
+
+def _probes(run: Run, limits: Limits) -> Tensor:
+    """A round with probes costs the whole batch more, so they wait until enough are due."""
+    is_due = _is(run, Status.SCALING)
+    due, stepping = (ops.sum(ops.cast(mask, "int32")) for mask in (is_due, _steps(run, limits)))
+    return is_due & (4 * due >= stepping)
 
 
 def _is(run: Run, status: Status) -> Tensor:

@@ -33,6 +33,7 @@ class Trial(NamedTuple):
     slope: Tensor  # The rate at which the cost changes at the end, for each whole step.
     change: Tensor  # Of the cost. It is infinite where the step must not be taken.
     is_tiny: Tensor  # Whether the step is within the rounding of x.
+    is_bent: Tensor  # Whether its end is far from `x + step`. A retraction may level off there.
 
 
 class Scale(NamedTuple):

@@ -55,5 +55,8 @@ def assessed(space: Space, start: Point, scale: Scale, move: Move, end: Point) -
     is_hidden = (ops.abs(by_values) <= noise) & (ops.abs(by_slopes) <= noise)
     is_allowed = is_finite(end) & (stretched2 <= _STRETCH**2 * length2)
     change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
-    is_tiny = dot(step, step) <= space.epsilon * dot(ops.abs(start.x), ops.abs(step))
-    return Trial(end, arrived, end.gradient - move.arrived[1], move.arrived[2:], slope, change, is_tiny)
+    extent, bend = ops.abs(step), end.x - start.x - step
+    is_tiny = dot(extent, extent - space.epsilon * ops.abs(start.x)) <= 0
+    is_bent = dot(2 * bend - step, 2 * bend + step) > 0
+    swing, carried = end.gradient - move.arrived[1], move.arrived[2:]
+    return Trial(end, arrived, swing, carried, slope, change, is_tiny, is_bent & ~is_tiny)
