@@ -69,7 +69,9 @@ def digits_pca(rng: np.random.Generator) -> Problem:
     negated = -np.cov(load_digits().data.T)
     a, peer = _tensor(negated), _quadratic(pymanopt.manifolds.Grassmann(64, 10), negated)
     x0, least = _frames(rng, 64, 10), np.linalg.eigvalsh(negated)[:10].sum()
-    return Problem(lambda x: ops.sum(x * (a @ x)), x0, manifolds.Grassmannian(), [peer], least, 1e-4)
+    return Problem(
+        lambda x: ops.sum(x * (a @ x)), x0, manifolds.Grassmannian(), [peer], least, 1e-4
+    )
 
 
 def brockett(rng: np.random.Generator) -> Problem:

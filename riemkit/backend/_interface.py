@@ -63,7 +63,7 @@ class Backend(abc.ABC):
     def value_and_gradient(
         self, function: Callable[[Tensor], Tensor], x: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """A user's `function(x)`, and the gradient of its sum: None if no derivative reaches `x`."""
+        """A user's `function(x)`, and the gradient of its sum, or None if it has none in `x`."""
 
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int

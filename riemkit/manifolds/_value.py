@@ -1,5 +1,6 @@
 """Equality, hashing, `repr` and serialization, all from the arguments of the constructor."""
 
+import functools
 import inspect
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ class Value:
         return f"{type(self).__name__}({arguments})"
 
     @classmethod
+    @functools.cache
     def _argument_names(cls) -> list[str]:
         parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
         return [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]

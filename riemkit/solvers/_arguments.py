@@ -1,14 +1,14 @@
 """A point as the user gives it: one array, or tuples and dicts of them with matching manifolds."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
+from riemkit.backend.dtypes import dtype_of, working_dtype
 from riemkit.manifolds._boundary import convert, shape_of
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic
@@ -66,11 +66,8 @@ def pack(nest: Nest | None, parts: Iterator[Tensor]) -> Any:
     members = {key: pack(member, parts) for key, member in nest.members}
     if nest.kind is dict:
         return members
-    return (
-        nest.kind(*members.values())
-        if hasattr(nest.kind, "_fields")
-        else nest.kind(members.values())
-    )
+    is_named = hasattr(nest.kind, "_fields")
+    return nest.kind(*members.values()) if is_named else nest.kind(members.values())
 
 
 def members(factor: Factor, part: Tensor) -> Tensor:
@@ -78,7 +75,7 @@ def members(factor: Factor, part: Tensor) -> Tensor:
     return factor.manifold._members(ops.cast(part, factor.dtype))
 
 
-def require_on_manifold(factors: tuple[Factor, ...], parts: list[Tensor]) -> None:
+def require_on_manifold(factors: tuple[Factor, ...], parts: Sequence[Tensor]) -> None:
     for factor, part in zip(factors, parts, strict=True):
         outside = np.argwhere(~ops.convert_to_numpy(members(factor, part)))
         if len(outside):
@@ -92,6 +89,7 @@ def require_on_manifold(factors: tuple[Factor, ...], parts: list[Tensor]) -> Non
 
 
 def _walk(point: Any, manifold: Any, name: str, found: dict[str, Any]) -> Nest | None:
+    kind: type
     keys: list[Any]
     if isinstance(manifold, Mapping) and "class_name" not in manifold:
         if not isinstance(point, Mapping) or set(point) != set(manifold):

@@ -23,9 +23,11 @@ def select(mask: Tensor, chosen: T, other: T) -> T:
 
 def branch(mask: Tensor, chosen: Callable[[], T], other: Callable[[], T]) -> T:
     """`select`, where a single problem works out only the side that it takes."""
-    if _is_single(mask):
-        return ops.cond(mask[0], chosen, other)
-    return _merged(mask, chosen(), other())
+    if not _is_single(mask):
+        return _merged(mask, chosen(), other())
+    if native.is_concrete(mask):
+        return chosen() if mask[0] else other()
+    return ops.cond(mask[0], chosen, other)
 
 
 def when(mask: Tensor, chosen: Callable[[], T], other: T) -> T:

@@ -73,7 +73,9 @@ class Descent(Method[Line]):
         length2, slope = self.space.inners(point.x, (step, step), (step, point.gradient))
         length = ops.sqrt(length2)
         growth = select(trial.is_bent, self.space.full(1), self.space.full(16))
-        longest = ops.maximum(growth * state.search.length, 2 * ops.maximum(scale.size, self.space.full(1)))
+        longest = ops.maximum(
+            growth * state.search.length, 2 * ops.maximum(scale.size, self.space.full(1))
+        )
         first = ops.minimum(length, longest)
         # Where the cost curves down, a secant says nothing but to go further.
         is_sound = (secant.sy > 0) & (slope < 0) & (length > 0) & ops.isfinite(length)

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.solvers import _stopping
 from riemkit.solvers._batch import branch, select, when
-from riemkit.solvers._method import Method, Point, Scale
+from riemkit.solvers._method import Method, Point, Scale, Verdict
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
 from riemkit.solvers._trial import Move, assessed, blur, is_finite, measured
@@ -92,8 +92,9 @@ def _begun(run: Run, start: Point) -> Run:
 
 
 def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
-    point = run.point
-    scale = scale_from(method.space, point, move.step, end.gradient - move.arrived[1], run.watch.tol)
+    point, given = run.point, run.watch.tol
+    scale = scale_from(method.space, point, move, end, _stopping.is_spent(run.watch))
+    scale = scale._replace(tol=select(given < 0, scale.tol, given))
     return _with_status(
         run._replace(
             state=branch(run.watch.restarts, lambda: method.start(point, scale), lambda: run.state),
@@ -107,15 +108,20 @@ def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Poin
 def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
     trial = assessed(method.space, run.point, run.scale, move, end)
     state, verdict = method.tell(run.state, run.point, run.scale, trial)
+    is_blocked = run.watch.is_blocked | ~is_finite(end)
+    run = run._replace(state=state, watch=run.watch._replace(is_blocked=is_blocked))
+    is_news = verdict.counts | verdict.is_stuck
+    return branch(is_news, lambda: _judged(method, run, limits, end, verdict), lambda: run)
+
+
+def _judged(method: Method[Any], run: Run, limits: Limits, end: Point, verdict: Verdict) -> Run:
     point = select(verdict.moves, end, run.point)
     noise = blur(method.space, point, run.scale)
     least_cost = ops.minimum(point.cost, run.best.least_cost)
     best = select(point.cost <= least_cost + noise, _as_best(point, least_cost), run.best)
-    watch = _stopping.watched(run.watch, point, noise, verdict, is_finite(end))
-    return _with_status(
-        run._replace(point=point, best=best, state=state, watch=watch),
-        _stopping.after_step(watch, point, run.scale, verdict, limits),
-    )
+    watch = _stopping.watched(run.watch, point, noise, verdict)
+    status = _stopping.after_step(watch, point, run.scale, verdict, limits)
+    return _with_status(run._replace(point=point, best=best, watch=watch), status)
 
 
 def _with_status(run: Run, status: Tensor) -> Run:

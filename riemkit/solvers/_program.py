@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +18,6 @@ from riemkit.solvers._loop import Run
 from riemkit.solvers._method import Method
 from riemkit.solvers._parcel import Parcel, layout_of, unwrapped, wrapped
 from riemkit.solvers._stopping import Limits
-from riemkit.solvers._trial import Move
 
 
 class Leg(NamedTuple):
@@ -60,8 +59,8 @@ class Program:
         self.longest_leg = int(np.clip(2**16 / max(1, math.prod(self.space.batch)), 16, 256))
         self.begin = native.compile_constant(self._begin)
         self._whole = native.compile_constant(self._leg)
-        self._halves = functools.partial(_loop.depart, method), self._recorded
-        self._compiled_halves = tuple(map(native.compile_constant, self._halves))
+        self._depart = native.compile_constant(functools.partial(_loop.depart, method))
+        self._arrive = native.compile_constant(self._recorded)
 
     def advance(self, parcel: Parcel, first: int, pause: Any, most: int) -> tuple[Parcel, Report]:
         """Run each problem from the iteration `first` to its `pause`, of `most` in all."""
@@ -91,21 +90,19 @@ class Program:
 
         if self.is_whole:
             with keras.StatelessScope(list(zip(self.variables, values, strict=True))):
-                (leg,) = ops.while_loop(
-                    goes_on, lambda leg: (self._round(leg, limits, *self._halves),), (leg,)
-                )
+                (leg,) = ops.while_loop(goes_on, lambda leg: (self._round(leg, limits),), (leg,))
         else:
             while goes_on(leg):
-                leg = self._round(leg, limits, *self._compiled_halves)
+                leg = self._round(leg, limits)
         run, parts = leg.run, self.space.manifold._split(leg.run.best.x)
         return wrapped(run), Report(
             parts, run.status, run.watch.iterations, run.scale.tol, leg.rows
         )
 
-    def _round(
-        self, leg: Leg, limits: Limits, depart: Callable[..., Move], arrive: Callable[..., Leg]
-    ) -> Leg:
+    def _round(self, leg: Leg, limits: Limits) -> Leg:
         assert self.cost is not None
+        depart = functools.partial(_loop.depart, self.method) if self.is_whole else self._depart
+        arrive = self._recorded if self.is_whole else self._arrive
         move = depart(leg.run, limits)
         return arrive(leg, limits, move, *_cost.value_and_gradient(self.cost, self.space, move.end))
 

@@ -82,7 +82,7 @@ def _opened(value: Any) -> tuple[Any, Members]:
         array = np.asarray(value, order="C")
         if array.dtype.hasobject:
             return array.shape, enumerate(array.flat)
-        return (array.dtype, array.shape, zlib.crc32(array.reshape(-1).view("uint8"))), ()
+        return (array.dtype, array.shape, zlib.crc32(array.reshape(-1).view("uint8").data)), ()
     return _opened_instance(value)
 
 

@@ -9,7 +9,7 @@ from riemkit.solvers._program import Report
 from riemkit.solvers._space import Space
 from riemkit.solvers._stopping import Status
 
-_MESSAGES = {
+_MESSAGES: dict[int, str] = {
     Status.STEPPING: "Running.",
     Status.CONVERGED: "Converged: the gradient norm is within the tolerance.",
     Status.EXHAUSTED: "Stopped at the maximum number of iterations, `max_iterations`.",
@@ -21,7 +21,6 @@ _MESSAGES = {
     Status.UNDEFINED: "Failed: the cost or its gradient is not finite at the start.",
     Status.STOPPED: "Stopped by the callback.",
 }
-_BY_STATUS = np.array([_MESSAGES.get(status, "") for status in range(max(Status) + 1)], object)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,10 +62,11 @@ def result_of(space: Space, report: Report, is_wanted: Any) -> Result:
     """From a report whose rows begin at the start. A problem is not wanted after its callback."""
     parts, status, iterations, tol, rows = report
     status = np.where(~is_wanted & (status == Status.STEPPING), Status.STOPPED, status)
-    history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], names=["cost", "grad_norm"])
+    fields = [("cost", rows.dtype), ("grad_norm", rows.dtype)]
+    history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], dtype=fields)
     numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
     cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
-    message = _BY_STATUS[status].tolist() if status.ndim else _BY_STATUS[status]
+    message = [_MESSAGES[s] for s in status.tolist()] if status.ndim else _MESSAGES[int(status)]
     return Result(space.packed(parts), cost, norm, iterations, converged, message, tol, history)
 
 

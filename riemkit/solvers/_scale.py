@@ -12,6 +12,7 @@ from riemkit.numerics._norms import length
 from riemkit.solvers._batch import select
 from riemkit.solvers._method import Point, Scale
 from riemkit.solvers._space import Space, finite_or
+from riemkit.solvers._trial import Move
 
 # The default tolerance is the change of the gradient over this fraction of the size of x.
 _ACCURACY = {"float32": 2e-6, "float64": 1e-9}
@@ -35,15 +36,19 @@ def probe(space: Space, x: Tensor, least: Tensor, is_lenient: Tensor) -> Tensor:
     return _PROBE[space.dtype] * select(is_lenient, _LENIENCE * whole, whole)
 
 
-def scale_from(space: Space, point: Point, step: Tensor, swing: Tensor, tol: Tensor) -> Scale:
-    """The scale at `point`, from the gradient's `swing`. A negative `tol` asks for the default."""
-    distance, swing = ops.unstack(space.norm(point.x, ops.stack([step, swing])))
+def scale_from(space: Space, point: Point, move: Move, end: Point, is_lenient: Tensor) -> Scale:
+    """The scale at `point`, with the default tolerance."""
+    accuracy, distance = _ACCURACY[space.dtype], space.norm(point.x, move.step)
+    swing = finite_or(space.norm(end.x, end.gradient - move.arrived[1]), 0)
     size = finite_or(distance / _PROBE[space.dtype], 0)
-    reachable = finite_or(swing, 0) * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
-    # Where the Euclidean gradient is mostly normal to the manifold, its rounding is what remains.
-    left_over = 8 * space.epsilon * point.leverage / ops.maximum(size, space.full(1))
-    default = ops.maximum(reachable, finite_or(left_over, 0))
-    return Scale(size, finite_or(swing / distance, 0), select(tol < 0, default, tol))
+    # The Euclidean gradient may be far larger, if it is normal to the manifold or points at its
+    # edge. Then its rounding is what remains.
+    share = select(is_lenient, space.full(_LENIENCE * accuracy), space.full(8 * space.epsilon))
+    own_size = select(is_lenient, size / _LENIENCE, size)
+    extent = ops.maximum(ops.maximum(own_size, length(point.x)), space.full(1))
+    remnant = finite_or(share * point.leverage / extent, 0)
+    tol = ops.maximum(swing * (accuracy / _PROBE[space.dtype]), remnant)
+    return Scale(size, finite_or(swing / distance, 0), tol)
 
 
 def cautious_length(space: Space, scale: Scale) -> Tensor:

@@ -55,8 +55,8 @@ def new_watch(space: Space, tol: Tensor) -> Watch:
     return Watch(space.full(0) + tol, none, none, high, high, none, none > 0, none < 1, high)
 
 
-def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict, is_finite: Tensor) -> Watch:
-    """After a round of the method, which has left the problem at `point`."""
+def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict) -> Watch:
+    """After a verdict, which has left the problem at `point`."""
     iterations = watch.iterations + ops.cast(verdict.counts, "int32")
     is_cheaper, is_flatter = (
         point.cost < watch.least_cost - blur,
@@ -70,7 +70,7 @@ def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict, is_finit
         select(is_cheaper, point.cost, watch.least_cost),
         select(is_cheaper | is_flatter, point.norm, watch.least_norm),
         watch.setbacks * ops.cast(~has_gained, "int32") + ops.cast(verdict.is_stuck, "int32"),
-        (watch.is_blocked & ~has_gained) | ~is_finite,
+        watch.is_blocked & ~has_gained,
         verdict.is_stuck,
         watch.scaled_norm,
     )

@@ -94,7 +94,8 @@ class TrustRegion(Method[Model]):
         """Midway, in ratio, between the rounding of x and the length over which the model holds."""
         rounding = self.space.epsilon * ops.maximum(scale.size, state.radius)
         holds = ops.maximum(state.radius, ops.minimum(scale.size, self.space.full(1)))
-        return ops.sqrt(rounding) * ops.sqrt(holds)
+        widest = ops.maximum(state.radius / 16, 64 * rounding)
+        return ops.minimum(ops.sqrt(rounding) * ops.sqrt(holds), widest)
 
     def _enough(self, point: Point, scale: Scale) -> Tensor:
         """The residual that gives quadratic convergence, where the products can resolve it."""
