@@ -73,7 +73,8 @@ def _opened(value: Any) -> tuple[Any, Members]:
     if isinstance(value, property | staticmethod | classmethod):
         return None, enumerate(getattr(value, name, None) for name in ("fget", "__func__"))
     if isinstance(value, type | types.ModuleType):
-        return id(value), _namespace_members(value)
+        members = dict(_namespace_members(value))
+        return (id(value), frozenset(members)), members.items()
     if isinstance(value, Mapping):
         return tuple(map(repr, value)), enumerate(value.values())
     if isinstance(value, list | tuple | set | frozenset):
@@ -99,7 +100,8 @@ def _opened_instance(value: Any) -> tuple[Any, Members]:
     if isinstance(value, keras.Layer):
         members["variables"] = value.variables
     is_opaque = not hasattr(value, "__dict__") and not members
-    return _Identity(value) if is_opaque else None, [*members.items(), ("__class__", type(value))]
+    mark = _Identity(value) if is_opaque else frozenset(members)
+    return mark, [*members.items(), ("__class__", type(value))]
 
 
 def _function_members(function: types.FunctionType) -> Members:

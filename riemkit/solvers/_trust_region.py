@@ -55,6 +55,8 @@ class TrustRegion(Method[Model]):
         agreement = trial.change / state.value
         moves = (agreement > 0.1) & (state.value < 0)
         kept = select(agreement > 0.75, ops.maximum(state.radius, 2 * state.length), state.radius)
+        # A model that is far too curved comes from differences over too long a distance.
+        kept = select(agreement > 1.5, ops.maximum(state.radius / 16, 2 * state.length), kept)
         radius = select(moves & (agreement > 0.25), kept, state.length / 4)
         verdict = Verdict(moves, state.is_solved, ~moves & trial.is_tiny)
         return self._model(select(moves, trial.point, point), radius), verdict
