@@ -32,6 +32,7 @@ class Nest:
     members: tuple[tuple[Any, "Nest | None"], ...]
 
 
+@native.untransformed
 def unpack(
     point: Any, manifold: Any, name: str
 ) -> tuple[Nest | None, tuple[Factor, ...], list[Tensor]]:

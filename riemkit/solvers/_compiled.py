@@ -73,7 +73,7 @@ def _compile(program: Program, cost: Cost, run: Parcel, x: Tensor) -> None:
     _cost.value_and_gradient(cost, program.space, x)  # It may not run in any way.
     warnings.warn(
         f"minimize cannot compile this cost, and calls it from Python, which is slower. {failure}",
-        stacklevel=6,
+        stacklevel=5,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor
 from riemkit.backend.dtypes import as_tensor, is_integer
 from riemkit.solvers._compiled import prepared
 from riemkit.solvers._conjugate_gradient import ConjugateGradient
@@ -33,7 +33,6 @@ _METHODS: dict[str, type[Method[Any]]] = {
 _SECONDS = 0.2
 
 
-@native.untransformed
 def minimize(
     cost: Cost,
     x0: Any,

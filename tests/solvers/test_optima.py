@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import jax_share, share
+from tests.budget import share
 from tests.oracles import DISTINCT_CODE
 from tests.solvers import problems
 from tests.solvers.problems import METHODS, PROBLEMS
@@ -26,7 +26,7 @@ COMPILED = [
     ("make", "method", "dtype"),
     share(
         list(itertools.product(PROBLEMS, METHODS, ["float32", "float64"])),
-        jax_share(COMPILED, COMPILED[:2]),
+        COMPILED,
     ),
 )
 def test_known_minimum(make, method, dtype):

@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import beyond_jax_share, jax_share, share
+from tests.budget import share
 from tests.solvers.problems import METHODS, frame
 from tests.support import array, assert_close, assert_same, dtype_of, tensor
 
@@ -106,7 +106,7 @@ HOPELESS = {
 
 
 @pytest.mark.parametrize("method", share(METHODS, ["lbfgs"]))
-@pytest.mark.parametrize("name", share(HOPELESS, jax_share(["NaN downhill"], [])))
+@pytest.mark.parametrize("name", share(HOPELESS, ["NaN downhill"]))
 def test_a_hopeless_cost_gives_its_best_point_and_the_reason(name, method):
     cost, reason = HOPELESS[name]
     result = minimize(cost, [1.0, 2.0], FLAT, method)
@@ -118,7 +118,6 @@ def test_a_hopeless_cost_gives_its_best_point_and_the_reason(name, method):
     assert name == "wrong gradient" or result.cost < result.history.cost[0] - 1
 
 
-@beyond_jax_share
 def test_the_point_keeps_its_form_and_takes_the_widest_dtype():
     Pair = collections.namedtuple("Pair", "axis rest")
 
