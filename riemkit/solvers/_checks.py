@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor
+from riemkit.backend.dtypes import as_tensor, constant
 from riemkit.solvers import _cost
 from riemkit.solvers._arguments import require_on_manifold
 from riemkit.solvers._cost import Cost, require_cost
@@ -26,8 +26,8 @@ class Check(NamedTuple):
 
     Attributes:
         order: The power of the step at which the error falls, at the shortest steps that rise above
-            rounding: 2 or more if all is well, 1 for a wrong derivative. It is infinite if no
-            error rises above rounding, and NaN if none is finite.
+            rounding: 2 or more if all is well, 1 for a wrong derivative. It is infinite if the
+            model is exact, and NaN if the dtype cannot tell.
         passed: Whether the order is at least the expected 2, within 0.2.
     """
 
@@ -39,7 +39,7 @@ class Check(NamedTuple):
 
 
 class _Rays(NamedTuple):
-    """Steps that double from the rounding of `x` to about its size: [length, direction, ...]."""
+    """Steps that double from the rounding of `x` upwards: [length, sign, direction, coordinate]."""
 
     space: Space
     x: Tensor
@@ -70,12 +70,25 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     points = ops.unstack(ops.reshape(ends, (-1, space.size)))
     values = np.reshape([_array(_cost.value(cost, space, end)) for end in points], slopes.shape)
     changes = values - _array(start)
-    rounding = space.epsilon * (abs(_array(start)[0]) + np.abs(_array(x * egrad)).sum())
+    leverage = np.abs(_array(x * egrad)).sum()
+    rounding = space.epsilon * (abs(_array(start)[0]) + leverage)
     # A cost that comes from a cancellation moves in jumps that are larger than its own rounding.
     jumps = np.abs(changes[np.isfinite(changes) & (changes != 0)])
-    errors = np.linalg.norm(changes - slopes, axis=1)
-    seen = np.nanmax([rounding, jumps.min() if jumps.size else 0, *errors[:_ROUNDING_STEPS]])
-    return _fitted(errors, seen)
+    errors = changes - slopes
+    sizes = np.linalg.norm(errors, axis=(1, 2))
+    noise = np.max([rounding, jumps.min() if jumps.size else 0, *sizes[:_ROUNDING_STEPS]])
+    # A gradient that has half of the dtype's digits counts as right.
+    linear = np.linalg.norm(slopes, axis=(1, 2))
+    floor = np.maximum(noise, 4 * math.sqrt(space.epsilon) * linear / _CLEARANCE)
+    order = _order(sizes, floor)
+    # The part that is odd in the step has no square term, which could hide a small wrong slope.
+    odd_order = _order(np.linalg.norm(errors[:, 0] - errors[:, 1], axis=1), floor)
+    if odd_order < _LEAST_ORDER:
+        order = odd_order
+    is_level = np.abs(slopes[-1]).max() <= _CLEARANCE * space.epsilon * leverage
+    if order == math.inf and not is_level and linear[-1] < 4 * _CLEARANCE * noise:
+        order = math.nan  # The slope is as much lost in rounding as the error.
+    return Check(order, order >= _LEAST_ORDER)
 
 
 @native.untransformed
@@ -91,38 +104,48 @@ def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
         (2, True)
     """
     space, x, steps, ends = _rays(x, manifold, seed)
-    errors = np.linalg.norm(_array(ends) - _array(x) - _array(steps), axis=(1, 2))
-    lengths = np.linalg.norm(_array(steps), axis=(1, 2))
+    errors, lengths = (
+        np.linalg.norm(part.reshape(len(part), -1), axis=1)
+        for part in (_array(ends) - _array(x) - _array(steps), _array(steps))
+    )
     rounding = space.epsilon * (np.linalg.norm(_array(x)) + lengths)
     # Beyond this bound it is not rounding, but a retraction that moves x for a step of 0.
-    seen = np.clip(errors[:_ROUNDING_STEPS].max(), rounding, 100 * rounding)
-    order, passed = _fitted(errors, seen)
-    return Check(order, passed and bool(space.manifold.check_point_on_manifold(ends)))
+    order = _order(errors, np.clip(errors[:_ROUNDING_STEPS].max(), rounding, 100 * rounding))
+    return Check(
+        order, order >= _LEAST_ORDER and bool(space.manifold.check_point_on_manifold(ends))
+    )
 
 
 def _rays(point: Any, manifold: Any, seed: int) -> _Rays:
     space, parts = Space.of(point, manifold, "x", batched=False)
     require_on_manifold(space.factors, parts)
-    x = space.joined(parts)
-    copies = ops.broadcast_to(x, (_DIRECTIONS, space.size))
-    directions = space.manifold.random_tangent(copies, seed=seed)
-    relative = space.norm(x, space.manifold.proju(x, space.pattern(0) * x))
-    size = max(_array(relative)[0], _array(least_size(x))[0]) or 1.0
-    doublings = np.arange(math.log2(space.epsilon), math.log2(max(1, 1 / size)))
-    steps = as_tensor(size * 2.0 ** doublings[:, None, None], space.dtype) * directions
-    return _Rays(space, x, steps, space.manifold.retr(x, steps))
+    x, rng = space.joined(parts), np.random.default_rng(seed)
+    # Each coordinate moves in proportion to itself, and a little besides in case it is 0.
+    shares = as_tensor(rng.standard_normal((_DIRECTIONS, space.size)), space.dtype)
+    units = space.manifold.random_tangent(ops.zeros_like(shares) + x, seed=seed)
+    least = float(_array(least_size(x))[0]) or 1.0
+    directions = space.manifold.proju(x, shares * x) + constant(least, x) * units
+    size = _array(space.norm(x, directions)).max() or 1.0
+    fractions = 2.0 ** np.arange(math.log2(space.epsilon), math.log2(max(1, 1 / size)))
+    steps = as_tensor(np.outer(fractions, [1, -1])[..., None, None], space.dtype) * directions
+    ends = space.manifold.retr(x, steps)
+    # Where the metric has changed much, a step is too long for a Taylor series.
+    before, after = _array(space.norm(x, steps)), _array(space.norm(ends, steps))
+    is_long = (np.abs(after - before) > before / 4).any(axis=(1, 2, 3))
+    count = max(int(np.argmax([*is_long, True])), _ROUNDING_STEPS + _FITTED)
+    return _Rays(space, x, steps[:count], ends[:count])
 
 
-def _fitted(errors: Any, rounding: Any) -> Check:
+def _order(errors: Any, noise: Any) -> float:
     if not np.isfinite(errors[:_ROUNDING_STEPS]).all():
-        return Check(math.nan, False)
-    is_clear = errors > _CLEARANCE * rounding
+        return math.nan
+    is_clear = np.isfinite(errors) & (errors > _CLEARANCE * noise)
     for first in range(len(errors) - _FITTED + 1):
-        window = slice(first, first + _FITTED)
-        if is_clear[window].all() and np.isfinite(errors[window]).all():
-            order = float(np.polyfit(np.arange(_FITTED), np.log2(errors[window]), 1)[0])
-            return Check(order, order >= _LEAST_ORDER)
-    return Check(math.inf, True)
+        if is_clear[first : first + _FITTED].all():
+            logs = np.log2(errors[first : first + _FITTED])
+            return float(np.polyfit(np.arange(_FITTED), logs, 1)[0])
+    # A few errors at the far end have no order to show, but the model is not exact either.
+    return float(np.log2(errors[-1] / errors[-3]) / 2) if is_clear[-1] else math.inf
 
 
 def _array(tensor: Tensor) -> Any:

@@ -10,7 +10,7 @@ from riemkit.solvers import _line_search
 from riemkit.solvers._batch import branch, select
 from riemkit.solvers._line_search import Search
 from riemkit.solvers._method import Method, Point, Scale, Trial, Verdict
-from riemkit.solvers._scale import cautious_length
+from riemkit.solvers._scale import first_length
 
 
 class Secant(NamedTuple):
@@ -47,8 +47,7 @@ class Descent(Method[Line]):
     def start(self, point: Point, scale: Scale) -> Line:
         stacks: Any = zip(self.remembers, (point.x, point.cost), strict=True)
         memory = Memory(*(ops.zeros((n, *like.shape), self.space.dtype) for n, like in stacks))
-        length = ops.minimum(point.norm / scale.curvature, 4 * cautious_length(self.space, scale))
-        return _steepest(point, length, memory)
+        return _steepest(point, first_length(self.space, point, scale), memory)
 
     def ask(self, state: Line, point: Point, scale: Scale) -> tuple[Tensor, Tensor]:
         return state.search.length * state.direction, state.memory.tangents

@@ -12,7 +12,7 @@ from riemkit.solvers._batch import branch, select, when
 from riemkit.solvers._method import Method, Point, Scale, Verdict
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
-from riemkit.solvers._trial import Move, assessed, blur, is_finite, measured
+from riemkit.solvers._trial import Move, assessed, cancellation, is_finite, measured, rounding
 
 Evaluate: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -56,7 +56,7 @@ def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
     step, carried = method.ask(run.state, run.point, run.scale)
     step = when(
         _probes(run, limits),
-        lambda: probe(space, x, run.least_size, _stopping.is_spent(run.watch)),
+        lambda: probe(space, run.point, run.least_size, _stopping.is_lenient(run.watch)),
         step,
     )
     # No cost is ever shown a point that is not finite, which might raise for the whole batch.
@@ -93,7 +93,7 @@ def _begun(run: Run, start: Point) -> Run:
 
 def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
     point, given = run.point, run.watch.tol
-    scale = scale_from(method.space, point, move, end, _stopping.is_spent(run.watch))
+    scale = scale_from(method.space, point, move, end, _stopping.is_lenient(run.watch))
     scale = scale._replace(tol=select(given < 0, scale.tol, given))
     return _with_status(
         run._replace(
@@ -106,7 +106,7 @@ def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Poin
 
 
 def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
-    trial = assessed(method.space, run.point, run.scale, move, end)
+    trial = assessed(method.space, run.point, run.scale, run.best.least_cost, move, end)
     state, verdict = method.tell(run.state, run.point, run.scale, trial)
     is_blocked = run.watch.is_blocked | ~is_finite(end)
     run = run._replace(state=state, watch=run.watch._replace(is_blocked=is_blocked))
@@ -116,9 +116,10 @@ def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Poi
 
 def _judged(method: Method[Any], run: Run, limits: Limits, end: Point, verdict: Verdict) -> Run:
     point = select(verdict.moves, end, run.point)
-    noise = blur(method.space, point, run.scale)
+    noise = rounding(method.space, point)
     least_cost = ops.minimum(point.cost, run.best.least_cost)
-    best = select(point.cost <= least_cost + noise, _as_best(point, least_cost), run.best)
+    is_best = point.cost <= least_cost + noise + cancellation(method.space, run.scale)
+    best = select(is_best, _as_best(point, least_cost), run.best)
     watch = _stopping.watched(run.watch, point, noise, verdict)
     status = _stopping.after_step(watch, point, run.scale, verdict, limits)
     return _with_status(run._replace(point=point, best=best, watch=watch), status)

@@ -61,7 +61,7 @@ def minimize(
             float64. It is 100 times as much for a run that can get no further.
         max_iterations: The most iterations for a problem.
         callback: Called after each iteration with the `Result` so far. To stop the run, return
-            true or raise `StopIteration`. In a batch it may return a boolean for each problem.
+            `True` or raise `StopIteration`. In a batch it may return a boolean for each problem.
         batched: Whether the first axis holds independent problems. `cost` then returns a value for
             each, and each has its own steps and its own end.
         verbose: Whether to print progress.
@@ -114,10 +114,16 @@ def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
         answer = callback(result)
     except StopIteration:
         answer = True
-    stops = np.asarray(ops.convert_to_numpy(answer) if ops.is_tensor(answer) else answer, bool)
+    if ops.is_tensor(answer) or isinstance(answer, np.ndarray):
+        answer = ops.convert_to_numpy(answer).tolist()
+    flat = answer if isinstance(answer, list | tuple) else [answer]
+    # A lambda that logs may return anything, such as the count of characters written.
+    if not flat or not all(isinstance(a, bool | np.bool_) for a in flat):
+        return np.False_
+    stops = np.asarray(answer)
     if stops.shape not in ((), np.shape(result.cost)):
         raise ValueError(
-            "`callback` must return None, a boolean, or one for each problem; got the shape "
+            "`callback` must return one boolean, or one for each problem; got the shape "
             f"{stops.shape}."
         )
     return stops

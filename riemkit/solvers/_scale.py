@@ -1,24 +1,25 @@
 """Measure a problem's units with one probe, so that nothing depends on those of x or the cost.
 
-The probe moves each coordinate by a small fraction of itself, as rounding does. The change of the
-gradient gives a first step, the noise in the cost, and the default tolerance.
+The probe goes downhill by a small fraction of the size of x. The change of the gradient gives a
+first step, and the default tolerance: a gradient that would vanish within a far smaller fraction.
+Any other direction would let a stiff or large unknown excuse the gradient of the rest.
 """
 
 from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
-from riemkit.numerics._norms import length
+from riemkit.numerics._norms import dot, length
 from riemkit.solvers._batch import select
 from riemkit.solvers._method import Point, Scale
 from riemkit.solvers._space import Space, finite_or
 from riemkit.solvers._trial import Move
 
-# The default tolerance is the change of the gradient over this fraction of the size of x.
 _ACCURACY = {"float32": 2e-6, "float64": 1e-9}
-# The probe is far longer, so that the jump of the gradient at a kink does not pass for rounding.
+# The probe is far longer, so that the jump of the gradient at a kink does not pass for curvature.
 _PROBE = {"float32": 2.0**-11, "float64": 2.0**-20}
-# Both are this many times as long for a problem that can get no further.
+# Once the cost falls no further, both are this many times as long, and the size is at least 1:
+# the rounding of a gradient also depends on data that cannot be seen from here.
 _LENIENCE = 100.0
 
 
@@ -27,30 +28,39 @@ def least_size(x0: Tensor) -> Tensor:
     return ops.minimum(length(x0), constant(1, x0))
 
 
-def probe(space: Space, x: Tensor, least: Tensor, is_lenient: Tensor) -> Tensor:
-    """The step at whose end `scale_from` wants the gradient."""
-    tangents = space.manifold.proju(x, ops.stack([space.pattern(0) * x, space.pattern(1) + 0 * x]))
-    relative, generic = ops.unstack(tangents)
-    least = select(is_lenient, space.full(1), least)
-    whole = relative + generic * finite_or(least / space.norm(x, generic), 0)
-    return _PROBE[space.dtype] * select(is_lenient, _LENIENCE * whole, whole)
+def probe(space: Space, point: Point, least: Tensor, is_lenient: Tensor) -> Tensor:
+    """The step that `scale_from` needs."""
+    x, downhill = point.x, -point.gradient / point.norm
+    # The size of all of x, and of the coordinates that the gradient would change.
+    whole = space.norm(x, space.manifold.proju(x, space.pattern() * x))
+    moved = dot(ops.abs(x), ops.abs(downhill)) / dot(downhill, downhill)
+    floor = select(whole > least, least * least / whole, least)  # It is meant for all of x.
+    size = ops.maximum(ops.minimum(whole, moved), select(is_lenient, space.full(1), floor))
+    return downhill * (size * _PROBE[space.dtype] * _lenience(space, is_lenient))
 
 
 def scale_from(space: Space, point: Point, move: Move, end: Point, is_lenient: Tensor) -> Scale:
     """The scale at `point`, with the default tolerance."""
-    accuracy, distance = _ACCURACY[space.dtype], space.norm(point.x, move.step)
-    swing = finite_or(space.norm(end.x, end.gradient - move.arrived[1]), 0)
-    size = finite_or(distance / _PROBE[space.dtype], 0)
+    distance = finite_or(space.norm(point.x, move.step), 0)
+    size = distance / (_PROBE[space.dtype] * _lenience(space, is_lenient))
+    step, swing = move.arrived[0], end.gradient - move.arrived[1]
+    slope_gain = finite_or(space.inner(end.x, step / distance, swing), 0)
+    vanishing = slope_gain * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
     # The Euclidean gradient may be far larger, if it is normal to the manifold or points at its
-    # edge. Then its rounding is what remains.
-    share = select(is_lenient, space.full(_LENIENCE * accuracy), space.full(8 * space.epsilon))
-    own_size = select(is_lenient, size / _LENIENCE, size)
-    extent = ops.maximum(ops.maximum(own_size, length(point.x)), space.full(1))
-    remnant = finite_or(share * point.leverage / extent, 0)
-    tol = ops.maximum(swing * (accuracy / _PROBE[space.dtype]), remnant)
-    return Scale(size, finite_or(swing / distance, 0), tol)
+    # edge. Then a share of it is what remains.
+    accuracy = space.full(_LENIENCE * _ACCURACY[space.dtype])
+    share = select(is_lenient, accuracy, space.full(8 * space.epsilon))
+    remaining = (
+        share * point.leverage / ops.maximum(ops.maximum(size, length(point.x)), space.full(1))
+    )
+    curvature = finite_or(space.norm(end.x, swing) / distance, 0)
+    return Scale(size, curvature, tol=ops.maximum(vanishing, finite_or(remaining, 0)))
 
 
-def cautious_length(space: Space, scale: Scale) -> Tensor:
-    """How far to go when little is known."""
-    return select(scale.size > 0, scale.size, space.full(1)) / 4
+def first_length(space: Space, point: Point, scale: Scale) -> Tensor:
+    """How far to go downhill when nothing else is known."""
+    return ops.minimum(point.norm / scale.curvature, ops.maximum(scale.size, space.full(1)))
+
+
+def _lenience(space: Space, is_lenient: Tensor) -> Tensor:
+    return select(is_lenient, space.full(_LENIENCE), space.full(1))

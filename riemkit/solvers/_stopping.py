@@ -13,8 +13,8 @@ from riemkit.solvers._space import Space
 
 # A problem is spent after this many iterations without progress, and a quarter of all it has had.
 _PATIENCE = 15
-# The scale is measured again once the gradient has fallen by this factor.
-_OUTDATED = 128
+# The scale is measured again once the gradient has fallen by this factor, and at this period.
+_OUTDATED, _PERIOD = 128, 32
 
 
 class Status(enum.IntEnum):
@@ -42,6 +42,7 @@ class Watch(NamedTuple):
     tol: Tensor  # As given; negative for the default.
     iterations: Tensor
     progressed: Tensor  # The last iteration that lowered the cost or the gradient.
+    cheapened: Tensor  # The last that lowered the cost.
     least_cost: Tensor  # As of such an iteration.
     least_norm: Tensor
     setbacks: Tensor  # How often the method has been stuck since.
@@ -51,28 +52,37 @@ class Watch(NamedTuple):
 
 
 def new_watch(space: Space, tol: Tensor) -> Watch:
-    none, high = space.full(0, "int32"), space.full(math.inf)
-    return Watch(space.full(0) + tol, none, none, high, high, none, none > 0, none < 1, high)
+    zero, high = space.full(0, "int32"), space.full(math.inf)
+    return Watch(
+        tol=space.full(0) + tol,
+        iterations=zero,
+        progressed=zero,
+        cheapened=zero,
+        least_cost=high,
+        least_norm=high,
+        setbacks=zero,
+        is_blocked=space.full(False, "bool"),
+        restarts=space.full(True, "bool"),
+        scaled_norm=high,
+    )
 
 
-def watched(watch: Watch, point: Point, blur: Tensor, verdict: Verdict) -> Watch:
+def watched(watch: Watch, point: Point, rounding: Tensor, verdict: Verdict) -> Watch:
     """After a verdict, which has left the problem at `point`."""
     iterations = watch.iterations + ops.cast(verdict.counts, "int32")
-    is_cheaper, is_flatter = (
-        point.cost < watch.least_cost - blur,
-        point.norm < watch.least_norm * 0.9375,
-    )
-    has_gained = verdict.moves & (is_cheaper | is_flatter)
-    return Watch(
-        watch.tol,
-        iterations,
-        select(has_gained, iterations, watch.progressed),
-        select(is_cheaper, point.cost, watch.least_cost),
-        select(is_cheaper | is_flatter, point.norm, watch.least_norm),
-        watch.setbacks * ops.cast(~has_gained, "int32") + ops.cast(verdict.is_stuck, "int32"),
-        watch.is_blocked & ~has_gained,
-        verdict.is_stuck,
-        watch.scaled_norm,
+    is_cheaper = point.cost < watch.least_cost - rounding
+    is_better = is_cheaper | (point.norm < watch.least_norm * 0.9375)
+    has_gained = verdict.moves & is_better
+    setbacks = select(has_gained, ops.zeros_like(watch.setbacks), watch.setbacks)
+    return watch._replace(
+        iterations=iterations,
+        progressed=select(has_gained, iterations, watch.progressed),
+        cheapened=select(is_cheaper, iterations, watch.cheapened),
+        least_cost=select(is_cheaper, point.cost, watch.least_cost),
+        least_norm=select(is_better, point.norm, watch.least_norm),
+        setbacks=setbacks + ops.cast(verdict.is_stuck, "int32"),
+        is_blocked=watch.is_blocked & ~has_gained,
+        restarts=verdict.is_stuck,
     )
 
 
@@ -82,11 +92,18 @@ def is_spent(watch: Watch) -> Tensor:
     return (watch.setbacks > 1) | (idle > _PATIENCE + watch.iterations // 4)
 
 
+def is_lenient(watch: Watch) -> Tensor:
+    """Whether the default tolerance gives way: when the cost has stood still for half the run."""
+    is_level = watch.iterations > 2 * watch.cheapened + _PATIENCE
+    return (watch.tol < 0) & (is_spent(watch) | is_level)
+
+
 def after_step(
     watch: Watch, point: Point, scale: Scale, verdict: Verdict, limits: Limits
 ) -> Tensor:
     """The status. A default tolerance counts only at the point where it was measured."""
-    is_due = verdict.moves & (point.norm <= ops.maximum(scale.tol, watch.scaled_norm / _OUTDATED))
+    has_fallen = point.norm <= ops.maximum(scale.tol, watch.scaled_norm / _OUTDATED)
+    is_due = verdict.moves & (has_fallen | ops.equal(watch.iterations % _PERIOD, 0))
     return _first(
         watch,
         limits,

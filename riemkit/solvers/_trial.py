@@ -33,13 +33,19 @@ def is_finite(point: Point) -> Tensor:
     return ops.isfinite(point.cost) & ops.isfinite(point.norm)
 
 
-def blur(space: Space, point: Point, scale: Scale) -> Tensor:
-    """The rounding of the cost. The last term stands for parts of it that cancel."""
-    terms = ops.abs(point.cost) + point.leverage + scale.curvature * scale.size * scale.size / 8
-    return 8 * space.epsilon * terms
+def rounding(space: Space, point: Point) -> Tensor:
+    """What rounding can change the cost by, as far as its value and gradient show."""
+    return 8 * space.epsilon * (ops.abs(point.cost) + point.leverage)
 
 
-def assessed(space: Space, start: Point, scale: Scale, move: Move, end: Point) -> Trial:
+def cancellation(space: Space, scale: Scale) -> Tensor:
+    """What it can add through terms of the cost that cancel."""
+    return 2 * space.epsilon * scale.curvature * scale.size * scale.size
+
+
+def assessed(
+    space: Space, start: Point, scale: Scale, least_cost: Tensor, move: Move, end: Point
+) -> Trial:
     """The trial. A change of the cost that rounding would hide is taken from the slopes.
 
     Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
@@ -50,13 +56,21 @@ def assessed(space: Space, start: Point, scale: Scale, move: Move, end: Point) -
     slope, stretched2 = space.inners(end.x, (end.gradient, arrived), (step, step))
     by_values, by_slopes = end.cost - start.cost, (first_slope + slope) / 2
     # Over a short step the slopes are so accurate that a worse rounding can be allowed for.
-    is_short = length2 <= scale.size * scale.size / 1024
-    noise = blur(space, start, scale) * select(is_short, space.full(64), space.full(1))
-    is_hidden = (ops.abs(by_values) <= noise) & (ops.abs(by_slopes) <= noise)
+    allowance = select(length2 <= scale.size * scale.size / 1024, space.full(64), space.full(1))
+    noise = allowance * rounding(space, start) + cancellation(space, scale)
+    is_hidden = (ops.abs(end.cost - least_cost) <= noise) & (ops.abs(by_slopes) <= noise)
     is_allowed = is_finite(end) & (stretched2 <= _STRETCH**2 * length2)
-    change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
     extent, bend = ops.abs(step), end.x - start.x - step
+    # One sum each for |step| <= epsilon |x|, over the coordinates that move, and 2 |bend| > |step|.
     is_tiny = dot(extent, extent - space.epsilon * ops.abs(start.x)) <= 0
     is_bent = dot(2 * bend - step, 2 * bend + step) > 0
-    swing, carried = end.gradient - move.arrived[1], move.arrived[2:]
-    return Trial(end, arrived, swing, carried, slope, change, is_tiny, is_bent & ~is_tiny)
+    return Trial(
+        point=end,
+        step=arrived,
+        swing=end.gradient - move.arrived[1],
+        carried=move.arrived[2:],
+        slope=slope,
+        change=select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf)),
+        is_tiny=is_tiny,
+        is_bent=is_bent & ~is_tiny,
+    )

@@ -8,7 +8,7 @@ from riemkit.backend import Tensor
 from riemkit.numerics._scalar import clamp
 from riemkit.solvers._batch import branch, select
 from riemkit.solvers._method import Method, Point, Scale, Trial, Verdict
-from riemkit.solvers._scale import cautious_length
+from riemkit.solvers._scale import first_length
 
 _MOST_PRODUCTS = 1000
 
@@ -32,7 +32,8 @@ class TrustRegion(Method[Model]):
     """A round is a Hessian product, as a difference of gradients, or the trial of a solved step."""
 
     def start(self, point: Point, scale: Scale) -> Model:
-        return self._model(point, cautious_length(self.space, scale))
+        radius = ops.maximum(scale.size / 4, first_length(self.space, point, scale))
+        return self._model(point, radius)
 
     def ask(self, state: Model, point: Point, scale: Scale) -> tuple[Tensor, Tensor]:
         nudge = self._spacing(state, scale) * state.direction
@@ -48,8 +49,18 @@ class TrustRegion(Method[Model]):
 
     def _model(self, point: Point, radius: Tensor) -> Model:
         g, norm, zero = point.gradient, point.norm, self.space.full(0)
-        start = ops.zeros_like(g), zero, zero
-        return Model(radius, *start, g, norm * norm, -g / norm, norm, zero, zero > 0)
+        return Model(
+            radius=radius,
+            step=ops.zeros_like(g),
+            length=zero,
+            value=zero,
+            residual=g,
+            residual2=norm * norm,
+            direction=-g / norm,
+            stride=norm,
+            products=zero,
+            is_solved=self.space.full(False, "bool"),
+        )
 
     def _judged(self, state: Model, point: Point, trial: Trial) -> tuple[Model, Verdict]:
         agreement = trial.change / state.value
@@ -79,17 +90,16 @@ class TrustRegion(Method[Model]):
         is_done = (ops.sqrt(residual2) <= self._enough(point, scale)) | (
             state.products >= min(2 * space.size, _MOST_PRODUCTS)
         )
-        return Model(
-            state.radius,
-            step,
-            ops.sqrt(length2),
-            state.value + t * (slope + t * curvature / 2),
-            r,
-            residual2,
-            (keep * d - r) / stride,
-            stride,
-            state.products + 1,
-            is_done | ~is_inside | ~(stride > 0),
+        return state._replace(
+            step=step,
+            length=ops.sqrt(length2),
+            value=state.value + t * (slope + t * curvature / 2),
+            residual=r,
+            residual2=residual2,
+            direction=(keep * d - r) / stride,
+            stride=stride,
+            products=state.products + 1,
+            is_solved=is_done | ~is_inside | ~(stride > 0),
         )
 
     def _spacing(self, state: Model, scale: Scale) -> Tensor:

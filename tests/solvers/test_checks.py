@@ -54,6 +54,37 @@ def test_the_order_of_special_costs(cost, x, order, dtype):
     assert check.passed is (order >= 2)
 
 
+@pytest.mark.parametrize(
+    ("manifold", "x"),
+    share(
+        [
+            (manifolds.Poincare(), [0.999, 0, 0]),
+            (manifolds.Hyperboloid(), [math.cosh(6), math.sinh(6), 0]),
+            (manifolds.Simplex(), [1e-6, 0.5, 0.5 - 1e-6]),
+            (manifolds.SPDLogCholesky(), [[200, 100], [100, 300]]),
+            (manifolds.SPDAffineInvariant(), [[2e-8, 1e-8], [1e-8, 3e-8]]),
+            (SPHERE, np.full(10_000, 0.01)),
+        ],
+        [],
+    ),
+)
+def test_the_checks_are_right_at_awkward_points(manifold, x, dtype):
+    x, weights = tensor(x, dtype), tensor(np.random.default_rng(0).normal(size=np.shape(x)), dtype)
+
+    def cost(x):
+        return ops.sum(weights * x)
+
+    assert check_retraction(manifold, x)
+    assert check_gradient(cost, x, manifold)
+    assert not check_gradient(lambda x: skewed(cost(x), 1.25), x, manifold)
+
+
+def test_a_wrong_gradient_does_not_pass_under_a_large_constant():
+    for seed in range(4):
+        assert not check_gradient(lambda x: 1e5 + skewed(x[0] * x[1], -1), UNIT, SPHERE, seed=seed)
+    assert check_gradient(lambda x: ops.sum(x * x), UNIT, SPHERE)  # It is constant.
+
+
 def test_a_metric_that_does_not_fit_the_gradient_fails():
     class Stretched(manifolds.Sphere):
         def inner(self, x, u, v, keepdims=False):

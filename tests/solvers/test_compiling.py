@@ -1,5 +1,6 @@
 """A cost is compiled once, never goes stale, and still runs if it cannot be compiled."""
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -45,6 +46,21 @@ def test_compiled_code_is_kept_while_the_cost_lives_and_its_constants_stay():
     del fit
     gc.collect()
     assert alive() is None
+
+
+@only_on("jax")
+def test_data_that_is_converted_on_first_use_or_hidden_in_a_library_does_not_go_stale():
+    store, hidden = {"goal": np.ones(2)}, functools.cache(lambda: np.zeros(2))
+
+    def cost(x):
+        store["goal"] = ops.convert_to_tensor(store["goal"], "float64")
+        return ops.sum(ops.square(x - store["goal"] - tensor(hidden())))
+
+    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [1, 1], 1e-8)
+    store["goal"] = -np.ones(2)  # The cost at the start is the same.
+    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [-1, -1], 1e-8)
+    hidden()[0] = 5
+    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [4, -1], 1e-8)
 
 
 def test_a_cost_with_a_python_branch_still_runs(recwarn):
@@ -101,15 +117,16 @@ def changes():
     yield Derived(), rebind
     yield (own := Derived()), lambda: setattr(own, "rate", 3)
     yield layer, lambda: layer.build((None, 3))
+    yield keras.Sequential([layer]), lambda: setattr(layer, "use_bias", False)
+    yield (queue := collections.deque([1], 1)), lambda: queue.append(2)
 
 
 def test_a_change_is_noticed_wherever_a_cost_can_reach_it():
     for index, (cost, change) in enumerate(changes()):
-        before = reads(cost).marks
-        assert reads(cost).marks == before, index
+        before = reads(cost)
+        assert before.holds_in(reads(cost)), index
         change()
-        after = reads(cost).marks
-        assert any(after.get(path, ...) != mark for path, mark in before.items()), index
+        assert not before.holds_in(reads(cost)), index
 
 
 def test_the_weights_of_a_model_are_found_but_their_values_are_not_marked():
@@ -117,4 +134,4 @@ def test_the_weights_of_a_model_are_found_but_their_values_are_not_marked():
     before = reads(model)
     assert {id(v) for v in before.variables} == {id(v) for v in model.variables}
     model.layers[0].bias.assign([1.0, 2.0])
-    assert reads(model).marks == before.marks
+    assert before.holds_in(reads(model))

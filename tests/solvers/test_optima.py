@@ -72,6 +72,8 @@ AWKWARD = {
     "huge cost": (lambda x: x[0] * 2.0**40, [0.6, 0.8], manifolds.Sphere(), [-1, 0]),
     "steep start": (lambda x: ops.sum(ops.cosh(x - 1)), [15, 2], FLAT, [1, 1]),
     "offset": (lambda x: 1e6 + ops.sum(ops.cosh(x - 1)), [2, 3], FLAT, [1, 1]),
+    "tiny start": (lambda x: ops.sum(ops.square(x - 1)), [1e-20, 1e-20], FLAT, [1, 1]),
+    "stiff": (lambda x: 1e6 * ops.square(x[0] - 1) + ops.square(x[1] - 2), [1, 1.5], FLAT, [1, 2]),
     "NaN nearby": (lambda x: ops.sum(4 * x - ops.log(x)), [9, 3], FLAT, [0.25] * 2),
     "by the rim": (
         lambda x: ops.square(x[0] - 0.875) + ops.square(x[1]),
@@ -96,6 +98,16 @@ def test_the_default_tolerance_suits_any_units_in_float32(name, method):
     assert result.converged, result.message
     # Rosenbrock's valley has a condition number of 2,500.
     assert_close(result.x, expected, (1e-2 if name == "tiny x" else 1e-4) * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("method", share(METHODS, []))
+def test_a_large_factor_does_not_excuse_the_gradient_of_a_small_one(method):
+    def cost(x):
+        return ops.square(x[0][0] - 1e4) + x[1][2] / 128
+
+    result = minimize(cost, ([1e4], [1.0, 0.0, 0.0]), (FLAT, manifolds.Sphere()), method)
+    assert result.converged
+    assert_close(result.x[1], [0, 0, -1], 1e-5)
 
 
 @pytest.mark.parametrize("manifold", share([manifolds.Grassmannian(), manifolds.Sphere()], []))
