@@ -136,7 +136,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def compile_constant(self, function: F) -> F:
-        """Compile a pure `function` of nests of tensors, which nobody will differentiate."""
+        """Compile a pure `function` that nobody differentiates, for arguments of one shape."""
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         """Compile `step` to a function of `*args` that overwrites the nest `variables`."""

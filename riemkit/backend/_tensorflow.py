@@ -136,7 +136,14 @@ class Native(Xla):
         return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
 
     def compile_constant(self, function: F) -> F:
-        return tf.function(fusing()(function), jit_compile=True, autograph=False)
+        compiled, traces = tf.function(fusing()(function), jit_compile=True, autograph=False), []
+
+        def call(*args: Any) -> Any:
+            if not traces:  # Looking up the trace for each call would double its overhead.
+                traces.append(compiled.get_concrete_function(*args))
+            return traces[0](*args)
+
+        return cast(F, call)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.

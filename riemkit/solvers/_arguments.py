@@ -57,7 +57,9 @@ def unpack(
         is_narrower = "float" in own and own not in ("float64", working_dtype(dtype))
         given = own if is_narrower else working_dtype(dtype)
         factors.append(Factor(name, geometry, tuple(map(int, tensor.shape)), given))
-    return nest, tuple(factors), [ops.stop_gradient(tensor) for tensor in tensors]
+    pairs = zip(values.values(), tensors, strict=True)
+    parts = [t if isinstance(value, np.ndarray) else ops.stop_gradient(t) for value, t in pairs]
+    return nest, tuple(factors), parts
 
 
 def pack(nest: Nest | None, parts: Iterator[Tensor]) -> Any:

@@ -53,28 +53,30 @@ class Descent(Method[Line]):
         return state.search.length * state.direction, state.memory.tangents
 
     def tell(self, state: Line, point: Point, scale: Scale, trial: Trial) -> tuple[Line, Verdict]:
-        moves = _line_search.accepts(state.search, trial, self.flatness)
+        outcome = trial.outcome()
+        moves = _line_search.accepts(state.search, outcome, self.flatness)
 
         def same_line() -> tuple[Line, Tensor]:
-            search, has_failed = _line_search.continued(state.search, trial)
+            search, has_failed = _line_search.continued(state.search, outcome)
             return state._replace(search=search), has_failed
 
-        line, is_stuck = branch(
-            moves, lambda: (self._next_line(state, scale, trial), ops.zeros_like(moves)), same_line
-        )
+        def next_line() -> tuple[Line, Tensor]:
+            growth = select(outcome.is_bent, self.space.full(1), self.space.full(16))
+            usual = 2 * ops.maximum(scale.size, self.space.full(1))
+            longest = ops.maximum(growth * state.search.length, usual)
+            return self._turned(state, trial, longest), ops.zeros_like(moves)
+
+        line, is_stuck = branch(moves, next_line, same_line)
         return line, Verdict(moves, moves, is_stuck)
 
-    def _next_line(self, state: Line, scale: Scale, trial: Trial) -> Line:
+    def _turned(self, state: Line, trial: Trial, longest: Tensor) -> Line:
+        """The line from the end of `trial`. A first trial far beyond it would only waste time."""
         point, s, y = trial.point, trial.step, trial.swing
         secant = Secant(s, y, *self.space.inners(point.x, (s, s), (s, y), (y, y)))
         step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried))
         step = self.space.manifold.proju(point.x, step)
         length2, slope = self.space.inners(point.x, (step, step), (step, point.gradient))
         length = ops.sqrt(length2)
-        growth = select(trial.is_bent, self.space.full(1), self.space.full(16))
-        longest = ops.maximum(
-            growth * state.search.length, 2 * ops.maximum(scale.size, self.space.full(1))
-        )
         first = ops.minimum(length, longest)
         # Where the cost curves down, a secant says nothing but to go further.
         is_sound = (secant.sy > 0) & (slope < 0) & (length > 0) & ops.isfinite(length)

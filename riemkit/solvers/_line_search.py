@@ -12,7 +12,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._scalar import clamp
 from riemkit.solvers._batch import branch, select
-from riemkit.solvers._method import Trial
+from riemkit.solvers._method import Outcome
 from riemkit.solvers._space import finite_or
 
 _DECREASE = 2.0**-10  # Armijo's fraction.
@@ -42,25 +42,25 @@ def begun(length: Tensor, slope: Tensor) -> Search:
     )
 
 
-def accepts(search: Search, trial: Trial, flatness: float) -> Tensor:
+def accepts(search: Search, outcome: Outcome, flatness: float) -> Tensor:
     """Whether the cost has fallen enough, and its slope to `flatness` times the first."""
     predicted = search.length * search.first_slope
-    is_flat = ops.abs(trial.slope) <= -flatness * predicted
+    is_flat = ops.abs(outcome.slope) <= -flatness * predicted
     gives_in = (search.trials >= _PICKY_TRIALS) | ops.isinf(search.far.change)
-    is_far_enough = trial.is_bent & (trial.slope < 0)
-    return (trial.change <= _DECREASE * predicted) & (is_flat | gives_in | is_far_enough)
+    is_far_enough = outcome.is_bent & (outcome.slope < 0)
+    return (outcome.change <= _DECREASE * predicted) & (is_flat | gives_in | is_far_enough)
 
 
-def continued(search: Search, trial: Trial) -> tuple[Search, Tensor]:
+def continued(search: Search, outcome: Outcome) -> tuple[Search, Tensor]:
     """The search after a trial that it did not accept, and whether it has failed."""
-    here = Sample(search.length, trial.change, trial.slope / search.length)
+    here = Sample(search.length, outcome.change, outcome.slope / search.length)
     enough = ops.minimum(_DECREASE * here.length * search.first_slope, search.near.change)
     falls = (here.change <= enough) & (here.slope < 0)
     near, far = select(falls, (here, search.far), (search.near, here))
     length = branch(
         ops.isinf(far.length), lambda: _beyond(search.near, here), lambda: _between(near, far)
     )
-    has_failed = (trial.is_tiny & ~falls) | (search.trials >= _MOST_TRIALS)
+    has_failed = (outcome.is_tiny & ~falls) | (search.trials >= _MOST_TRIALS)
     return Search(length, search.first_slope, near, far, search.trials + 1), has_failed
 
 

@@ -12,7 +12,7 @@ from riemkit.solvers._batch import branch, select, when
 from riemkit.solvers._method import Method, Point, Scale, Verdict
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
-from riemkit.solvers._trial import Move, assessed, cancellation, is_finite, measured, rounding
+from riemkit.solvers._trial import Move, cancellation, is_finite, measured, rounding, trial_of
 
 Evaluate: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -106,7 +106,7 @@ def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Poin
 
 
 def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
-    trial = assessed(method.space, run.point, run.scale, run.best.least_cost, move, end)
+    trial = trial_of(method.space, run.point, run.scale, run.best.least_cost, move, end)
     state, verdict = method.tell(run.state, run.point, run.scale, trial)
     is_blocked = run.watch.is_blocked | ~is_finite(end)
     run = run._replace(state=state, watch=run.watch._replace(is_blocked=is_blocked))

@@ -7,6 +7,7 @@ another's line search.
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from riemkit.backend import Tensor
@@ -23,6 +24,15 @@ class Point(NamedTuple):
     leverage: Tensor  # Σ |x ∂cost/∂x|: what the cost gains or loses by the rounding of x.
 
 
+class Outcome(NamedTuple):
+    """How good a step is."""
+
+    slope: Tensor  # The rate at which the cost changes at its end, for each whole step.
+    change: Tensor  # Of the cost. It is infinite where the step must not be taken.
+    is_tiny: Tensor  # Whether the step is within the rounding of x.
+    is_bent: Tensor  # Whether its end is far from `x + step`. A retraction may level off there.
+
+
 class Trial(NamedTuple):
     """The end of a step. Its vectors are tangents there."""
 
@@ -30,10 +40,7 @@ class Trial(NamedTuple):
     step: Tensor
     swing: Tensor  # The change of the gradient.
     carried: Tensor
-    slope: Tensor  # The rate at which the cost changes at the end, for each whole step.
-    change: Tensor  # Of the cost. It is infinite where the step must not be taken.
-    is_tiny: Tensor  # Whether the step is within the rounding of x.
-    is_bent: Tensor  # Whether its end is far from `x + step`. A retraction may level off there.
+    outcome: Callable[[], Outcome]  # Worked out on demand, as a Hessian product needs none.
 
 
 class Scale(NamedTuple):

@@ -1,5 +1,6 @@
 """`minimize`: checks its arguments, and looks in on the loop from Python."""
 
+import functools
 import numbers
 import time
 from collections.abc import Callable, Iterator
@@ -138,6 +139,7 @@ def _require_defined(report: Report) -> None:
         raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
 
 
+@functools.lru_cache(maxsize=64)
 def _bound(tol: float | None, dtype: str) -> Tensor:
     """`tol` rounded down, or −1 for the default."""
     kind = np.dtype(dtype).type

@@ -13,8 +13,9 @@ from riemkit.solvers._space import Space
 
 # A problem is spent after this many iterations without progress, and a quarter of all it has had.
 _PATIENCE = 15
-# The scale is measured again once the gradient has fallen by this factor, and at this period.
-_OUTDATED, _PERIOD = 128, 32
+# The scale is measured again once the gradient has fallen by this factor, and for the default
+# tolerance also at this period.
+_OUTDATED, _PERIOD = 1024, 32
 
 
 class Status(enum.IntEnum):
@@ -103,7 +104,8 @@ def after_step(
 ) -> Tensor:
     """The status. A default tolerance counts only at the point where it was measured."""
     has_fallen = point.norm <= ops.maximum(scale.tol, watch.scaled_norm / _OUTDATED)
-    is_due = verdict.moves & (has_fallen | ops.equal(watch.iterations % _PERIOD, 0))
+    is_old = (watch.tol < 0) & ops.equal(watch.iterations % _PERIOD, 0)
+    is_due = verdict.moves & (has_fallen | is_old)
     return _first(
         watch,
         limits,

@@ -1,5 +1,6 @@
 """What lies at the end of a step, with the rounding of the cost allowed for."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.numerics._norms import dot
 from riemkit.solvers._batch import select
-from riemkit.solvers._method import Point, Scale, Trial
+from riemkit.solvers._method import Outcome, Point, Scale, Trial
 from riemkit.solvers._space import Space
 
 # A step may end where the metric is this many times as fine. Near the edge of an open set, such as
@@ -43,10 +44,17 @@ def cancellation(space: Space, scale: Scale) -> Tensor:
     return 2 * space.epsilon * scale.curvature * scale.size * scale.size
 
 
-def assessed(
+def trial_of(
     space: Space, start: Point, scale: Scale, least_cost: Tensor, move: Move, end: Point
 ) -> Trial:
-    """The trial. A change of the cost that rounding would hide is taken from the slopes.
+    outcome = functools.partial(_outcome, space, start, scale, least_cost, move, end)
+    return Trial(end, move.arrived[0], end.gradient - move.arrived[1], move.arrived[2:], outcome)
+
+
+def _outcome(
+    space: Space, start: Point, scale: Scale, least_cost: Tensor, move: Move, end: Point
+) -> Outcome:
+    """A change of the cost that rounding would hide is taken from the slopes.
 
     Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
     Hager and Zhang's approximate Wolfe conditions (2005).
@@ -64,11 +72,7 @@ def assessed(
     # One sum each for |step| <= epsilon |x|, over the coordinates that move, and 2 |bend| > |step|.
     is_tiny = dot(extent, extent - space.epsilon * ops.abs(start.x)) <= 0
     is_bent = dot(2 * bend - step, 2 * bend + step) > 0
-    return Trial(
-        point=end,
-        step=arrived,
-        swing=end.gradient - move.arrived[1],
-        carried=move.arrived[2:],
+    return Outcome(
         slope=slope,
         change=select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf)),
         is_tiny=is_tiny,

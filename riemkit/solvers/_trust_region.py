@@ -9,6 +9,7 @@ from riemkit.numerics._scalar import clamp
 from riemkit.solvers._batch import branch, select
 from riemkit.solvers._method import Method, Point, Scale, Trial, Verdict
 from riemkit.solvers._scale import first_length
+from riemkit.solvers._trial import is_finite
 
 _MOST_PRODUCTS = 1000
 
@@ -63,19 +64,20 @@ class TrustRegion(Method[Model]):
         )
 
     def _judged(self, state: Model, point: Point, trial: Trial) -> tuple[Model, Verdict]:
-        agreement = trial.change / state.value
+        outcome = trial.outcome()
+        agreement = outcome.change / state.value
         moves = (agreement > 0.1) & (state.value < 0)
         kept = select(agreement > 0.75, ops.maximum(state.radius, 2 * state.length), state.radius)
         # A model that is far too curved comes from differences over too long a distance.
         kept = select(agreement > 1.5, ops.maximum(state.radius / 16, 2 * state.length), kept)
         radius = select(moves & (agreement > 0.25), kept, state.length / 4)
-        verdict = Verdict(moves, state.is_solved, ~moves & trial.is_tiny)
+        verdict = Verdict(moves, state.is_solved, ~moves & outcome.is_tiny)
         return self._model(select(moves, trial.point, point), radius), verdict
 
     def _improved(self, state: Model, point: Point, scale: Scale, trial: Trial) -> Model:
         space, x, d, step, r = self.space, point.x, state.direction, state.step, state.residual
         hd = trial.swing / self._spacing(state, scale)
-        hd = select(ops.isfinite(trial.change), hd, ops.zeros_like(hd))
+        hd = select(is_finite(trial.point), hd, ops.zeros_like(hd))
         curvature, along, slope = space.inners(x, (d, hd), (d, step), (d, r))
 
         room = ops.relu((state.radius - state.length) * (state.radius + state.length))
