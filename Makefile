@@ -27,9 +27,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# ARGS are those of the Adam benchmark, which then runs alone.
 bench: .venv/has-torch .venv/has-bench
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/adam_step.py $(ARGS)
-	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python benchmarks/solvers.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-solvers)
 
 # Any one file of benchmarks/, as in: make bench-growth.
 bench-%: .venv/has-torch .venv/has-bench

@@ -67,7 +67,7 @@ def compare(name: str, problem: Problem, method: str, rounds: int) -> None:
     """The two take turns. Pymanopt's loop over a batch is long enough to be timed once."""
     first, ours = timed(with_riemkit, problem, method)
     own_times, peer_times = [], []
-    for turn in range(rounds):
+    for turn in range(max(1, rounds // 10) if problem.is_batched else rounds):
         if turn == 0 or not problem.is_batched:
             seconds, theirs = timed(with_pymanopt, problem, method)
             peer_times.append(seconds)
@@ -89,7 +89,7 @@ def compare(name: str, problem: Problem, method: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--rounds", type=int, default=15, help="timed solves of each contestant")
+    add("--rounds", type=int, default=50, help="timed solves; a tenth as many for a batch")
     add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
     add("--case", default="", metavar="TEXT", help="only the cases whose names contain this")
     add("--here", action="store_true", help="run on KERAS_BACKEND alone")

@@ -70,7 +70,7 @@ class Descent(Method[Line]):
         return line, Verdict(moves, moves, is_stuck)
 
     def _turned(self, state: Line, trial: Trial, longest: Tensor) -> Line:
-        """The line from the end of `trial`. A first trial far beyond it would only waste time."""
+        """The line from the end of `trial`, whose first trial is no longer than `longest`."""
         point, s, y = trial.point, trial.step, trial.swing
         secant = Secant(s, y, *self.space.inners(point.x, (s, s), (s, y), (y, y)))
         step, memory = self.turn(point, secant, state.memory._replace(tangents=trial.carried))

@@ -1,8 +1,7 @@
 """The one loop of all methods. A round is `depart`, one evaluation of the cost, and `arrive`."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -13,8 +12,6 @@ from riemkit.solvers._method import Method, Point, Scale, Verdict
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
 from riemkit.solvers._trial import Move, cancellation, is_finite, measured, rounding, trial_of
-
-Evaluate: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 class Best(NamedTuple):
@@ -72,17 +69,17 @@ def arrive(
     method: Method[Any], run: Run, limits: Limits, move: Move, cost: Tensor, egrad: Tensor
 ) -> Run:
     end = measured(method.space, move.end, cost, egrad)
-    stepped = branch(
-        _steps(run, limits), lambda: _stepped(method, run, limits, move, end), lambda: run
-    )
-    return when(
-        _is(run, Status.BEGINNING) | _probes(run, limits),
-        lambda: branch(
-            _is(run, Status.BEGINNING),
-            lambda: _begun(stepped, end),
-            lambda: _scaled(method, stepped, limits, move, end),
-        ),
-        stepped,
+    is_new = _is(run, Status.BEGINNING)
+
+    def prepared() -> Run:
+        return branch(
+            is_new, lambda: _begun(run, end), lambda: _scaled(method, run, limits, move, end)
+        )
+
+    return branch(
+        _steps(run, limits),
+        lambda: _stepped(method, run, limits, move, end),
+        lambda: when(is_new | _probes(run, limits), prepared, run),
     )
 
 
@@ -141,6 +138,8 @@ def _steps(run: Run, limits: Limits) -> Tensor:
 def _probes(run: Run, limits: Limits) -> Tensor:
     """A round with probes costs the whole batch more, so they wait until enough are due."""
     is_due = _is(run, Status.SCALING)
+    if len(is_due.shape) == 1:
+        return is_due
     due, stepping = (ops.sum(ops.cast(mask, "int32")) for mask in (is_due, _steps(run, limits)))
     return is_due & (4 * due >= stepping)
 
