@@ -136,7 +136,8 @@ class Native(Xla):
         return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
 
     def compile_constant(self, function: F) -> F:
-        compiled, traces = tf.function(fusing()(function), jit_compile=True, autograph=False), []
+        compiled = tf.function(fusing()(function), jit_compile=True, autograph=False)
+        traces: list[Callable[..., Any]] = []
 
         def call(*args: Any) -> Any:
             if not traces:  # Looking up the trace for each call would double its overhead.
