@@ -140,7 +140,7 @@ class Native(Xla):
         traces: list[Callable[..., Any]] = []
 
         def call(*args: Any) -> Any:
-            if not traces:  # Looking up the trace for each call would double its overhead.
+            if not traces:  # Looking up the trace for each call would add to its overhead.
                 traces.append(compiled.get_concrete_function(*args))
             return traces[0](*args)
 

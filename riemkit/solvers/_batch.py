@@ -16,14 +16,14 @@ T = TypeVar("T")
 
 def select(mask: Tensor, chosen: T, other: T) -> T:
     """The state `chosen` for the problems in `mask`, and `other` for the rest."""
-    if _is_single(mask) and native.is_concrete(mask):
+    if is_single(mask) and native.is_concrete(mask):
         return chosen if mask[0] else other
     return _merged(mask, chosen, other)
 
 
 def branch(mask: Tensor, chosen: Callable[[], T], other: Callable[[], T]) -> T:
     """`select`, where a single problem works out only the side that it takes."""
-    if not _is_single(mask):
+    if not is_single(mask):
         return _merged(mask, chosen(), other())
     if native.is_concrete(mask):
         return chosen() if mask[0] else other()
@@ -32,12 +32,12 @@ def branch(mask: Tensor, chosen: Callable[[], T], other: Callable[[], T]) -> T:
 
 def when(mask: Tensor, chosen: Callable[[], T], other: T) -> T:
     """`select`, where a batch too works out `chosen` only if a problem takes it."""
-    if _is_single(mask):
+    if is_single(mask):
         return branch(mask, chosen, lambda: other)
     return ops.cond(ops.any(mask), lambda: _merged(mask, chosen(), other), lambda: other)
 
 
-def _is_single(mask: Tensor) -> bool:
+def is_single(mask: Tensor) -> bool:
     return len(mask.shape) == 1
 
 

@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.solvers import _stopping
-from riemkit.solvers._batch import branch, select, when
+from riemkit.solvers._batch import branch, is_single, select, when
 from riemkit.solvers._method import Method, Point, Scale, Verdict
 from riemkit.solvers._scale import least_size, probe, scale_from
 from riemkit.solvers._stopping import Limits, Status, Watch
@@ -138,7 +138,7 @@ def _steps(run: Run, limits: Limits) -> Tensor:
 def _probes(run: Run, limits: Limits) -> Tensor:
     """A round with probes costs the whole batch more, so they wait until enough are due."""
     is_due = _is(run, Status.SCALING)
-    if len(is_due.shape) == 1:
+    if is_single(is_due):
         return is_due
     due, stepping = (ops.sum(ops.cast(mask, "int32")) for mask in (is_due, _steps(run, limits)))
     return is_due & (4 * due >= stepping)

@@ -57,9 +57,9 @@ def minimize(
             receives it. Leading axes are one point of a product of copies.
         manifold: A geometry, or a tuple or dict of them that matches `x0`.
         method: `"lbfgs"`, `"cg"`, `"trust-region"` or `"gradient-descent"`.
-        tol: The bound on the norm of the Riemannian gradient. The default is measured, as what
-            that gradient changes by when `x` changes by 2e-6 of its size in float32, or 1e-9 in
-            float64. It is 100 times as much for a run that can get no further.
+        tol: The bound on the norm of the Riemannian gradient. The default is measured: a
+            gradient that would vanish within a step downhill of 2e-6 of the size of `x` in float32,
+            or 1e-9 in float64. It is 100 times as much once the cost falls no further.
         max_iterations: The most iterations for a problem.
         callback: Called after each iteration with the `Result` so far. To stop the run, return
             `True` or raise `StopIteration`. In a batch it may return a boolean for each problem.

@@ -43,14 +43,14 @@ class Result:
             last values once it has ended.
     """
 
-    x: Any = dataclasses.field(repr=False)
+    x: Any
     cost: Any
     grad_norm: Any
     iterations: Any
     converged: Any
     message: Any
     tol: Any
-    history: np.recarray[Any, Any] = dataclasses.field(repr=False)
+    history: np.recarray[Any, Any]
 
     def __repr__(self) -> str:
         if np.ndim(self.cost):

@@ -86,9 +86,9 @@ class Space:
         firsts, seconds = (ops.stack(side) for side in zip(*pairs, strict=True))
         return ops.unstack(self.inner(x, firsts, seconds))
 
-    def pattern(self, seed: int = 0) -> Tensor:
+    def pattern(self) -> Tensor:
         """A fixed vector of generic numbers, of either sign and of sizes from 1/2 to 3/2."""
-        noise = np.random.default_rng(seed).uniform(-1, 1, min(self.size, _PERIOD))
+        noise = np.random.default_rng(0).uniform(-1, 1, min(self.size, _PERIOD))
         period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
         return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
 
