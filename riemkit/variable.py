@@ -192,7 +192,7 @@ def _project(pairs: Iterable[tuple[Variable, Manifold]]) -> None:
             if is_deferred(var):
                 map_deferred_value(var, functools.partial(_onto, manifold))
             else:
-                var.assign(_onto(manifold, native.read(var)))
+                native.replicas.assign(var, _onto(manifold, native.read(var)))
 
 
 def _needs_projection(var: Variable, manifold: Manifold) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from riemkit.backend._interface import Tensor
+from riemkit.backend._types import Tensor
 from riemkit.backend.dtypes import constant
 
 Product = Callable[[Tensor, Tensor], Tensor]

@@ -4,32 +4,19 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import keras
 from keras import ops
 
-Tensor: TypeAlias = Any
-Variable: TypeAlias = Any
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-class SparseRows(NamedTuple):
-    """The gradient of a table that is zero except in a few rows, on any backend.
-
-    `values[i]` is a contribution to row `indices[i]`. Repeated ids are summed, and an id outside
-    the table touches no row.
-
-    Example:
-        >>> grad = SparseRows([1, 4, 1], keras.ops.ones((3, 8)))
-    """
-
-    indices: Tensor
-    values: Tensor
+from riemkit.backend._replicas import Replicas
+from riemkit.backend._types import F, SparseRows, Tensor, Variable
 
 
 class Backend(abc.ABC):
     """A method has a body here where at least two backends share it."""
+
+    replicas = Replicas()
 
     # Precision and derivatives
 
@@ -176,10 +163,6 @@ class Backend(abc.ABC):
     def read(self, value: Any) -> Tensor:
         """The tensor that a variable holds; any other tensor as it is."""
         return value.value if isinstance(value, keras.Variable) else value
-
-    def replicas(self) -> int:
-        """The number of copies of the model whose gradients an optimizer would have to sum."""
-        return 1
 
     # Rows of a table. Ids are int32, and the table's length stands for "no row".
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from riemkit.backend._interface import F, SparseRows, Tensor, Variable
 from riemkit.backend._interrupts import uninterrupted
+from riemkit.backend._types import F, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
 
 

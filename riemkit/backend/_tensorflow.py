@@ -9,12 +9,15 @@ import keras
 import tensorflow as tf
 
 from riemkit.backend import _elimination
-from riemkit.backend._interface import PADDED_LENGTHS, F, SparseRows, Tensor, Variable
+from riemkit.backend._interface import PADDED_LENGTHS
+from riemkit.backend._strategies import Strategies
+from riemkit.backend._types import F, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing
-from riemkit.backend.keras_internals import is_deferred
+from riemkit.backend.keras_internals import backing
 
 
 class Native(Xla):
+    replicas = Strategies()
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
@@ -147,8 +150,11 @@ class Native(Xla):
         return cast(F, call)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
+        own = keras.tree.map_structure(
+            lambda variable: self.replicas.copies(variable)[self.replicas.own()], variables
+        )
         # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.
-        return self.compile_pure(fusing()(super().compile_in_place(step, variables)))
+        return self.compile_pure(fusing()(super().compile_in_place(step, own)))
 
     def seldom(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
         if not is_fusing():
@@ -162,23 +168,16 @@ class Native(Xla):
         return isinstance(candidate, keras.Variable | tf.Variable)
 
     def aliases(self, variable: Variable) -> list[Variable]:
-        if isinstance(variable, keras.Variable) and not is_deferred(variable):
-            inner = variable.value
-            if isinstance(inner, tf.Variable):
-                return [variable, inner]
-        return [variable]
+        inner = backing(variable)
+        return [variable] if inner is None or inner is variable else [variable, inner]
 
     def has_value(self, variable: Variable) -> bool:
         # One that a tf.function creates gets its value only after the trace has ended.
         with tf.init_scope():
-            inner = self.aliases(variable)[-1]
-            return not isinstance(inner, tf.Variable) or bool(inner.is_initialized())
+            return backing(variable) is None or bool(backing(variable).is_initialized())
 
     def read(self, value: Any) -> Tensor:
         return tf.convert_to_tensor(value) if self.is_variable(value) else value
-
-    def replicas(self) -> int:
-        return tf.distribute.get_strategy().num_replicas_in_sync
 
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         is_tensor = isinstance(value, tf.Tensor)

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import torch
 
-from riemkit.backend._interface import Backend, F, SparseRows, Tensor
+from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
+from riemkit.backend._types import F, SparseRows, Tensor
 
 _BLOCK = 2**19  # Larger than XLA's, as each block costs up to a hundred Python calls.
 

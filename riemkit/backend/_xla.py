@@ -14,7 +14,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from riemkit.backend._interface import Backend, Tensor
+from riemkit.backend._interface import Backend
+from riemkit.backend._types import Tensor
 
 # XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
 _BLOCK = 2**14

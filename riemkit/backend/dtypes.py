@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from riemkit.backend._interface import Tensor
+from riemkit.backend._types import Tensor
 
 
 def dtype_of(value: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from riemkit.backend._interface import Tensor, Variable
+from riemkit.backend._types import Tensor, Variable
 from riemkit.backend.dtypes import constant
 
 
@@ -15,9 +15,14 @@ def in_stateless_scope() -> bool:
         return probe.original_scope is not None
 
 
+def backing(variable: Variable) -> Any:
+    """What holds the value of `variable`, whatever scope is open. None if it is deferred."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
 def is_deferred(variable: Variable) -> bool:
     """Whether Keras made `variable` while inferring shapes, and has yet to give it a value."""
-    return isinstance(variable, keras.Variable) and variable._value is None
+    return backing(variable) is None
 
 
 def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor]) -> None:
@@ -59,15 +64,30 @@ class OptimizerInternals(keras.optimizers.Optimizer):
     def _add_state(
         self, variable: Variable, name: str, shape: tuple[int, ...], dtype: str, initial: float
     ) -> Variable:
-        """Add state for `variable`, laid out like it across devices if of its shape."""
+        """Add state for `variable`, sharded like it on each axis that has the same size."""
         owner = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
-        layout = getattr(variable, "_layout", None) if shape == tuple(variable.shape) else None
+        layout = _layout_for(variable, shape)
 
         def filled(shape: tuple[int, ...], dtype: str) -> Tensor:
             zeros = keras.ops.zeros(shape, dtype)
             return zeros + constant(initial, zeros) if initial else zeros
 
         return self.add_variable(shape, filled, dtype, name=f"{owner}_{name}", layout=layout)
+
+
+def _layout_for(variable: Variable, shape: tuple[int, ...]) -> Any:
+    layout = getattr(variable, "_layout", None)
+    if layout is None or shape == tuple(variable.shape):
+        return layout
+
+    def kept(axes: Any) -> list[Any]:  # A layout may leave out its last axes.
+        return [a if n == m else None for a, n, m in zip(axes, shape, variable.shape, strict=False)]
+
+    if isinstance(layout, keras.distribution.TensorLayout):
+        return keras.distribution.TensorLayout(kept(layout.axes), layout.device_mesh)
+    if hasattr(layout, "spec"):  # JAX's NamedSharding.
+        return type(layout)(layout.mesh, type(layout.spec)(*kept(layout.spec)))
+    return None
 
 
 class LossScaleInternals(keras.optimizers.LossScaleOptimizer):

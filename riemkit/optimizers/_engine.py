@@ -53,7 +53,7 @@ class Engine:
         return {"calls": self.calls, "skipped": self.skipped, "weights": weights}
 
     def _compiled(self, gradients: dict[int, Any], *, in_place: bool) -> Callable[..., Any]:
-        key = (in_place, *sorted(gradients))
+        key = (in_place, native.replicas.own(), *sorted(gradients))
         if key not in self._steps:
             pure = functools.partial(step, self.plan)
             self._steps[key] = (

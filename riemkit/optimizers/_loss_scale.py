@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.backend.keras_internals import LossScaleInternals
-from riemkit.optimizers._gradients import as_rows, checked
+from riemkit.optimizers._given import as_rows, checked
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 
 
@@ -18,7 +18,8 @@ class LossScaleOptimizer(LossScaleInternals):
     """`keras.optimizers.LossScaleOptimizer`, for training loops with sparse gradients.
 
     Keras's own serves in `fit`. This one has the same arguments and state, and also takes
-    `SparseRows` and torch sparse tensors, and an eager `apply` on JAX.
+    `SparseRows` and torch sparse tensors, and an eager `apply` on JAX. Under `tf.distribute` it
+    looks at every replica's gradients, where Keras's looks at the first one's.
 
     Example:
         >>> from riemkit.optimizers import RiemannianSGD
@@ -51,6 +52,7 @@ class LossScaleOptimizer(LossScaleInternals):
         """Take one step, or halve the scale in its place if a gradient is not finite."""
         given = trainable_variables
         variables = self.inner_optimizer._trained() if given is None else list(given)
+        native.replicas.require_step(self.inner_optimizer._call_counter())
         grads = _inside_tables(grads, variables)
         self.build(variables)
         finite = self.check_finite(grads)
@@ -71,10 +73,10 @@ class LossScaleOptimizer(LossScaleInternals):
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
-        """Whether all the gradients are finite, as one boolean."""
+        """Whether all the gradients are finite on every replica, as one boolean."""
         rows = [as_rows(grad) for grad in grads]
         values = [grad if r is None else r.values for grad, r in zip(grads, rows, strict=True)]
-        return super().check_finite(values)
+        return native.replicas.all(super().check_finite(values))
 
     def _divided(self, gradient: Tensor | SparseRows) -> Tensor | SparseRows:
         if isinstance(gradient, SparseRows):

@@ -13,7 +13,7 @@ from riemkit.optimizers import _multipliers, _saved
 from riemkit.optimizers._arguments import require_rate
 from riemkit.optimizers._configurable import Configurable
 from riemkit.optimizers._engine import Engine, values_by_id
-from riemkit.optimizers._gradients import checked
+from riemkit.optimizers._given import of_all_replicas
 from riemkit.optimizers._plan import Options, Plan, Weight
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
 from riemkit.variable import _claim, _name, _other_constraint
@@ -65,14 +65,14 @@ class RiemannianOptimizer(Configurable):
     @native.untransformed
     def build(self, variables: Iterable[Variable]) -> None:
         """Create the state for `variables`, whose manifolds are fixed from here on."""
-        if self.built:
-            return
-        variables, own, slots = list(variables), self._untracked, checked_slots(self)
-        if native.replicas() > 1:
-            raise NotImplementedError(
-                f"{type(self).__name__} does not sum gradients over the replicas of a "
-                "tf.distribute strategy. Train on one device."
-            )
+        if not self.built:
+            variables = list(variables)
+            named = [(_name(variable), variable) for variable in variables]
+            with native.replicas.building(self._call_counter(), named):
+                self._build(variables)
+
+    def _build(self, variables: list[Variable]) -> None:
+        own, slots = self._untracked, checked_slots(self)
         for variable in variables:
             if dtype_of(variable) == "float64":
                 require_float("float64", f"Variable {_name(variable)!r}")
@@ -113,7 +113,8 @@ class RiemannianOptimizer(Configurable):
         if len(grads) == 0:
             return
         variables = self._trained() if trainable_variables is None else list(trainable_variables)
-        grads = checked(grads, variables)
+        native.replicas.require_step(self._call_counter())
+        grads = of_all_replicas(grads, variables)
         rate = self._rate()
         self.build(variables)  # After the checks, as it projects.
         pairs = zip(self._positions(variables), grads, strict=True)
@@ -137,7 +138,8 @@ class RiemannianOptimizer(Configurable):
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` on values: the new `trainable_variables` and the new `optimizer_variables`."""
         trained, own = self._trained(), self.variables
-        gradients = {i: grad for i, grad in enumerate(checked(grads, trained)) if grad is not None}
+        grads = of_all_replicas(grads, trained)
+        gradients = {i: grad for i, grad in enumerate(grads) if grad is not None}
         values = values_by_id("trainable_variables", trained, trainable_variables)
         values |= values_by_id("optimizer_variables", own, optimizer_variables)
         with keras.StatelessScope([(variable, values[id(variable)]) for variable in own]):

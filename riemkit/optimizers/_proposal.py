@@ -8,7 +8,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import dot, length
-from riemkit.optimizers._gradients import shapes_agree
+from riemkit.optimizers._given import shapes_agree
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import GRADIENT, Context, State
 

@@ -36,9 +36,9 @@ class Snapshot:
         with native.outside_trace():
             if fits and shapes == self.shapes:
                 for variable, value in zip(state, self.waiting, strict=True):
-                    variable.assign(value)
+                    native.replicas.assign(variable, value)
                 return
-            calls.assign(0)
+            native.replicas.assign(calls, 0)
         warnings.warn(
             f"This optimizer is a copy of one with state for variables of shapes {self.shapes}, "
             f"which does not fit these, of shapes {shapes}. It starts afresh.",

@@ -20,7 +20,6 @@ from tests.support import (
     assert_same,
     compiled,
     only_on,
-    run_python,
     sparse,
     tensor,
     variable,
@@ -190,15 +189,3 @@ def test_a_sparse_step_between_stabilisations_copies_no_table():
     copying = [part for part in program.split("\n\n") if re.search(r"\[5000,8]\S* copy\(", part)]
     assert "[5000,8]" in program
     assert all(part.startswith("%while_body") for part in copying)
-
-
-@only_on("tensorflow")
-def test_several_replicas_are_refused():
-    script = """
-import keras, riemkit, tensorflow as tf
-[cpu] = tf.config.list_physical_devices("CPU")
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-    riemkit.optimizers.RiemannianAdam().build([keras.Variable([1.0])])
-"""
-    assert "does not sum gradients over the replicas" in run_python("-c", script).stderr

@@ -1,0 +1,48 @@
+"""Copies of a model that each see a part of the batch, and must take the same step."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from riemkit.backend._types import Tensor, Variable
+
+
+class Replicas:
+    """One replica. That serves JAX too, where one program sees the whole of a sharded batch."""
+
+    def own(self) -> int:
+        """The position of the running replica's copy among `copies`."""
+        return 0
+
+    def copies(self, variable: Variable) -> Sequence[Variable]:
+        """What holds the value of `variable` for each replica of this process."""
+        return [variable]
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        """Give every copy the value, also from within one replica."""
+        for copy in self.copies(variable):
+            copy.assign(value)
+
+    def building(
+        self, counter: Variable, variables: Iterable[tuple[str, Variable]]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """The context that places new state like an optimizer's `counter`.
+
+        Raises if the named `variables` are placed otherwise, or in a way that cannot be trained.
+        """
+        return contextlib.nullcontext()
+
+    def require_step(self, counter: Variable) -> None:
+        """Raise unless a step taken here reaches each copy of an optimizer's `counter` once."""
+
+    def summed(self, values: list[Any]) -> list[Any]:
+        """Tensors summed over the replicas, sparse rows joined, and None as it is."""
+        return values
+
+    def joined(self, part: Tensor) -> Tensor:
+        """The replicas' floats, one after another along the first axis. Differentiable."""
+        return part
+
+    def all(self, flag: Tensor) -> Tensor:
+        """Whether `flag` holds on every replica."""
+        return flag

@@ -1,0 +1,118 @@
+"""Check and convert the gradients that a user hands over, before anything is changed."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import SparseRows, Tensor, Variable, native
+from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
+from riemkit.variable import _name
+
+Grads: TypeAlias = list[Tensor | SparseRows | None]
+
+
+def checked(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+    """A user's gradients as tensors of the working type, with sparse rows padded."""
+    return list(map(_padded, _all_converted(grads, variables), variables))
+
+
+def of_all_replicas(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+    """`checked` for the whole batch. The rows that pad it do not travel between replicas."""
+    return list(map(_padded, native.replicas.summed(_all_converted(grads, variables)), variables))
+
+
+def _all_converted(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+    if len(grads) != len(variables):
+        raise ValueError(
+            f"`grads` must hold one gradient for each of the {len(variables)} variables; "
+            f"got {len(grads)}."
+        )
+    keys = [id(native.aliases(variable)[-1]) for variable in variables]
+    if len(set(keys)) != len(keys):
+        twice = next(v for v, key in zip(variables, keys, strict=True) if keys.count(key) > 1)
+        raise ValueError(f"Variable {_name(twice)!r} is given twice. Sum its gradients instead.")
+    pairs = list(zip(grads, variables, strict=True))
+    missing = [_name(variable) for grad, variable in pairs if grad is None]
+    if len(missing) == len(pairs):
+        raise ValueError("No gradients provided for any variable.")
+    gradients = [None if grad is None else _converted(grad, variable) for grad, variable in pairs]
+    if missing:
+        warnings.warn(f"Gradients do not exist for variables {missing}.", stacklevel=4)
+    return gradients
+
+
+def as_rows(gradient: Any) -> SparseRows | None:
+    """A sparse gradient of any kind as rows, or None for a dense one."""
+    return gradient if isinstance(gradient, SparseRows) else native.as_rows(gradient)
+
+
+def shapes_agree(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Whether two shapes are equal as far as they are known."""
+    sizes = zip(shape, other, strict=False)
+    return len(shape) == len(other) and all(None in (a, b) or a == b for a, b in sizes)
+
+
+def _converted(gradient: Any, variable: Variable) -> Tensor | SparseRows:
+    shape, dtype = tuple(variable.shape), working_dtype(dtype_of(variable))
+    if native.is_dense(gradient, shape, dtype):
+        return gradient
+    rows = as_rows(gradient)
+    if rows is None:
+        gradient = native.read(as_tensor(gradient, dtype))
+        _require_shape(variable, "The gradient", tuple(gradient.shape), shape)
+        return ops.reshape(gradient, shape) if None in tuple(gradient.shape) else gradient
+    if not shape:
+        raise ValueError(f"Variable {_name(variable)!r} is a scalar, so its gradient has no rows.")
+    if len(getattr(gradient, "shape", ()) or ()):  # A backend's sparse type may know its table.
+        _require_shape(variable, "The gradient", tuple(gradient.shape), shape)
+    row_shape = shape[1:]
+    ids, values = _integer_ids(rows.indices, variable), native.read(as_tensor(rows.values, dtype))
+    _require_shape(variable, "The sparse rows", tuple(values.shape), (*ids.shape, *row_shape))
+    if len(ids.shape) != 1 or tuple(values.shape[1:]) != row_shape:
+        ids, values = ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *row_shape))
+    return SparseRows(ids, values)
+
+
+def _integer_ids(ids: Any, variable: Variable) -> Tensor:
+    is_tensor = ops.is_tensor(ids)
+    ids = ids if is_tensor else np.asarray(ids, None if np.size(ids) else "int32")
+    if "int" not in dtype_of(ids):
+        raise ValueError(
+            f"The row indices for variable {_name(variable)!r} must be integers; "
+            f"got {dtype_of(ids)}."
+        )
+    if is_tensor:
+        return ids
+    # Clipped first, or an id beyond int32 would wrap round into the table.
+    return ops.convert_to_tensor(np.clip(ids.astype("int64"), -1, variable.shape[0]), "int32")
+
+
+def _require_shape(
+    variable: Variable, subject: str, shape: tuple[Any, ...], expected: tuple[Any, ...]
+) -> None:
+    if not shapes_agree(shape, expected):
+        raise ValueError(
+            f"{subject} for variable {_name(variable)!r} of shape {tuple(variable.shape)} must "
+            f"have shape {expected}; got {shape}."
+        )
+
+
+def _padded(gradient: Tensor | SparseRows | None, variable: Variable) -> Any:
+    if not isinstance(gradient, SparseRows):
+        return gradient
+    given = gradient.indices.shape[0]
+    if given is not None and native.padded_length(given) == given:
+        return gradient
+    return _with_spare_rows(*gradient, variable.shape[0])
+
+
+@native.staged
+def _with_spare_rows(ids: Tensor, values: Tensor, count: int) -> SparseRows:
+    given = ops.shape(ids)[0]
+    spare = native.padded_length(given) - given
+    ids = ops.concatenate([native.row_ids(ids, count), ops.full((spare,), count, "int32")])
+    zeros = ops.zeros((spare, *values.shape[1:]), dtype_of(values))
+    return SparseRows(ids, ops.concatenate([values, zeros]))
