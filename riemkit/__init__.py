@@ -1,6 +1,6 @@
 """Optimization on Riemannian manifolds, for TensorFlow and Keras 3."""
 
-from riemkit import layers, manifolds, numerics, optimizers, solvers, variable
+from riemkit import layers, manifolds, numerics, optimizers, plot, solvers, variable
 from riemkit.backend import SparseRows
 from riemkit.manifolds import frechet_mean
 from riemkit.solvers import check_gradient, check_retraction, minimize
@@ -22,6 +22,7 @@ __all__ = [
     "minimize",
     "numerics",
     "optimizers",
+    "plot",
     "solvers",
     "variable",
 ]
