@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]
+Floats = NDArray[np.float64]
 
 
 class HierarchyError(ValueError):

@@ -6,9 +6,7 @@ From points that know nothing of the hierarchy, a large one keeps some branches 
 import numpy as np
 from numpy.typing import NDArray
 
-from hierarchy.graph import Hierarchy
-
-Floats = NDArray[np.float64]
+from hierarchy.graph import Floats, Hierarchy
 
 LEAF_DEPTH = 7.5  # It leaves room to grow: float32 stops a point at 12.2.
 
@@ -29,11 +27,11 @@ def _turns(hierarchy: Hierarchy, depths: Floats, dim: int, rng: np.random.Genera
     lower, upper = hierarchy.pairs.T
     parent_depths = np.zeros_like(depths)
     np.maximum.at(parent_depths, lower, depths[upper])
-    turns = _unit(rng.standard_normal((len(depths), dim))) * np.exp(-parent_depths[:, None] / 2)
+    turns = unit(rng.standard_normal((len(depths), dim))) * np.exp(-parent_depths[:, None] / 2)
     turns[hierarchy.descendant_counts == len(depths) - 1] = 0  # A sole root has every direction.
     directions = turns.copy()
     np.add.at(directions, lower, turns[upper])
-    return _unit(directions)
+    return unit(directions)
 
 
 def _wedges(hierarchy: Hierarchy, rng: np.random.Generator) -> Floats:
@@ -49,9 +47,12 @@ def _wedges(hierarchy: Hierarchy, rng: np.random.Generator) -> Floats:
     for node in downwards:
         starts[node] = starts[parents[node]] + taken[parents[node]]
         taken[parents[node]] += widths[node]
-    angles = 2 * np.pi * (starts + widths / 2)[:count] / widths[count]
+    return on_circle(2 * np.pi * (starts + widths / 2)[:count] / widths[count])
+
+
+def on_circle(angles: Floats) -> Floats:
     return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
-def _unit(vectors: Floats) -> Floats:
+def unit(vectors: Floats) -> Floats:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)

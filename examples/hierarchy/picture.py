@@ -7,16 +7,18 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle
 from matplotlib.patheffects import withStroke
 from matplotlib.transforms import Bbox
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.cluster.hierarchy import leaves_list, linkage
 
-from hierarchy.graph import Hierarchy, Ids
+from hierarchy.graph import Floats, Hierarchy, Ids
+from hierarchy.layout import on_circle, unit
+from riemkit import plot
+from riemkit.manifolds import Poincare
 
+DISC = Poincare()
 MOST_NODES = 1500  # Ordering the directions takes cubic time.
 MOST_LABELS = 70
 OUTERMOST = 0.96
@@ -31,65 +33,53 @@ SIDES = [
 ]
 GREY = (0.45, 0.45, 0.45, 1.0)
 
-Places = NDArray[np.complex128]
-
 
 def draw(hierarchy: Hierarchy, points: ArrayLike, title: str, path: Path) -> None:
-    """Save a picture of the nodes with the largest subtrees, their links and their names."""
-    points = np.asarray(points, np.float64)
-    sizes = hierarchy.descendant_counts
-    # An ancestor is larger than its descendants, so each node that is shown has its parents too.
-    shown = np.argsort(-sizes, kind="stable")[:MOST_NODES]
-    links = hierarchy.links[np.isin(hierarchy.links[:, 0], shown)]
-    places = np.zeros(len(points), complex)
-    places[shown] = flatten(points[shown])
-    colours = _branch_colours(hierarchy)
-
+    """Save the picture of `show`, with a title and a caption."""
     figure = Figure(figsize=(11, 11.6), dpi=130)
     FigureCanvasAgg(figure)
-    axes = figure.add_axes((0.02, 0.04, 0.96, 0.91), xlim=(-1.1, 1.1), ylim=(-1.1, 1.1))
-    axes.set_axis_off()
-    axes.add_patch(Circle((0, 0), 1, facecolor="#fafaf7", edgecolor="0.3"))
-    arcs = _geodesics(places[links[:, 0]], places[links[:, 1]])
-    widths = 0.5 + 0.25 * np.log1p(sizes[links[:, 0]])
-    lines = list(np.stack([arcs.real, arcs.imag], axis=-1))
-    axes.add_collection(LineCollection(lines, colors=colours[links[:, 0]], lw=widths, alpha=0.45))
-    areas = 5 + 200 / np.sqrt(len(shown)) + 3 * np.sqrt(np.minimum(sizes[shown], 1000))
-    axes.scatter(places[shown].real, places[shown].imag, areas, colours[shown], lw=0, zorder=3)
-    _label(axes, hierarchy, shown, places)
+    show(figure.add_axes((0.02, 0.05, 0.96, 0.9)), hierarchy, points)
     figure.suptitle(title, fontsize=14, parse_math=False)
-    caption = _caption(points.shape[1], len(shown), len(points))
-    figure.text(0.5, 0.015, caption, ha="center", fontsize=9.5, color="0.3")
+    figure.text(0.5, 0.015, _caption(*np.shape(points)), ha="center", fontsize=9.5, color="0.3")
     figure.savefig(path)
 
 
-def flatten(points: NDArray[np.float64]) -> Places:
-    """Places in the unit disc, as complex numbers, for points of a unit ball.
+def show(axes: Axes, hierarchy: Hierarchy, points: ArrayLike) -> None:
+    """Draw the nodes with the largest subtrees, their links and their names."""
+    points = np.asarray(points, np.float64)
+    sizes, colours = hierarchy.descendant_counts, branch_colours(hierarchy)
+    # An ancestor is larger than its descendants, so each node that is shown has its parents too.
+    shown = np.argsort(-sizes, kind="stable")[:MOST_NODES]
+    links = hierarchy.links[np.isin(hierarchy.links[:, 0], shown)]
+    places = np.zeros((len(points), 2))
+    places[shown] = flatten(points[shown])
+
+    widths = 0.5 + 0.25 * np.log1p(sizes[links[:, 0]])
+    plot.edges(DISC, places, links, ax=axes, color=colours[links[:, 0]], lw=widths, alpha=0.45)
+    areas = 5 + 200 / np.sqrt(len(shown)) + 3 * np.sqrt(np.minimum(sizes[shown], 1000))
+    plot.points(DISC, places[shown], ax=axes, s=areas, color=colours[shown], lw=0)
+    axes.apply_aspect()  # Names are measured where they will be drawn.
+    _label(axes, hierarchy, shown, places)
+
+
+def flatten(points: Floats) -> Floats:
+    """Places in the unit disc for points of a unit ball.
 
     Nearly all points are too close to the rim to tell apart, so hyperbolic distances from the
     centre are shrunk by one factor. Above two dimensions no plane keeps branches apart; there the
     directions are clustered, and spread evenly round the circle in the order of the clusters.
     """
-    norms = np.linalg.norm(points, axis=1)
-    depths = np.arctanh(norms)
+    depths = np.arctanh(np.linalg.norm(points, axis=1))
     radii = np.tanh(depths * np.arctanh(OUTERMOST) / max(depths.max(), 1e-12))
     if points.shape[1] == 2:
-        return radii * np.exp(1j * np.arctan2(points[:, 1], points[:, 0]))
-    directions = points / np.maximum(norms, 1e-12)[:, None]
-    order = leaves_list(linkage(directions, "average", optimal_ordering=True))
-    return radii * np.exp(2j * np.pi * np.argsort(order) / len(points))
+        angles = np.arctan2(points[:, 1], points[:, 0])
+    else:
+        order = leaves_list(linkage(unit(points), "average", optimal_ordering=True))
+        angles = 2 * np.pi * np.argsort(order) / len(points)
+    return radii[:, None] * on_circle(angles)
 
 
-def _geodesics(starts: Places, ends: Places) -> Places:
-    """Move each start to the centre, where its geodesic is straight, and move the line back."""
-    starts, ends = starts[:, None], ends[:, None]
-    moved = (ends - starts) / (1 - starts.conj() * ends)
-    radii = np.tanh(np.linspace(0, 1, 48) * np.arctanh(np.abs(moved)))  # Even hyperbolic steps.
-    straight = radii * np.exp(1j * np.angle(moved))
-    return (straight + starts) / (1 + starts.conj() * straight)
-
-
-def _branch_colours(hierarchy: Hierarchy) -> NDArray[np.float64]:
+def branch_colours(hierarchy: Hierarchy) -> Floats:
     """A colour for each of the largest separate subtrees, of at most 2/5 of the nodes."""
     sizes, (nodes, ancestors) = hierarchy.descendant_counts, hierarchy.pairs.T
     colours = np.tile(GREY, (len(sizes), 1))
@@ -103,7 +93,7 @@ def _branch_colours(hierarchy: Hierarchy) -> NDArray[np.float64]:
     return colours
 
 
-def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places) -> None:
+def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Floats) -> None:
     """Name nodes in turn where that covers no other name, trying hardest for the first few."""
     boxes: list[Bbox] = []
     sizes = hierarchy.descendant_counts
@@ -112,7 +102,7 @@ def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places)
         for offset, horizontal, vertical in SIDES if len(boxes) < 15 else SIDES[:2]:
             text = axes.annotate(
                 name if len(name) <= 28 else f"{name[:27]}…",
-                (places[node].real, places[node].imag),
+                tuple(places[node]),
                 offset,
                 textcoords="offset points",
                 ha=horizontal,
@@ -122,7 +112,7 @@ def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places)
                 parse_math=False,
                 zorder=4,
             )
-            box = text.get_window_extent().padded(2)
+            box = text.get_window_extent().padded(4)
             if not box.count_overlaps(boxes):
                 boxes.append(box)
                 if offset[1] > 10:  # Too far from its dot to go without a pointer.
@@ -134,10 +124,11 @@ def _label(axes: Axes, hierarchy: Hierarchy, largest_first: Ids, places: Places)
             return
 
 
-def _caption(dim: int, shown: int, nodes: int) -> str:
+def _caption(nodes: int, dim: int) -> str:
     angle = "as learned" if dim == 2 else f"neighbours in {dim} dimensions side by side"
-    part = f" The {shown:,} nodes with the largest subtrees are shown." if shown < nodes else ""
+    part = f" The {MOST_NODES:,} nodes with the largest subtrees are shown."
     return (
         f"Radius: learned distance from the centre, scaled down. Angle: {angle}.\n"
-        f"Lines join children to parents; colours mark the largest branches.{part}"
+        "Lines join children to parents; colours mark the largest branches."
+        + (part if nodes > MOST_NODES else "")
     )

@@ -13,8 +13,10 @@ from hierarchy import recipe
 from hierarchy.graph import Hierarchy
 from hierarchy.layout import rough_layout
 from riemkit.layers import ManifoldEmbedding
-from riemkit.manifolds import Hyperboloid, Poincare
+from riemkit.manifolds import Euclidean, Hyperboloid, Poincare
 from riemkit.optimizers import RiemannianAdam
+
+Space = Poincare | Hyperboloid | Euclidean
 
 BALL = Poincare()
 
@@ -25,19 +27,17 @@ def train(
     dim: int,
     epochs: int,
     seed: int,
-    space: Poincare | Hyperboloid = BALL,
+    space: Space = BALL,
+    rate: float = recipe.RATE,
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
 ) -> keras.Model:
     """A trained model whose layer `"points"` holds the embedding."""
     rng = np.random.default_rng(seed)
     steps, rows = recipe.epoch_shape(hierarchy)
-    start = rough_layout(hierarchy, dim, rng) / math.sqrt(-space.curvature)
-    if isinstance(space, Hyperboloid):
-        start = Poincare(space.curvature).to_hyperboloid(start)
-    model = build_model(start, space)
-    rate = keras.optimizers.schedules.PolynomialDecay(recipe.RATE, steps * epochs, recipe.LAST_RATE)
+    model = build_model(_from_ball(rough_layout(hierarchy, dim, rng), space), space)
+    rates = keras.optimizers.schedules.PolynomialDecay(rate, steps * epochs, recipe.LAST_RATE)
     model.compile(
-        RiemannianAdam(rate),
+        RiemannianAdam(rates),
         keras.losses.BinaryCrossentropy(from_logits=True),
         # The optimizer compiles its own step regardless; this fuses the distances as well.
         jit_compile=keras.backend.backend() != "torch",
@@ -54,7 +54,16 @@ def train(
     return model
 
 
-def build_model(start: Any, space: Poincare | Hyperboloid) -> keras.Model:
+def _from_ball(points: Any, space: Space) -> Any:
+    """Points of the unit ball in `space`. Flat space keeps their directions and their depths."""
+    if isinstance(space, Euclidean):
+        return 2 * BALL.log0(points)
+    points = points / math.sqrt(-space.curvature)
+    is_ball = isinstance(space, Poincare)
+    return points if is_ball else Poincare(space.curvature).to_hyperboloid(points)
+
+
+def build_model(start: Any, space: Space) -> keras.Model:
     """From a batch to the log odds of each ancestor against the other nodes that count."""
     ids = keras.Input((1 + recipe.ANCESTORS + recipe.OTHERS,), dtype="int32", name="ids")
     counts = keras.Input((recipe.OTHERS,), dtype="bool", name="counts")

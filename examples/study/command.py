@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from command_line import integer, staged
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from study.comparison import Contender, Result, evaluate
 from study.data import Data, DataError
@@ -57,7 +58,10 @@ def run(study: Study, argv: Sequence[str] | None = None) -> None:
         report(results)
         figures = {"epochs": epochs, "networks": list(map(summary, results))}
         (folder / f"{study.name}.json").write_text(json.dumps(figures, indent=2), encoding="utf-8")
-        draw(study.title, results, data, study.show, folder / f"{study.name}.png")
+        figure = Figure(figsize=(16, 6))
+        figure.suptitle(study.title, fontsize=14)
+        draw(figure, results, data, study.show)
+        figure.savefig(folder / f"{study.name}.png", dpi=110)
 
 
 def report(results: Sequence[Result]) -> None:

@@ -1,7 +1,6 @@
 """The picture of a study: what each network has learned, and how fast."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -19,14 +18,12 @@ COLOURS = colormaps["tab10"]
 
 
 def draw(
-    title: str,
+    figure: Figure,
     results: Sequence[Result],
     data: Data,
     show: Callable[[Axes, Result, Data], None],
-    path: Path,
 ) -> None:
-    figure = Figure(figsize=(16, 6), layout="constrained")
-    figure.suptitle(title, fontsize=14)
+    figure.set_layout_engine("constrained")
     *panels, last = figure.subplots(1, len(results) + 1)
     for axes, result in zip(panels, results, strict=True):
         show(axes, result, data)
@@ -36,7 +33,6 @@ def draw(
         options = {"ncols": len(names), "markerscale": 2.5, "frameon": False}
         figure.legend(dots, names, loc="outside lower center", **options)
     _curves(last, results)
-    figure.savefig(path, dpi=110)
 
 
 def _curves(axes: Axes, results: Sequence[Result]) -> None:
