@@ -12,7 +12,7 @@ from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working
 from riemkit.manifolds import Manifold
 from riemkit.manifolds._boundary import Shape, static_shape
 from riemkit.manifolds._manifold import as_manifold
-from riemkit.numerics._norms import padded_like
+from riemkit.numerics._batches import masked
 from riemkit.variable import ManifoldInitializer, OnManifold, _onto
 
 InputShape: TypeAlias = Sequence[int | None]
@@ -118,7 +118,7 @@ class ManifoldLayer(GeometricLayer):
         """The input on the manifold, and finite where `mask` leaves a point out."""
         x = self._floats(inputs)
         if mask is not None:
-            x = ops.where(padded_like(mask, x), x, ops.zeros_like(x))
+            x = masked(x, mask, ops.zeros_like(x))
         return self.manifold.projx(x)
 
     def _origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:

@@ -13,8 +13,9 @@ from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask
 from riemkit.manifolds import SPDAffineInvariant
 from riemkit.manifolds._boundary import Shape, shape_of
-from riemkit.manifolds._mean import batch_axis, masked_mean, ones_for, require_mean
-from riemkit.numerics._norms import every, padded_like, weighted_sum
+from riemkit.manifolds._mean import batch_axis, masked_mean, require_mean
+from riemkit.numerics._batches import masked, ones_for, padded_like, weighted_sum
+from riemkit.numerics._norms import every
 
 _OPTIONS = ("axis", "momentum", "center", "scale", "epsilon")
 
@@ -95,8 +96,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         else:
             mean = self._floats(self.moving_mean)
             variance = self._floats(self.moving_variance) if self.scale else None
-        if mask is not None:
-            x = ops.where(padded_like(mask, x), x, mean)
+        x = masked(x, mask, mean)
         factor = None
         if self.scale:
             spread = ops.sqrt(variance + constant(self.epsilon, x))
@@ -120,8 +120,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         self._follow_mean(ops.stop_gradient(mean), count > 0)
         if not self.scale:
             return mean, None
-        if mask is not None:
-            x = ops.where(padded_like(mask, x), x, mean)
+        x = masked(x, mask, mean)
         old = self._floats(self.moving_variance)
         variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
         variance = ops.where(count > 1, variance, old)  # A lone point's spread is only rounding.
@@ -138,7 +137,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
         # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
         new = finite_or(old, finite_or(mean, new))
-        self.moving_mean.assign(ops.where(padded_like(has_points, old), new, old))
+        self.moving_mean.assign(masked(new, has_points, old))
 
     def _channel_axis(self, shape: Shape) -> int | None:
         ndims = self.manifold.ndims

@@ -11,8 +11,8 @@ from riemkit.layers._arguments import checked_fraction
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.layers._masks import full_mask, mask_without
 from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._mean import ones_for
 from riemkit.manifolds._traits import BOUND
+from riemkit.numerics._batches import ones_for
 from riemkit.numerics._matrix import diagonal, identity, sym, tmatmul
 
 

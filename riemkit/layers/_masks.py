@@ -3,8 +3,7 @@
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._mean import ones_for
-from riemkit.numerics._norms import padded_like
+from riemkit.numerics._batches import ones_for, padded_like
 
 
 def point_mask(mask: Tensor | None, batch_axes: int) -> Tensor | None:

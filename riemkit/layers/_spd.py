@@ -16,7 +16,7 @@ from riemkit.manifolds._traits import BOUND
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._symmetric import clamped
+from riemkit.numerics._spectral import clamped
 
 _WANTED = "(batch, ..., n, n)"
 

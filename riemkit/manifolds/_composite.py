@@ -11,8 +11,9 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, is_integer
 from riemkit.manifolds._boundary import Shape
 from riemkit.manifolds._manifold import Manifold
-from riemkit.numerics._matrix import pairwise_flat
-from riemkit.numerics._norms import broadcast, every, length, total
+from riemkit.numerics._batches import broadcast
+from riemkit.numerics._norms import every, length, total
+from riemkit.numerics._pairwise import pairwise_flat
 
 
 class Part(NamedTuple):

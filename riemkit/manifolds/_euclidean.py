@@ -7,7 +7,7 @@ import keras
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import is_integer
 from riemkit.manifolds._manifold import Manifold
-from riemkit.numerics._norms import weighted_sum
+from riemkit.numerics._batches import weighted_sum
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -9,6 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._frames import Frames, sweep
+from riemkit.numerics._batches import heaviest
 from riemkit.numerics._matrix import (
     identity,
     matmul,
@@ -18,7 +19,7 @@ from riemkit.numerics._matrix import (
     transpose,
     without_nan,
 )
-from riemkit.numerics._norms import dot, heaviest, length, resolvable
+from riemkit.numerics._norms import dot, length, resolvable
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import safe_sqrt
 

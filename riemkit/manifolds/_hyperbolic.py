@@ -16,8 +16,9 @@ from riemkit.manifolds._boundary import Operation, require_compatible, shape_of
 from riemkit.manifolds._manifold import Manifold, Named
 from riemkit.manifolds._traits import Linear
 from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._matrix import matmul, transpose
-from riemkit.numerics._norms import dot, length, weighted_sum
+from riemkit.numerics._norms import dot, length
 from riemkit.numerics._scalar import asinhc_sqrt, nan_where, nonzero, tanhc_sqrt
 
 

@@ -14,10 +14,11 @@ from riemkit.manifolds._manifold import Seed
 from riemkit.manifolds._poincare import saturate
 from riemkit.manifolds._traits import Framed, Linear
 from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._exact import halves
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import transpose
-from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total, weighted_sum
+from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total
 from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
 from riemkit.numerics._shared import shared
 

@@ -13,8 +13,9 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._krylov import conjugate_gradient
-from riemkit.numerics._norms import total, weighted_sum
+from riemkit.numerics._norms import total
 from riemkit.numerics._scalar import nan_where, nonzero
 from riemkit.numerics._shared import sharing
 

@@ -23,8 +23,9 @@ from riemkit.manifolds._boundary import (
 )
 from riemkit.manifolds._karcher import hessian_from_log, karcher_mean
 from riemkit.manifolds._value import Value
-from riemkit.numerics._matrix import pairwise_flat
-from riemkit.numerics._norms import dot, every, last_axes, length, range_scale, weighted_sum
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
+from riemkit.numerics._pairwise import pairwise_flat
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 Seed: TypeAlias = int | keras.random.SeedGenerator | None

@@ -11,7 +11,7 @@ from riemkit.backend.dtypes import as_tensor, dtype_of
 from riemkit.manifolds._boundary import convert, shape_of
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic
-from riemkit.numerics._norms import heaviest, padded_like
+from riemkit.numerics._batches import heaviest, masked, ones_for, padded_like
 from riemkit.numerics._scalar import nan_where, nonzero
 
 
@@ -71,7 +71,7 @@ def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tens
         is_empty = ops.equal(ops.sum(weights, axis=0), 0)
         filler = heaviest(weights, points)
         filler = ops.where(padded_like(is_empty, filler), manifold._origin(filler), filler)
-        points = ops.where(padded_like(mask, points), points, ops.stop_gradient(filler))
+        points = masked(points, mask, ops.stop_gradient(filler))
         weights = nonzero(weights, is_empty)
     return manifold._mean(points, weights / ops.sum(weights, axis=0))
 
@@ -90,11 +90,6 @@ def batch_axis(axis: Any, rank: int, ndims: int) -> int | None:
         return None
     place = int(axis) + rank * (int(axis) < 0)
     return place if 0 <= place < rank - ndims else None
-
-
-def ones_for(points: Tensor, ndims: int) -> Tensor:
-    """A 1 for each point."""
-    return ops.ones_like(ops.stop_gradient(points)[(..., *[0] * ndims)])
 
 
 def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:

@@ -9,7 +9,8 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._traits import BOUND, Framed, Linear
-from riemkit.numerics._norms import length, weighted_sum
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
 
 

@@ -20,7 +20,7 @@ from riemkit.manifolds._boundary import (
 from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
 from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic, record
-from riemkit.numerics._norms import broadcast
+from riemkit.numerics._batches import broadcast
 
 Shapes = Sequence[tuple[int, ...]]
 

@@ -9,10 +9,11 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._spd_edge import is_definite, narrowed, projected, saturated
 from riemkit.manifolds._traits import BOUND, Framed, Square
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, length, weighted_sum
-from riemkit.numerics._symmetric import expm
+from riemkit.numerics._norms import clip_length, length
+from riemkit.numerics._spectral import expm
 
 
 class SPD(Square, Framed):

@@ -11,14 +11,15 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._spd import SPD, bounded, square_of
 from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import BOUND, Linear
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined, variation
 from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, dot, length, weighted_sum
+from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import tanhc_sqrt
 from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._symmetric import definite, expm, logm, sqrtm, without_rounding
+from riemkit.numerics._spectral import definite, expm, logm, sqrtm, without_rounding
 from riemkit.numerics._triangular import Factor
 
 

@@ -14,7 +14,7 @@ from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._orthonormal import polar_factor
-from riemkit.numerics._symmetric import definite, sqrtm
+from riemkit.numerics._spectral import definite, sqrtm
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

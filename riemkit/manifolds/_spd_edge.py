@@ -14,7 +14,7 @@ from riemkit.numerics._exact import rounded
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import diagonal, identity, sym, transpose, without_nan
 from riemkit.numerics._norms import clip_length, every, length
-from riemkit.numerics._symmetric import clamped
+from riemkit.numerics._spectral import clamped
 
 
 def projected(x: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from riemkit.backend import Tensor
 from riemkit.manifolds._spd import SPD
 from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import Linear
-from riemkit.numerics._norms import dot, length, weighted_sum
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._norms import dot, length
 
 
 class Chart(Protocol):

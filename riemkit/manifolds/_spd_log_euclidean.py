@@ -11,12 +11,13 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._spd_flat import Chart, FlatSPD
 from riemkit.manifolds._traits import BOUND
+from riemkit.numerics._batches import broadcast
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import identity, sym, transpose
-from riemkit.numerics._norms import broadcast, length
+from riemkit.numerics._norms import length
 from riemkit.numerics._slopes import exp_slopes, log_second_slopes, log_slopes
-from riemkit.numerics._symmetric import definite, expm, logm
+from riemkit.numerics._spectral import definite, expm, logm
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -12,7 +12,7 @@ from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import dot, length, normalize, resolvable
-from riemkit.numerics._scalar import cos_sqrt, safe_sqrt, sinc_sqrt
+from riemkit.numerics._scalar import cos_sqrt, safe_sqrt, sinc_sqrt, versinc_sqrt
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -47,7 +47,7 @@ class Sphere(Manifold):
         """Turn the part of `v` along the great circle; unlike 1 / (1 + x·y), sound at `y = −x`."""
         u = self.log(x, y)
         angle2 = dot(u, u)
-        return v - dot(u, v) * (ops.square(sinc_sqrt(angle2 / 4)) / 2 * u + sinc_sqrt(angle2) * x)
+        return v - dot(u, v) * (versinc_sqrt(angle2) * u + sinc_sqrt(angle2) * x)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         return self._per_point(self._arc(x, y).angle(), keepdims)

@@ -22,7 +22,7 @@ from riemkit.numerics._matrix import (
 from riemkit.numerics._norms import clip_length, dot, resolvable
 from riemkit.numerics._orthonormal import polar_factor, qr_factor
 from riemkit.numerics._scalar import nan_where, safe_sqrt
-from riemkit.numerics._symmetric import sqrtm
+from riemkit.numerics._spectral import sqrtm
 
 _CHOICES = {"metric": ("euclidean", "canonical"), "retraction": ("polar", "qr", "cayley")}
 

@@ -16,9 +16,10 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._frames import stiefel_tangent
 from riemkit.manifolds._stiefel_guess import first_guess
 from riemkit.manifolds._stiefel_shot import Shot, row_weights, tangent
+from riemkit.numerics._batches import broadcast
 from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import matmul, polish, tmatmul
-from riemkit.numerics._norms import broadcast, clip_length, dot, length, normalize
+from riemkit.numerics._norms import clip_length, dot, length, normalize
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import clamp
 

@@ -17,7 +17,8 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._krylov import conjugate_gradient
 from riemkit.numerics._matrix import congruence, matmul, skew, tmatmul, transpose
-from riemkit.numerics._planes import Planes, sinc
+from riemkit.numerics._planes import Planes
+from riemkit.numerics._scalar import sinc
 
 
 class _Flow(NamedTuple):

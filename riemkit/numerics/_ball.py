@@ -17,8 +17,8 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._exact import halves, power_of_two
 from riemkit.numerics._first_order import refined
-from riemkit.numerics._matrix import pairwise_dot, pairwise_noise
 from riemkit.numerics._norms import dot, total
+from riemkit.numerics._pairwise import pairwise_dot, pairwise_noise
 from riemkit.numerics._scalar import safe_sqrt
 
 

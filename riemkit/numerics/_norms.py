@@ -1,8 +1,6 @@
 """Euclidean inner products and lengths over the last `ndims` axes, which are kept with size 1."""
 
-import functools
 import math
-import operator
 
 import numpy as np
 from keras import ops
@@ -75,26 +73,3 @@ def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0)
 def resolvable(u: Tensor, ndims: int) -> Tensor:
     """An angle `u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
     return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), ndims)
-
-
-def broadcast(*tensors: Tensor) -> list[Tensor]:
-    """The tensors at their common shape, which need not be known before run time."""
-    zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
-    return [tensor + zero for tensor in tensors]
-
-
-def padded_like(numbers: Tensor, u: Tensor) -> Tensor:
-    """`numbers`, which belong to the leading axes of `u`, with size 1 on its other axes."""
-    return numbers[(..., *[None] * (len(u.shape) - len(numbers.shape)))]
-
-
-def weighted_sum(weights: Tensor, u: Tensor) -> Tensor:
-    """Σ weights[i] u[i], over the first axis."""
-    return ops.sum(padded_like(weights, u) * u, axis=0)
-
-
-def heaviest(weights: Tensor, u: Tensor) -> Tensor:
-    """The first `u[i]` of the largest weight, whatever the others hold."""
-    is_top = weights >= ops.max(weights, axis=0)
-    is_first = is_top & ops.equal(ops.cumsum(ops.cast(is_top, "int32"), axis=0), 1)
-    return ops.sum(ops.where(padded_like(is_first, u), u, ops.zeros_like(u)), axis=0)

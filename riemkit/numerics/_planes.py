@@ -19,7 +19,7 @@ from riemkit.numerics._matrix import (
 )
 from riemkit.numerics._norms import largest, length
 from riemkit.numerics._orthonormal import newton_schulz
-from riemkit.numerics._scalar import nonzero, sinc_sqrt
+from riemkit.numerics._scalar import nonzero, sinc
 
 
 class Planes(NamedTuple):
@@ -53,9 +53,8 @@ class Planes(NamedTuple):
 
     def weights(self, even: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """An even function at the differences and the sums of the angles, for `weigh`."""
-        return even(transpose(self.angles) - self.angles), even(
-            transpose(self.angles) + self.angles
-        )
+        column = transpose(self.angles)
+        return even(column - self.angles), even(column + self.angles)
 
     def weigh(self, weights: tuple[Tensor, Tensor], e: Tensor) -> Tensor:
         """An even function of the commutator `e ↦ [matrix, e]`, applied to `e`, in the basis.
@@ -68,10 +67,6 @@ class Planes(NamedTuple):
 
     def _rest(self, e: Tensor) -> Tensor:
         return (e + matmul(matmul(self.quarter, e), self.quarter)) / 2
-
-
-def sinc(angle: Tensor) -> Tensor:
-    return sinc_sqrt(angle * angle)
 
 
 @native.opaque

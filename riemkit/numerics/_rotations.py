@@ -23,7 +23,7 @@ from riemkit.numerics._matrix import (
 from riemkit.numerics._norms import dot, normalize, total
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._planes import log_change, rotation_log
-from riemkit.numerics._scalar import nan_where, sinc_sqrt
+from riemkit.numerics._scalar import nan_where, sinc_sqrt, versinc_sqrt
 
 
 def rotation(turn: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def rotation(turn: Tensor) -> Tensor:
     if turn.shape[-1] > 3:
         return polar_factor(expm(turn))
     angle2 = dot(turn, turn, 2) / 2  # Rodrigues' formula.
-    versine = ops.square(sinc_sqrt(angle2 / 4)) / 2
+    versine = versinc_sqrt(angle2)
     return identity(turn) + sinc_sqrt(angle2) * turn + versine * matmul(turn, turn)
 
 

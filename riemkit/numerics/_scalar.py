@@ -48,6 +48,16 @@ def sinc_sqrt(t: Tensor) -> Tensor:
     return _even(lambda r: ops.sin(r) / r, t, 6)
 
 
+def sinc(angle: Tensor) -> Tensor:
+    """sin(angle) / angle."""
+    return sinc_sqrt(angle * angle)
+
+
+def versinc_sqrt(t: Tensor) -> Tensor:
+    """(1 − cos(√t)) / t, without its cancellation for small `t`."""
+    return ops.square(sinc_sqrt(t / 4)) / 2
+
+
 def atanc_sqrt(t: Tensor) -> Tensor:
     """atan(√t) / √t."""
     return _even(lambda r: ops.arctan(r) / r, t, 3)

@@ -1,6 +1,5 @@
-"""Functions of symmetric matrices, whose first derivatives are right at repeated eigenvalues."""
+"""The public functions of symmetric matrices: conversion and checks around `_spectral.py`."""
 
-import math
 from collections.abc import Callable
 
 import keras
@@ -9,16 +8,13 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import (
     as_tensor,
-    constant,
     dtype_of,
-    epsilon,
     require_float,
     working_dtype,
 )
 from riemkit.numerics._eigen import Spectrum
-from riemkit.numerics._matrix import transpose
-from riemkit.numerics._scalar import clamp, nan_where, nonzero
-from riemkit.numerics._slopes import any_slopes, exp_slopes, log_slopes
+from riemkit.numerics._slopes import any_slopes
+from riemkit.numerics._spectral import expm, logm, sqrtm
 
 
 def sym_logm(x: Tensor) -> Tensor:
@@ -100,46 +96,6 @@ class MatrixFunction(keras.Operation):
 
     def get_config(self) -> dict[str, str]:
         return {"function": self.function.__name__, "name": self.name}
-
-
-def logm(x: Spectrum) -> Tensor:
-    return x.apply(ops.log(x.values), log_slopes(transpose(x.values), x.values))
-
-
-def expm(x: Spectrum) -> Tensor:
-    return x.apply(ops.exp(x.values), exp_slopes(transpose(x.values), x.values))
-
-
-def sqrtm(x: Spectrum) -> Tensor:
-    roots = ops.sqrt(without_rounding(x, 0).values)
-    sums = roots + transpose(roots)
-    zero = ops.equal(sums, 0)
-    return x.apply(roots, ops.where(zero, sums, 1 / nonzero(sums, zero)))
-
-
-def clamped(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
-    """The nearest matrix whose eigenvalues are within the bounds."""
-    images, gaps = clamp(x.values, low, high), transpose(x.values) - x.values
-    same = ops.equal(gaps, 0)
-    slopes = (transpose(images) - images) / nonzero(gaps, same)
-    kept = ops.cast(ops.equal(images, x.values), dtype_of(images))
-    return x.apply(images, ops.where(same, kept, slopes))
-
-
-def definite(x: Tensor) -> Spectrum:
-    """The spectrum of a matrix that is positive definite but for rounding."""
-    return without_rounding(Spectrum.of(x), epsilon(dtype_of(x)))
-
-
-def without_rounding(x: Spectrum, fraction: float) -> Spectrum:
-    """Make eigenvalues that rounding took to 0 or below this fraction of the largest one.
-
-    One that is more negative than rounding explains becomes NaN.
-    """
-    largest, n = x.values[..., -1:], x.values.shape[-1]
-    noise = constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest
-    floor = nan_where(~(x.values >= -noise), constant(fraction, largest) * largest)
-    return x._replace(values=ops.where(x.values > 0, x.values, floor))
 
 
 @native.untransformed

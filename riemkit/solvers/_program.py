@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, Variable, native
-from riemkit.numerics._norms import padded_like
+from riemkit.numerics._batches import padded_like
 from riemkit.solvers import _cost, _loop
 from riemkit.solvers._arguments import members
 from riemkit.solvers._cost import Cost

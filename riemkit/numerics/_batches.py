@@ -1,0 +1,41 @@
+"""The leading axes of a tensor: broadcasting, masks, and weights for a sample on the first."""
+
+import functools
+import operator
+
+from keras import ops
+
+from riemkit.backend import Tensor
+
+
+def broadcast(*tensors: Tensor) -> list[Tensor]:
+    """The tensors at their common shape, which need not be known before run time."""
+    zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
+    return [tensor + zero for tensor in tensors]
+
+
+def padded_like(numbers: Tensor, u: Tensor) -> Tensor:
+    """`numbers`, which belong to the leading axes of `u`, with size 1 on its other axes."""
+    return numbers[(..., *[None] * (len(u.shape) - len(numbers.shape)))]
+
+
+def ones_for(points: Tensor, ndims: int) -> Tensor:
+    """A 1 for each point."""
+    return ops.ones_like(ops.stop_gradient(points)[(..., *[0] * ndims)])
+
+
+def masked(u: Tensor, keep: Tensor | None, filler: Tensor) -> Tensor:
+    """`u` with `filler` where `keep`, a mask of its leading axes, is false. None keeps all."""
+    return u if keep is None else ops.where(padded_like(keep, u), u, filler)
+
+
+def weighted_sum(weights: Tensor, u: Tensor) -> Tensor:
+    """Σ weights[i] u[i], over the first axis."""
+    return ops.sum(padded_like(weights, u) * u, axis=0)
+
+
+def heaviest(weights: Tensor, u: Tensor) -> Tensor:
+    """The first `u[i]` of the largest weight, whatever the others hold."""
+    is_top = weights >= ops.max(weights, axis=0)
+    is_first = is_top & ops.equal(ops.cumsum(ops.cast(is_top, "int32"), axis=0), 1)
+    return ops.sum(masked(u, is_first, ops.zeros_like(u)), axis=0)
