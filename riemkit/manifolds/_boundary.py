@@ -77,6 +77,35 @@ class Operation:
         return keras.tree.pack_sequence_as(result, parts)
 
 
+# The methods of `Manifold`. Their overrides need no decorator, also in a user's subclass.
+_OPERATIONS = {
+    "projx": Operation("p", gives_point=True),
+    "proju": Operation("pp"),
+    "egrad2rgrad": Operation("pp"),
+    "inner": Operation("ppp"),
+    "norm": Operation("pp"),
+    "retr": Operation("pp", gives_point=True),
+    "transp": Operation("ppp"),
+    "retr_transp": Operation("ppp", gives_point=True),
+    "exp": Operation("pp", gives_point=True),
+    "log": Operation("pp"),
+    "ptransp": Operation("ppp"),
+    "geodesic": Operation("ppn", gives_point=True),
+    "pairmean": Operation("pp", gives_point=True),
+    "dist": Operation("pp"),
+    "dist2": Operation("pp"),
+    "pairwise_dist": Operation("tt"),
+    "random_tangent": Operation("p"),
+}
+
+
+def add_boundary(cls: type) -> None:
+    """Put those of the standard methods that `cls` itself defines behind the boundary."""
+    for name, operation in _OPERATIONS.items():
+        if inspect.isfunction(method := vars(cls).get(name)):
+            setattr(cls, name, operation(method))
+
+
 def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Tensor], str]:
     """The values as tensors of one working type, and the float type that results should have.
 

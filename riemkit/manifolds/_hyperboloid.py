@@ -10,8 +10,8 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation, given_shape
 from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds._hyperbolic_edge import DEEPEST, FARTHEST, inside_rim, within
 from riemkit.manifolds._manifold import Seed
-from riemkit.manifolds._poincare import saturate
 from riemkit.manifolds._traits import Framed, Linear
 from riemkit.numerics._ball import pairwise_length
 from riemkit.numerics._batches import weighted_sum
@@ -21,11 +21,6 @@ from riemkit.numerics._matrix import transpose
 from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total
 from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
 from riemkit.numerics._shared import shared
-
-# Results saturate at this length of the spatial part, in radii, where its cube is still in range.
-_FARTHEST = {"float32": 1e12, "float64": 1e80}
-# `retr` goes no farther out than the ball does: there one rounding moves a point by 0.01 radii.
-DEEPEST = {"float32": 1e5, "float64": 1e14}
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -71,7 +66,7 @@ class Hyperboloid(Hyperbolic, Framed):
         s = _space(x)
         deepest = constant(DEEPEST[dtype_of(x)], x) * self._radius(s)
         limit = ops.maximum(deepest, ops.stop_gradient(length(s)))
-        return self._point(clip_length(self._exp(s, _space(u)), limit, slack=_slack(x)))
+        return self._point(within(self._exp(s, _space(u)), limit))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport by way of the origin."""
@@ -147,7 +142,7 @@ class Hyperboloid(Hyperbolic, Framed):
     def to_poincare(self, x: Tensor) -> Tensor:
         """The same point in the ball of the same curvature, which saturates at its own bound."""
         s = _space(x)
-        return saturate(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
+        return inside_rim(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         return super().check_shape(shape_or_tensor) and given_shape(shape_or_tensor)[-1] != 1
@@ -170,8 +165,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return s / (self._tau(s) * self._radius(s))
 
     def _point(self, s: Tensor) -> Tensor:
-        limit = constant(_FARTHEST[dtype_of(s)], s) * self._radius(s)
-        s = clip_length(s, limit, slack=_slack(s))
+        s = within(s, constant(FARTHEST[dtype_of(s)], s) * self._radius(s))
         return ops.concatenate([self._tau(s) * self._radius(s), s], axis=-1)
 
     def _tangent(self, s: Tensor, u: Tensor) -> Tensor:
@@ -222,7 +216,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return sinhc_sqrt(self._c_dot(w, w)) * w
 
     def _exp(self, s: Tensor, u: Tensor) -> Tensor:
-        u = clip_length(u, constant(_FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
+        u = clip_length(u, constant(FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
         w = self._down(s, u)
         angle2 = self._c_dot(w, w)
         long = angle2 > 1  # On the way back in, cosh · s and sinh · u cancel.
@@ -272,8 +266,3 @@ class Hyperboloid(Hyperbolic, Framed):
 @shared
 def _space(x: Tensor) -> Tensor:
     return x[..., 1:]
-
-
-def _slack(x: Tensor) -> float:
-    """So that a point that has been clipped once is not clipped again by rounding."""
-    return 4 * epsilon(dtype_of(x))

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn, Self, TypeAlias
@@ -13,8 +12,8 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon, require_float, working_dtype
 from riemkit.manifolds._boundary import (
-    Operation,
     Shape,
+    add_boundary,
     convert,
     given_shape,
     require_compatible,
@@ -33,32 +32,6 @@ Named: TypeAlias = dict[str, Tensor]
 # (manifold, points and tangents, scalars) -> (tangents, scalars)
 FactorStep: TypeAlias = Callable[["Manifold", Named, Named], tuple[Named, Named]]
 
-_OPERATIONS = {
-    "projx": Operation("p", gives_point=True),
-    "proju": Operation("pp"),
-    "egrad2rgrad": Operation("pp"),
-    "inner": Operation("ppp"),
-    "norm": Operation("pp"),
-    "retr": Operation("pp", gives_point=True),
-    "transp": Operation("ppp"),
-    "retr_transp": Operation("ppp", gives_point=True),
-    "exp": Operation("pp", gives_point=True),
-    "log": Operation("pp"),
-    "ptransp": Operation("ppp"),
-    "geodesic": Operation("ppn", gives_point=True),
-    "pairmean": Operation("pp", gives_point=True),
-    "dist": Operation("pp"),
-    "dist2": Operation("pp"),
-    "pairwise_dist": Operation("tt"),
-    "random_tangent": Operation("p"),
-}
-
-
-def _add_boundary(cls: type) -> None:
-    for name, operation in _OPERATIONS.items():
-        if inspect.isfunction(method := vars(cls).get(name)):
-            setattr(cls, name, operation(method))
-
 
 class Manifold(Value, abc.ABC):
     """A Riemannian manifold whose points and tangent vectors are in ambient coordinates.
@@ -76,7 +49,7 @@ class Manifold(Value, abc.ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _add_boundary(cls)
+        add_boundary(cls)
 
     # Projections and the metric
 
@@ -324,7 +297,7 @@ class Manifold(Value, abc.ABC):
         raise NotImplementedError(f"{self!r} has no algorithm for {operation}. Use {alternative}.")
 
 
-_add_boundary(Manifold)
+add_boundary(Manifold)
 
 
 def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:

@@ -9,15 +9,12 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation
 from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds._hyperbolic_edge import inside_rim
 from riemkit.numerics._ball import pairwise_length, rim_gap
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._scalar import asinhc_sqrt, sech2_sqrt, tanhc_sqrt
 from riemkit.numerics._shared import shared
-
-# Points saturate at |x| = (1 − margin) radius. A wider margin costs embeddings their depth, and a
-# narrower one leaves too few numbers between a point and the rim for it to move.
-MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 1e-14}
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -42,7 +39,7 @@ class Poincare(Hyperbolic):
     _time_axes, _origin_factor = 0, 2
 
     def projx(self, x: Tensor) -> Tensor:
-        return saturate(x, self._radius(x), dtype_of(x))
+        return inside_rim(x, self._radius(x), dtype_of(x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u
@@ -165,11 +162,4 @@ class Poincare(Hyperbolic):
         return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
 
     def _round_point(self, x: Tensor, dtype: str) -> Tensor:
-        return x if dtype == dtype_of(x) else ops.cast(saturate(x, self._radius(x), dtype), dtype)
-
-
-def saturate(x: Tensor, radius: Tensor, dtype: str) -> Tensor:
-    """`x`, no nearer to the rim than the margin of `dtype`."""
-    # With slack, a point that has been clipped once is not clipped again by rounding.
-    slack = 4 * epsilon(dtype_of(x))
-    return clip_length(x, constant(1 - MARGIN[dtype], x) * radius, slack=slack)
+        return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)

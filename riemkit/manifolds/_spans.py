@@ -18,14 +18,15 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import epsilon
-from riemkit.manifolds._hyperboloid import DEEPEST, Hyperboloid
+from riemkit.manifolds._hyperbolic_edge import DEEPEST, MARGIN, slack
+from riemkit.manifolds._hyperboloid import Hyperboloid
 from riemkit.manifolds._manifold import Manifold
-from riemkit.manifolds._poincare import MARGIN, Poincare
+from riemkit.manifolds._poincare import Poincare
 from riemkit.manifolds._sphere import Sphere
 from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import nan_where
 
-_EPSILON = epsilon("float32")
+_EPSILON, _SLACK = epsilon("float32"), slack("float32")
 _SHORTEST = 1e-13  # A square may underflow, so no vector counts as shorter than this.
 # A combination is off by a rounding of its longest term. So in a step, no term may be longer than
 # this many radii; nor, in a tangent, the gradient's normal part this many times the tangent.
@@ -144,7 +145,7 @@ class _BallSpan(Span):
         # From far outside, or from long terms that cancel, rounding could cross the margin.
         is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < _LONGEST_TERM**2)
         gap = nan_where(is_far, gap)
-        is_out = gap < least - 8 * _EPSILON
+        is_out = gap < least - 2 * _SLACK  # Twice, as a gap goes by the square of a length.
         excess = ops.where(is_out, (least - gap) / (1 - gap), 0)
         cut = -excess / (1 + ops.sqrt(1 - excess))  # The factor that saturates, less 1.
         ratio = ops.where(is_out, least, gap) / self.gap
@@ -194,7 +195,7 @@ class _HyperboloidSpan(Span):
         reached = tau * (1 + cosh_less_1 + sinhc * u_share)
         # So far out, τ is the length of the spatial part in radii.
         limit = ops.maximum(tau, DEEPEST["float32"])
-        end_tau = ops.where(reached > limit * (1 + 4 * _EPSILON), limit, reached)
+        end_tau = ops.where(reached > limit * (1 + _SLACK), limit, reached)
         kept = end_tau / reached
         growth, stride = (kept - 1) + kept * cosh_less_1, kept * sinhc
         # Down to the origin, which takes `drop · s` from `w`, and up to the new point.

@@ -57,6 +57,7 @@ class SPDBuresWasserstein(SPD):
         return self._per_point(dot(shift, shift, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        # Not by `dist`, whose arguments are broadcast first: here each point is factorised once.
         return length(_shift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
 
     def _frame(self, x: Tensor) -> Linear:
