@@ -121,10 +121,6 @@ class ManifoldLayer(GeometricLayer):
             x = masked(x, mask, ops.zeros_like(x))
         return self.manifold.projx(x)
 
-    def _origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """An initializer."""
-        return self.manifold._origin(ops.zeros(shape, dtype))
-
 
 _NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."
 _POINT_AXES = {0: [], 1: ["coordinates"], 2: ["rows", "columns"]}

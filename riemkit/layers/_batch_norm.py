@@ -75,7 +75,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             )
         points = (*channels, *shape[len(shape) - self.manifold.ndims :])
         add_points = functools.partial(
-            self._add_points, self.manifold, shape=points, initializer=self._origin
+            self._add_points, self.manifold, shape=points, initializer=self._at_origin
         )
         add_numbers = functools.partial(self.add_weight, shape=channels, initializer="ones")
         if self.center:
@@ -107,6 +107,10 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         return tuple(input_shape)
+
+    def _at_origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """An initializer."""
+        return self.manifold._origin(ops.zeros(shape, dtype))
 
     def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The batch's mean and variance. If it has none, the running ones stay as they are."""

@@ -43,7 +43,7 @@ def scale_from(space: Space, point: Point, move: Move, end: Point, is_lenient: T
     """The scale at `point`, with the default tolerance."""
     distance = finite_or(space.norm(point.x, move.step), 0)
     size = distance / (_PROBE[space.dtype] * _lenience(space, is_lenient))
-    step, swing = move.arrived[0], end.gradient - move.arrived[1]
+    step, swing = move.arrived_step(), move.swing(end)
     slope_gain = finite_or(space.inner(end.x, step / distance, swing), 0)
     vanishing = slope_gain * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
     # The Euclidean gradient may be far larger, if it is normal to the manifold or points at its

@@ -87,16 +87,10 @@ def watched(watch: Watch, point: Point, rounding: Tensor, verdict: Verdict) -> W
     )
 
 
-def is_spent(watch: Watch) -> Tensor:
-    """Whether a restart has not helped, or the steps lead nowhere."""
-    idle = watch.iterations - watch.progressed
-    return (watch.setbacks > 1) | (idle > _PATIENCE + watch.iterations // 4)
-
-
 def is_lenient(watch: Watch) -> Tensor:
     """Whether the default tolerance gives way: when the cost has stood still for half the run."""
     is_level = watch.iterations > 2 * watch.cheapened + _PATIENCE
-    return (watch.tol < 0) & (is_spent(watch) | is_level)
+    return (watch.tol < 0) & (_is_spent(watch) | is_level)
 
 
 def after_step(
@@ -110,12 +104,12 @@ def after_step(
         watch,
         limits,
         (point.norm <= watch.tol, Status.CONVERGED),
-        (is_due | verdict.is_stuck | is_spent(watch), Status.SCALING),
+        (is_due | verdict.is_stuck | _is_spent(watch), Status.SCALING),
     )
 
 
 def after_probe(watch: Watch, point: Point, scale: Scale, limits: Limits) -> Tensor:
-    spent = is_spent(watch)
+    spent = _is_spent(watch)
     return _first(
         watch,
         limits,
@@ -123,6 +117,12 @@ def after_probe(watch: Watch, point: Point, scale: Scale, limits: Limits) -> Ten
         (spent & watch.is_blocked, Status.BLOCKED),
         (spent, Status.STALLED),
     )
+
+
+def _is_spent(watch: Watch) -> Tensor:
+    """Whether a restart has not helped, or the steps lead nowhere."""
+    idle = watch.iterations - watch.progressed
+    return (watch.setbacks > 1) | (idle > _PATIENCE + watch.iterations // 4)
 
 
 def _first(watch: Watch, limits: Limits, *cases: tuple[Tensor, Status]) -> Tensor:

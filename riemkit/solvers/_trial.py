@@ -24,6 +24,17 @@ class Move(NamedTuple):
     end: Tensor
     arrived: Tensor
 
+    def arrived_step(self) -> Tensor:
+        return self.arrived[0]
+
+    def swing(self, end: Point) -> Tensor:
+        """The change of the gradient over the step, as a tangent at its end."""
+        return end.gradient - self.arrived[1]
+
+    def carried(self) -> Tensor:
+        """The tangents that the method asked to have carried along."""
+        return self.arrived[2:]
+
 
 def measured(space: Space, x: Tensor, cost: Tensor, egrad: Tensor) -> Point:
     gradient = space.manifold.egrad2rgrad(x, egrad)
@@ -48,7 +59,7 @@ def trial_of(
     space: Space, start: Point, scale: Scale, least_cost: Tensor, move: Move, end: Point
 ) -> Trial:
     outcome = functools.partial(_outcome, space, start, scale, least_cost, move, end)
-    return Trial(end, move.arrived[0], end.gradient - move.arrived[1], move.arrived[2:], outcome)
+    return Trial(end, move.arrived_step(), move.swing(end), move.carried(), outcome)
 
 
 def _outcome(
@@ -59,7 +70,7 @@ def _outcome(
     Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
     Hager and Zhang's approximate Wolfe conditions (2005).
     """
-    step, arrived = move.step, move.arrived[0]
+    step, arrived = move.step, move.arrived_step()
     first_slope, length2 = space.inners(start.x, (start.gradient, step), (step, step))
     slope, stretched2 = space.inners(end.x, (end.gradient, arrived), (step, step))
     by_values, by_slopes = end.cost - start.cost, (first_slope + slope) / 2
