@@ -107,10 +107,23 @@ def _walk(point: Any, manifold: Any, name: str, found: dict[str, Any]) -> Nest |
         holds_arrays = isinstance(point, tuple) and any(getattr(p, "shape", ()) for p in point)
         if holds_arrays or isinstance(point, Mapping):
             raise _mismatch(name, point, manifold)
+        if _nested_shape(point) is None:
+            raise ValueError(
+                f"`{name}` is ragged: its members differ in shape, so it is not one array. For "
+                "several arrays, give `manifold` as a tuple or list with a manifold for each."
+            )
         found[name] = point, geometry
         return None
     nests = [_walk(point[key], manifold[key], f"{name}[{key!r}]", found) for key in keys]
     return Nest(kind, tuple(zip(keys, nests, strict=True)))
+
+
+def _nested_shape(value: Any) -> tuple[int, ...] | None:
+    """The shape of an array or of lists of them, or None if the lists are ragged."""
+    if not isinstance(value, tuple | list):
+        return tuple(np.shape(value))
+    shape, *others = {_nested_shape(member) for member in value} or {()}
+    return None if shape is None or others else (len(value), *shape)
 
 
 def _mismatch(name: str, point: Any, manifold: Any) -> ValueError:
