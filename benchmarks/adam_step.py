@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from choices import BACKENDS, add_choices, chosen_cases, rerun_on
 from contestants import BATCH, Problem, with_geoopt, with_plain_adam, with_riemkit
-from timing import BACKENDS, heading, race
+from timing import heading, race
 
 from riemkit import manifolds
 
@@ -49,11 +47,9 @@ def measure(name: str, rounds: int) -> list[float]:
 
 
 def measure_on(backend: str) -> dict[str, list[float]]:
-    """Keras has one backend in a process."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "seconds.json"
-        command = [sys.executable, *sys.argv, "--json", str(results)]
-        subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+        rerun_on(backend, "--json", str(results))
         return json.loads(results.read_text())
 
 
@@ -74,13 +70,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--rounds", type=int, default=30, help="timed steps of each contestant")
-    add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
-    add("--case", default="", metavar="TEXT", help="only the cases whose names contain this")
+    add_choices(parser)
     add("--json", type=Path, help="run on KERAS_BACKEND alone, and write the seconds to this file")
     arguments = parser.parse_args()
-    names = [name for name in CASES if arguments.case.lower() in name.lower()]
-    if not names:
-        parser.error(f"--case matches none of {list(CASES)}")
+    names = chosen_cases(parser, arguments.case, CASES)
     if arguments.json:
         heading()
         seconds = {name: measure(name, max(arguments.rounds, 2)) for name in names}

@@ -1,20 +1,17 @@
 """Solve problems beside Pymanopt, from the same starts to the same gradient norm, in float64."""
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+from choices import BACKENDS, add_choices, chosen_cases, rerun_on
 from pymanopt import optimizers
 from solver_problems import PROBLEMS, Problem
 from threadpoolctl import threadpool_limits
-from timing import BACKENDS
 
 import riemkit
 
@@ -90,17 +87,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--rounds", type=int, default=50, help="timed solves; a tenth as many for a batch")
-    add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
-    add("--case", default="", metavar="TEXT", help="only the cases whose names contain this")
+    add_choices(parser)
     add("--here", action="store_true", help="run on KERAS_BACKEND alone")
     arguments = parser.parse_args()
-    names = [name for name in PROBLEMS if arguments.case.lower() in name.lower()]
-    if not names:
-        parser.error(f"--case matches none of {list(PROBLEMS)}")
+    names = chosen_cases(parser, arguments.case, PROBLEMS)
     if not arguments.here:
         for backend in arguments.backend or BACKENDS[:2]:  # PyTorch compiles nothing.
-            command = [sys.executable, *sys.argv, "--here"]
-            subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+            rerun_on(backend, "--here")
         return
     keras.config.set_x64_mode("explicit_x64")
     threadpool_limits(1, "blas")  # Threads only slow NumPy down at these sizes.

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from contestants import BATCH, Problem, Step, compiled_step, wait_for
+from contestants import BATCH, Problem
 from keras import ops
-from timing import Contestant, heading, race
+from steps import compiled_step, wait_for
+from timing import Contestant, Step, heading, race
 
 import riemkit
 from riemkit import optimizers

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import keras
 
-BACKENDS = ("tensorflow", "jax", "torch")
+Step = Callable[[], object]
+
 WARM_UP = 3
 TURN_SECONDS = 0.04
 COLUMNS = f"{'median ms':>10}   {'quartiles':17}{'first s':>8}{'peak MB':>9}"
@@ -29,7 +30,7 @@ class Contestant:
     """
 
     name: str
-    prepare: Callable[[], Callable[[], object]]
+    prepare: Callable[[], Step]
     is_sound: Callable[[], bool]
     seconds: list[float] = dataclasses.field(default_factory=list)
     peak: float = float("nan")

@@ -1,0 +1,29 @@
+"""Choose cases and backends, for the benchmarks that run on several of each."""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+
+BACKENDS = ("tensorflow", "jax", "torch")
+
+
+def add_choices(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
+    add("--case", default="", metavar="TEXT", help="only the cases whose names contain this")
+
+
+def chosen_cases(parser: argparse.ArgumentParser, text: str, names: Collection[str]) -> list[str]:
+    """The names that contain the `text` of `--case`."""
+    chosen = [name for name in names if text.lower() in name.lower()]
+    if not chosen:
+        parser.error(f"--case matches none of {list(names)}")
+    return chosen
+
+
+def rerun_on(backend: str, *flags: str) -> None:
+    """Run this command again with more flags, as Keras has one backend in a process."""
+    command = [sys.executable, *sys.argv, *flags]
+    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
