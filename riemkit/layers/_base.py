@@ -49,6 +49,7 @@ class GeometricLayer(keras.layers.Layer):
         raise NotImplementedError(f"{type(self).__name__} {_NO_QUANTIZATION}")
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this layer."""
         own = {name: _serialized(name, getattr(self, name)) for name in self._arguments}
         return super().get_config() | own
 

@@ -38,7 +38,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             the mean squared distance from `m`. Otherwise `s = 1`.
         epsilon: What is added to `v`.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> centred = ManifoldBatchNorm(Poincare())(ops.array([[0.0], [0.8]]), training=True)
         >>> [round(float(x), 4) for x in centred[:, 0]]
@@ -66,6 +66,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         self.epsilon = checked_positive("epsilon", epsilon)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `beta` if `center`, `moving_mean`, and `gamma` and `moving_variance` if `scale`."""
         shape = self._expect_points(input_shape)
         place = self._channel_axis(shape)
         channels = () if place is None else (shape[place],)
@@ -86,6 +87,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             self.moving_variance = add_numbers(name="moving_variance", trainable=False)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        """Points of the input's shape. In training it also moves the running statistics."""
         manifold, place = self.manifold, self._channel_axis(shape_of(inputs))
         mask = full_mask(mask, inputs, manifold.ndims)
         x, last = self._projected(inputs, mask), len(inputs.shape) - manifold.ndims - 1
@@ -106,6 +108,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         return outputs if place is None else ops.moveaxis(outputs, last, place)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """The input's shape."""
         return tuple(input_shape)
 
     def _at_origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
@@ -160,13 +163,22 @@ class ManifoldBatchNorm(ManifoldLayer):
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class SPDBatchNorm(ManifoldBatchNorm):
-    """`ManifoldBatchNorm` on `SPDAffineInvariant()`, whose other arguments it takes.
+    """`ManifoldBatchNorm` on `SPDAffineInvariant()`.
 
     There the transport goes by way of the identity: `√c (√m⁻¹ x √m⁻¹)ˢ √c`. See Brooks et al.,
     "Riemannian batch normalization for SPD neural networks" (2019), and for `scale`, Kobler et al.,
     "SPD domain-specific batch normalization" (2022).
 
-    Example:
+    Args:
+        axis: An axis of channels, each with statistics of its own. By default all matrices share
+            them.
+        momentum: A step moves the running statistics `1 − momentum` of the way to the batch's.
+        center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the identity.
+        scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
+            the mean squared distance from the Fréchet mean `m`. Otherwise `s = 1`.
+        epsilon: What is added to `v`.
+
+    Examples:
         >>> centred = SPDBatchNorm()(ops.array([[[1.0]], [[16.0]]]), training=True)
         >>> [round(float(x), 4) for x in centred[:, 0, 0]]
         [0.25, 4.0]

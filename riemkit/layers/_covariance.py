@@ -29,7 +29,7 @@ class Covariance(GeometricLayer):
         shrinkage: From 0 to 1. Above 0, the condition number is at most `channels / shrinkage`.
         center: Whether to subtract the mean. If not, `s` is the mean of `x xᵀ`.
 
-    Example:
+    Examples:
         >>> float(Covariance()(ops.array([[[1.0], [3.0]]]))[0, 0, 0])
         2.0
     """
@@ -42,9 +42,11 @@ class Covariance(GeometricLayer):
         self.center = bool(center)
 
     def build(self, input_shape: InputShape) -> None:
+        """Check the input's shape. There are no weights."""
         self._expect(input_shape, "(batch, ..., steps, channels)", rank=3, known=1)
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The shrunk covariance of the steps that `mask` keeps."""
         x = self._floats(inputs)
         mask = full_mask(mask, x, 1)
         counts = (ones_for(x, 1) > 0 if mask is None else mask)[..., None]
@@ -61,7 +63,9 @@ class Covariance(GeometricLayer):
         return ops.where(ops.equal(variance, 0), least, shrunk)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., channels, channels]`."""
         return (*input_shape[:-2], input_shape[-1], input_shape[-1])
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """The mask without its axis of steps."""
         return mask_without(mask, len(inputs.shape) - 2)

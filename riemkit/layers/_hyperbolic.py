@@ -49,19 +49,25 @@ class ExpMap0(HyperbolicLayer):
     See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). On the hyperboloid, `d`
     features are the spatial part of a tangent, and give `d + 1` outputs.
 
-    Example:
+    Args:
+        manifold: A `Poincare` or a `Hyperboloid`.
+
+    Examples:
         >>> from riemkit.manifolds import Hyperboloid
         >>> tuple(ExpMap0(Hyperboloid())(ops.ones((4, 2))).shape)
         (4, 3)
     """
 
     def build(self, input_shape: InputShape) -> None:
+        """Check the input's shape. There are no weights."""
         self._expect(input_shape, "(batch, ..., features)", rank=2, known=1)
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The points of features, `[..., d]`."""
         return self._exp0(self._floats(inputs))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., d]` in the ball, and `[..., d + 1]` on the hyperboloid."""
         return _widened(input_shape, self.manifold._time_axes)
 
 
@@ -71,19 +77,25 @@ class LogMap0(HyperbolicLayer):
 
     See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018).
 
-    Example:
+    Args:
+        manifold: A `Poincare` or a `Hyperboloid`.
+
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> round(float(LogMap0(Poincare())(ops.array([[0.5]]))[0, 0]), 4)
         0.5493
     """
 
     def build(self, input_shape: InputShape) -> None:
+        """Check the input's shape. There are no weights."""
         self._expect_points(input_shape)
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The features of points, which are projected on the manifold first."""
         return self._log0(self._projected(inputs))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., d]`, for a space of `d` dimensions."""
         return _widened(input_shape, -self.manifold._time_axes)
 
 
@@ -98,11 +110,13 @@ class HyperbolicDense(HyperbolicLayer):
         units: The dimensions of the output's space.
         manifold: A `Poincare` or a `Hyperboloid`.
         activation: A Keras activation, or its name.
+        use_bias: Whether to add the bias.
+        kernel_initializer: As in `keras.layers.Dense`.
         bias_initializer: Its values are projected on the manifold.
+        kernel_regularizer: As in `keras.layers.Dense`.
+        kernel_constraint: As in `keras.layers.Dense`.
 
-    `use_bias` and the `kernel_*` arguments are as in `keras.layers.Dense`.
-
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> tuple(HyperbolicDense(3, Poincare(), "relu")(ops.zeros((4, 8))).shape)
         (4, 3)
@@ -136,6 +150,7 @@ class HyperbolicDense(HyperbolicLayer):
         self.kernel_constraint = keras.constraints.get(kernel_constraint)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `kernel`, `[d, units]` for a space of `d` dimensions, and `bias` if `use_bias`."""
         self.kernel = self.add_weight(
             name="kernel",
             shape=(self._dimensions(input_shape), self.units),
@@ -153,6 +168,7 @@ class HyperbolicDense(HyperbolicLayer):
             )
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The images of points, which are projected on the manifold first."""
         y = self._exp0(matmul(self._log0(self._projected(inputs)), self._floats(self.kernel)))
         if self.use_bias:
             y = self.manifold.mobius_add(y, self.bias)
@@ -161,6 +177,7 @@ class HyperbolicDense(HyperbolicLayer):
         return self._exp0(self.activation(self._log0(y)))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., units]` in the ball, and `[..., units + 1]` on the hyperboloid."""
         return (*input_shape[:-1], self.units + self.manifold._time_axes)
 
 
@@ -175,11 +192,11 @@ class HyperbolicMLR(HyperbolicLayer):
     Args:
         classes: The number of logits.
         manifold: A `Poincare` or a `Hyperboloid`.
+        kernel_initializer: As in `keras.layers.Dense`.
         offsets_initializer: Its values are projected on the manifold.
+        kernel_regularizer: As in `keras.layers.Dense`.
 
-    The `kernel_*` arguments are as in `keras.layers.Dense`.
-
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> tuple(HyperbolicMLR(10, Poincare())(ops.zeros((4, 2))).shape)
         (4, 10)
@@ -207,6 +224,7 @@ class HyperbolicMLR(HyperbolicLayer):
         self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `kernel`, `[d, classes]` for a space of `d` dimensions, and the points `offsets`."""
         self.kernel = self.add_weight(
             name="kernel",
             shape=(self._dimensions(input_shape), self.classes),
@@ -221,6 +239,7 @@ class HyperbolicMLR(HyperbolicLayer):
         )
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The logits of points, which are projected on the manifold first."""
         x = self._projected(inputs)
         offsets, kernel = self._floats(self.offsets), self._floats(self.kernel)
         rows = ops.reshape(x, (-1, x.shape[-1]))
@@ -228,6 +247,7 @@ class HyperbolicMLR(HyperbolicLayer):
         return ops.reshape(logits, (*ops.shape(x)[:-1], self.classes))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., classes]`."""
         return (*input_shape[:-1], self.classes)
 
 

@@ -31,6 +31,7 @@ class Orthogonal(GeometricLayer):
         self.input_spec = None  # Until `build`, whose errors say more.
 
     def add_weight(self, *args: Any, **options: Any) -> Variable:
+        """As in Keras, but the orthonormal kernel is put on its manifold."""
         if options.get("name") != self._weight:
             return super().add_weight(*args, **options)
         return self._add_points(_orthonormal(tuple(options["shape"])), **options)
@@ -56,7 +57,14 @@ class OrthogonalDense(Orthogonal, keras.layers.Dense):
     See Huang et al., "Orthogonal weight normalization" (2018), for the constraint. The kernel
     starts uniformly at random, or at the projection of `kernel_initializer`.
 
-    Example:
+    Args:
+        units: The size of the output's last axis.
+        activation: A Keras activation, or its name.
+        use_bias: Whether to add a bias, which is a plain weight.
+        **kwargs: The other arguments of `keras.layers.Dense`. `kernel_constraint`, LoRA and
+            quantization are refused.
+
+    Examples:
         >>> wide = OrthogonalDense(8, use_bias=False)  # It keeps lengths.
         >>> round(float(ops.norm(wide(ops.array([[3.0, 4.0]])))), 4)
         5.0
@@ -66,6 +74,7 @@ class OrthogonalDense(Orthogonal, keras.layers.Dense):
         super().__init__(units, activation, use_bias, **kwargs)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `kernel`, `[features, units]`, and `bias` if `use_bias`."""
         super().build(self._expect(input_shape, "(batch, ..., features)", rank=2, known=1))
 
 
@@ -77,7 +86,21 @@ class OrthogonalConv2D(Orthogonal, keras.layers.Conv2D):
     columns. See Ozay and Okatani, "Optimization on submanifolds of convolution kernels in CNNs"
     (2016). Where windows overlap, the convolution as a whole is not an orthogonal map.
 
-    Example:
+    Args:
+        filters: The number of output channels.
+        kernel_size: The height and width of the window, or one integer for both.
+        strides: The steps of the window, likewise.
+        padding: `"valid"` or `"same"`.
+        data_format: `"channels_last"` or `"channels_first"`; Keras's setting by default.
+        dilation_rate: The spacing of the window's entries.
+        groups: The number of groups of channels that are convolved apart. The filters of all
+            groups are orthonormal together.
+        activation: A Keras activation, or its name.
+        use_bias: Whether to add a bias, which is a plain weight.
+        **kwargs: The other arguments of `keras.layers.Conv2D`. `kernel_constraint` and LoRA are
+            refused.
+
+    Examples:
         >>> tuple(OrthogonalConv2D(4, 3, padding="same")(ops.ones((1, 8, 8, 2))).shape)
         (1, 8, 8, 4)
     """
@@ -100,6 +123,7 @@ class OrthogonalConv2D(Orthogonal, keras.layers.Conv2D):
         self.supports_masking = False
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `kernel`, `[*kernel_size, channels / groups, filters]`, and `bias` if `use_bias`."""
         is_last = self.data_format == "channels_last"
         axes = "height, width, channels" if is_last else "channels, height, width"
         if len(input_shape) != 4 or not input_shape[-1 if is_last else 1]:
@@ -113,17 +137,18 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
 
     With `z = x kernel + h recurrent_kernel`, the new state is `sign(z) relu(|z| + bias)`. See
     Helfrich, Willmott and Ye, "Orthogonal recurrent neural networks with scaled Cayley transform"
-    (2018).
+    (2018). The recurrent kernel starts uniformly at random, or at the projection of
+    `recurrent_initializer`.
 
     Args:
         units: The size of the state.
         activation: `"modrelu"`, the function above, or any Keras activation, which is applied to
             `z + bias`.
+        use_bias: Whether there is a bias. Without one, `"modrelu"` leaves `z` as it is.
+        **kwargs: The other arguments of `keras.layers.SimpleRNNCell`. `recurrent_constraint` is
+            refused.
 
-    The other arguments are those of `keras.layers.SimpleRNNCell`. The recurrent kernel starts
-    uniformly at random, or at the projection of `recurrent_initializer`.
-
-    Example:
+    Examples:
         >>> tuple(keras.layers.RNN(OrthogonalRNNCell(16))(ops.ones((2, 5, 1))).shape)
         (2, 16)
     """
@@ -139,12 +164,14 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
         self.autocast = False  # A stack of cells under mixed precision wants 16-bit states back.
 
     def build(self, input_shape: InputShape) -> None:
+        """Add the plain `kernel`, the orthogonal `recurrent_kernel`, and `bias` if `use_bias`."""
         wanted = "(batch, features) at each step"
         if len(input_shape) != 2:
             self._refuse(tuple(input_shape), wanted)
         super().build(self._expect(input_shape, wanted, rank=2, known=1))
 
     def call(self, sequence: Tensor, states: Any, training: bool = False) -> tuple[Tensor, Any]:
+        """The output and the new state, which are equal, for one step, `[batch, features]`."""
         is_nested = isinstance(states, list | tuple)
         before = states[0] if is_nested else states
         x, state = self._floats(sequence), self._floats(before)
@@ -161,10 +188,12 @@ class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):
     def compute_output_shape(
         self, sequence_shape: InputShape, states_shape: Any = None
     ) -> tuple[Shape, list[Shape]]:
+        """`[batch, units]`, for the output and for the state."""
         shape = (sequence_shape[0], self.units)
         return shape, [shape]
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this cell."""
         return super().get_config() | ({"activation": "modrelu"} if self._is_modrelu else {})
 
     def _activated(self, z: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class FrechetPooling(ManifoldLayer):
         manifold: A geometry that has `log`. Inputs are projected on it.
         axis: The axis to remove, which is neither the first nor one of a point.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> pooled = FrechetPooling(Poincare())(ops.array([[[0.0], [0.8]]]))
         >>> round(float(pooled[0, 0]), 4)
@@ -39,9 +39,11 @@ class FrechetPooling(ManifoldLayer):
         self.axis = checked_axis(axis)
 
     def build(self, input_shape: InputShape) -> None:
+        """Check the input's shape. There are no weights."""
         self._place(self._expect_points(input_shape, ("batch", "steps")))
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean over `axis` of the points that `mask` keeps."""
         place, mask = self._place(inputs.shape), full_mask(mask, inputs, self.manifold.ndims)
         points = ops.moveaxis(self._projected(inputs, mask), place, 0)
         return masked_mean(
@@ -49,10 +51,12 @@ class FrechetPooling(ManifoldLayer):
         )
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """The input's shape without `axis`."""
         place = self._place(input_shape)
         return (*input_shape[:place], *input_shape[place + 1 :])
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """The mask without `axis`."""
         mask = point_mask(mask, len(inputs.shape) - self.manifold.ndims)
         return mask_without(mask, self._place(inputs.shape))
 

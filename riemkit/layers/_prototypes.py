@@ -30,7 +30,7 @@ class ManifoldPrototypes(ManifoldLayer):
         squared: Whether to square the distances, as Snell et al. do.
         prototypes_initializer: Its values are projected. By default, `manifold.random`.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import SPDLogEuclidean
         >>> tuple(ManifoldPrototypes(5, SPDLogEuclidean())(ops.eye(3)[None]).shape)
         (1, 5)
@@ -58,6 +58,7 @@ class ManifoldPrototypes(ManifoldLayer):
         self._point_axes = max(self.manifold.ndims, 1)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `prototypes`, of the shape `[classes, *point]`."""
         if self.manifold.ndims:
             shape = self._expect_points(input_shape)
         else:
@@ -70,6 +71,7 @@ class ManifoldPrototypes(ManifoldLayer):
         )
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The logits of points, `[..., *point]`."""
         point = tuple(self.prototypes.shape)[1:]
         x = self._projected(inputs, full_mask(mask, inputs, self._point_axes))
         space = self.manifold if self.manifold.ndims else Product((self.manifold, point))
@@ -78,7 +80,9 @@ class ManifoldPrototypes(ManifoldLayer):
         return ops.reshape(logits, (*ops.shape(x)[: -self._point_axes], self.classes))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., classes]`."""
         return (*input_shape[: -self._point_axes], self.classes)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """The mask, with one boolean for each point."""
         return point_mask(mask, len(inputs.shape) - self._point_axes)

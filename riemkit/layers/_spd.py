@@ -25,14 +25,17 @@ class MatrixLayer(GeometricLayer):
     """A layer that reads the symmetric part of square matrices."""
 
     def build(self, input_shape: InputShape) -> None:
+        """Check that the input holds square matrices, `[..., n, n]`."""
         shape = self._expect(input_shape, _WANTED, rank=3, known=2)
         if shape[-1] != shape[-2]:
             self._refuse(shape, _WANTED)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """The input's shape."""
         return tuple(input_shape)
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """The mask, with one boolean for each matrix."""
         return point_mask(mask, len(inputs.shape) - 2)
 
 
@@ -46,7 +49,7 @@ class BiMap(MatrixLayer):
         units: The size of the output matrices, at most that of the input's.
         kernel_initializer: Its values are projected. By default the kernel is uniformly random.
 
-    Example:
+    Examples:
         >>> tuple(BiMap(2)(ops.eye(5)[None]).shape)
         (1, 2, 2)
     """
@@ -59,6 +62,7 @@ class BiMap(MatrixLayer):
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `kernel`, of the shape `[n, units]`."""
         super().build(input_shape)
         shape = (input_shape[-1], self.units)
         if not Stiefel().check_shape(shape):
@@ -68,10 +72,12 @@ class BiMap(MatrixLayer):
         )
 
     def call(self, inputs: Tensor) -> Tensor:
+        """`kernelᵀ x kernel`, for the symmetric part `x` of each matrix."""
         kernel = self._floats(self.kernel)
         return sym(matmul(transpose(matmul(self._floats(inputs), kernel)), kernel))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """`[..., units, units]`."""
         return (*input_shape[:-2], self.units, self.units)
 
 
@@ -81,7 +87,10 @@ class ReEig(MatrixLayer):
 
     See Huang and Van Gool, "A Riemannian network for SPD matrix learning" (2017).
 
-    Example:
+    Args:
+        epsilon: The least eigenvalue of the output, which is positive and in the matrix's units.
+
+    Examples:
         >>> round(float(ReEig(epsilon=0.5)(ops.zeros((1, 2, 2)))[0, 0, 0]), 4)
         0.5
     """
@@ -93,6 +102,7 @@ class ReEig(MatrixLayer):
         self.epsilon = checked_positive("epsilon", epsilon)
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The symmetric part of each matrix, with its low eigenvalues raised."""
         x = self._floats(inputs)
         return clamped(Spectrum.of(x), constant(self.epsilon, x), constant(float("inf"), x))
 
@@ -105,12 +115,13 @@ class LogEig(MatrixLayer):
     that is not positive counts as one rounding of the largest, and that of a zero matrix as 1e-30
     (1e-300 in float64), so that padding and singular matrices give finite values and gradients.
 
-    Example:
+    Examples:
         >>> round(float(LogEig()(100 * ops.eye(2)[None])[0, 0, 0]), 4)
         4.6052
     """
 
     def call(self, inputs: Tensor) -> Tensor:
+        """The logarithm of the symmetric part of each matrix."""
         x = Spectrum.of(self._floats(inputs))
         dtype = dtype_of(x.values)
         least = constant(BOUND[dtype] ** -2, x.values)

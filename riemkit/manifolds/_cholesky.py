@@ -22,7 +22,7 @@ class Cholesky(Square, Composite):
     See Lin, "Riemannian geometry of symmetric positive definite matrices via Cholesky
     decomposition" (2019).
 
-    Example:
+    Examples:
         >>> round(float(Cholesky().pairmean([[1.0, 0.0], [2.0, 9.0]], keras.ops.eye(2))[1, 1]), 4)
         3.0
     """

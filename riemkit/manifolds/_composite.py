@@ -41,49 +41,64 @@ class Composite(Manifold):
         return self._join(parts)
 
     def projx(self, x: Tensor) -> Tensor:
+        """Each part of `x`, projected on its own manifold."""
         return self._join_point(self._each("projx", x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """Each part of `u`, projected on its own tangent space."""
         return self._join(self._each("proju", x, u))
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """The Riemannian gradient of each part."""
         return self._join(self._each("egrad2rgrad", x, g))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """The sum of the parts' inner products."""
         return self._sum(self._each("inner", x, u, v), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """The root of the sum of the parts' squared norms."""
         return self._root_sum(self._each("norm", x, u), keepdims)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """Each part's own retraction."""
         return self._join_point(self._each("retr", x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Each part's own cheap transport."""
         return self._join(self._each("transp", x, y, v))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`y = retr(x, u)` and `transp(x, y, v)`, sharing their work in each part."""
         points, tangents = zip(*self._each("retr_transp", x, u, v), strict=True)
         return self._join_point(points), self._join(tangents)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """Each part follows its own geodesic."""
         return self._join_point(self._each("exp", x, u))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """Each part's own logarithm."""
         return self._join(self._each("log", x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Each part's own parallel transport."""
         return self._join(self._each("ptransp", x, y, v))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The midpoint of each part."""
         return self._join_point(self._each("pairmean", x, y))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The root of the sum of the parts' squared distances."""
         return self._root_sum(self._each("dist", x, y), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The sum of the parts' squared distances."""
         return self._sum(self._each("dist2", x, y), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from the tables of the parts."""
         tables = map(_pairwise, self._parts, self._split(xs), self._split(ys))
         return _hypot(list(tables))
 

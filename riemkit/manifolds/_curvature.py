@@ -48,6 +48,7 @@ class Curved(Manifold):
     # A manifold with a tensor is no value
 
     def get_config(self) -> dict[str, Any]:
+        """The curvature, which must be a number: a tensor cannot be saved."""
         if self._holds_tensors:
             raise ValueError(
                 f"{self!r} has a tensor as its curvature, so it cannot be saved. Make it inside "

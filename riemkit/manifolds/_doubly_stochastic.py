@@ -24,7 +24,7 @@ class DoublyStochastic(Fisher, Square):
     See Douik and Hassibi, "Manifold optimization over the set of doubly stochastic matrices"
     (2019). Geodesics have no closed form, so there is no `exp`, `log`, distance or `ptransp`.
 
-    Example:
+    Examples:
         >>> round(float(DoublyStochastic().projx([[1.0, 1.0], [1.0, 4.0]])[0, 0]), 4)
         0.6667
     """
@@ -38,4 +38,5 @@ class DoublyStochastic(Fisher, Square):
         return y + ops.relu(constant(floor / n, y) - lowest) * (1 - n * y)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x * (α1ᵀ + 1βᵀ)`, with the α and β that make rows and columns sum to 0."""
         return without_sums(x, u)

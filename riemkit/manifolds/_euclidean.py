@@ -15,7 +15,10 @@ from riemkit.numerics._batches import weighted_sum
 class Euclidean(Manifold):
     """Flat space, whose points are numbers (`ndims=0`), vectors (1), matrices (2) and so on.
 
-    Example:
+    Args:
+        ndims: The number of axes of one point. Optimizers keep one second moment for each point.
+
+    Examples:
         >>> float(Euclidean(1).dist([0.0, 0.0], [3.0, 4.0]))
         5.0
     """
@@ -29,18 +32,23 @@ class Euclidean(Manifold):
         object.__setattr__(self, "ndims", int(ndims))
 
     def projx(self, x: Tensor) -> Tensor:
+        """`x` itself."""
         return x
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` itself."""
         return u
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x + u`."""
         return x + u
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`y − x`."""
         return y - x
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`v` itself."""
         return v
 
     def _chart(self, x: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ class Fisher(Framed):
     """Positive arrays with fixed sums. `proju` must be orthogonal in the metric."""
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`proju(x, x * g)`."""
         return self.proju(x, x * g)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:

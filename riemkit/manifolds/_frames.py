@@ -22,6 +22,7 @@ class Frames(Manifold):
         return polar_factor(x)
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the shape is `[..., n, p]` with `n >= p >= 1`."""
         if not super().check_shape(shape_or_tensor):
             return False
         n, p = given_shape(shape_or_tensor)[-2:]

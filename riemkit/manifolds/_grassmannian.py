@@ -32,26 +32,31 @@ class Grassmannian(Frames):
     The distance is the 2-norm of the principal angles, whatever the bases. A tangent is expressed
     in the basis of its point: if `u` is tangent at `x`, the same tangent at `x r` is `u r`.
 
-    Example:
+    Examples:
         >>> round(float(Grassmannian().dist([[1.0], [0.0]], [[0.0], [-1.0]])), 4)
         1.5708
     """
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""
         return u - matmul(x, tmatmul(x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""
         return matmul(self.proju(y, v), transpose(_alignment(x, y)))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The polar factor `y` of `x + u`, and `proju(y, v)`."""
         y = self.retr(x, u)
         return y, self.proju(y, v)  # The polar factor is already aligned with x.
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`(x b cos θ + a sin θ) bᵀ`, for the singular value decomposition `u = a θ bᵀ`."""
         u = self.proju(x, resolvable(u, 2))
         return polar_factor(sweep(x, ops.zeros_like(tmatmul(x, u)), u))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """A shortest tangent to the subspace of `y`. `exp` of it may be another basis of that."""
         return self._log(x, y, _alignment(x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -65,14 +70,17 @@ class Grassmannian(Frames):
     # A distance is stationary in the alignment, whose derivative blows up at the cut locus.
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of the principal angles between the two subspaces."""
         u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
         return self._per_point(length(u, 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The sum of the squared principal angles, which is smooth where they are 0."""
         u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
         return self._per_point(dot(u, u, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from a `p x p` product for each pair."""
         overlap = tmatmul(xs[..., :, None, :, :], ys[..., None, :, :, :])
         cos = sym(matmul(overlap, ops.stop_gradient(polar_factor(transpose(overlap)))))
         ratio = _angle_over_sine(cos)

@@ -40,7 +40,7 @@ class Hyperbolic(Curved):
 
     @Operation("np", gives_point=True)
     def mobius_scalar_mul(self, r: Tensor, x: Tensor) -> Tensor:
-        """r ⊗ x = exp0(r log0(x)), where `r` is a number or a batch of numbers."""
+        """`r ⊗ x = exp0(r log0(x))`, where `r` is a number or a batch of numbers."""
         return self.exp0(r * self.log0(x))
 
     # Statistics

@@ -35,7 +35,7 @@ class Hyperboloid(Hyperbolic, Framed):
         curvature: `−c`: a negative number, or a tensor or variable of them that broadcasts over
             the batch and receives gradients.
 
-    Example:
+    Examples:
         >>> space = Hyperboloid()
         >>> round(float(space.dist([1.0, 0.0, 0.0], space.exp0([0.0, 0.0, 9.0]))), 4)
         9.0
@@ -57,6 +57,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(s, _space(u) + self._c(s) * product * s)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`proju` of `g` with the sign of its time changed."""
         s = _space(x)
         g = _space(g) + g[..., :1] * self._time_gradient(s)
         return self._tangent(s, g + self._c_dot(s, g) * s)
@@ -73,10 +74,11 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._up(_space(y), self._down(_space(x), _space(v)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`cosh(θ) x + sinh(θ) u / θ`, where `θ = √c norm(x, u)`."""
         return self._point(self._exp(_space(x), _space(u)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        """(y − x cosh d) d / sinh d."""
+        """`(y − x cosh θ) θ / sinh θ`, where `θ = √c dist(x, y)`."""
         s, z = _space(x), _space(y)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)  # Of half the distance.
@@ -84,7 +86,8 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(s, ratio * (z - s) - (2 * ratio * sinh2) * s)
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """v + c⟨y, v⟩(x + y) / (1 + cosh d), with the product taken at the origin."""
+        """`v + c⟨y, v⟩(x + y) / (1 + cosh θ)`, where `θ = √c dist(x, y)`."""
+        # The product is taken at the origin.
         s, z, v = _space(x), _space(y), _space(v)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)
@@ -92,18 +95,22 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(z, v + self._c_dot(toward, self._down(s, v)) * (s + z))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x + y`, scaled to the sheet."""
         chord = self._chord(_space(x), _space(y))
         return self._point(_space(x + y) * ops.rsqrt(4 + 4 * self._c_dot(chord, chord)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`acosh(−c⟨x, y⟩) / √c`, in a form that stays accurate for close and for deep points."""
         return self._per_point(self._dist(length(self._chord(_space(x), _space(y)))), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         chord = self._chord(_space(x), _space(y))
         return self._per_point(self._dist2(dot(chord, chord)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """By way of the ball, whose offsets a matrix product can give without cancelling."""
+        """The `[..., n, m]` table of distances, from matrix products in the ball."""
+        # There a matrix product can give the offsets without cancelling.
         (xs, x_factor), (ys, y_factor) = self._in_ball(xs), self._in_ball(ys)
         offsets = pairwise_length(xs, ys, self._exact_c(xs))
         return self._dist(offsets * ops.sqrt(x_factor) * transpose(ops.sqrt(y_factor)) / 2)
@@ -145,6 +152,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return inside_rim(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last axis has the time and at least one spatial coordinate."""
         return super().check_shape(shape_or_tensor) and given_shape(shape_or_tensor)[-1] != 1
 
     @property

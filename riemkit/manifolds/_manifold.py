@@ -43,6 +43,23 @@ class Manifold(Value, abc.ABC):
     A subclass trains with every optimizer once it has `ndims`, `projx` and `proju`, and also
     `inner` and `egrad2rgrad` if its metric is not the ambient one. Its methods receive tensors of
     one dtype whose shapes have been checked.
+
+    In the methods, `x` and `y` are points and `u` and `v` are tangents at `x`. A length or an inner
+    product has the shape of the batch, followed under `keepdims=True` by the point's axes at size
+    1. An exact operation that a geometry has no algorithm for raises `NotImplementedError`.
+
+    Attributes:
+        ndims: The number of axes of one point.
+
+    Examples:
+        >>> class ZeroSum(Manifold):
+        ...     ndims = 1
+        ...     def projx(self, x):
+        ...         return x - ops.mean(x, axis=-1, keepdims=True)
+        ...     def proju(self, x, u):
+        ...         return self.projx(u)
+        >>> [float(z) for z in ZeroSum().retr([1.0, -1.0], [2.0, -2.0])]
+        [3.0, -3.0]
     """
 
     ndims: int
@@ -62,7 +79,10 @@ class Manifold(Value, abc.ABC):
         """The projection of `u` on the tangent space at `x`."""
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
-        """The tangent `r` with `inner(x, r, v) == sum(g * v)` for every tangent `v`."""
+        """The Riemannian gradient for the Euclidean gradient `g`.
+
+        It is the tangent `r` with `inner(x, r, v) == sum(g * v)` for every tangent `v`.
+        """
         return self.proju(x, g)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
@@ -122,7 +142,15 @@ class Manifold(Value, abc.ABC):
         return self.inner(x, u, u, keepdims=keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances between `n` points and `m` points."""
+        """The `[..., n, m]` table of distances between `n` points and `m` points.
+
+        Unlike `dist`, it may lose small distances: near 0 its error is about the square root of the
+        dtype's epsilon.
+
+        Args:
+            xs: Points of the shape `[..., n, *point]`.
+            ys: Points of the shape `[..., m, *point]`. The axes before `n` and `m` broadcast.
+        """
         if self.ndims and (charted := self._chart(xs)) is not None:
             return pairwise_flat(charted, self._chart(ys), self.ndims)
         return self.dist(*self._all_pairs(xs, ys))
@@ -131,7 +159,13 @@ class Manifold(Value, abc.ABC):
 
     @native.untransformed
     def random(self, shape: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
-        """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere."""
+        """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere.
+
+        Args:
+            shape: That of the result: any batch axes, and then the axes of a point.
+            dtype: A float type; `keras.config.floatx()` by default.
+            seed: An integer, which gives the same points each time, or a `SeedGenerator`.
+        """
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         self._require_shape(static_shape(shape), "the result of `random(shape)`")
         dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
@@ -139,7 +173,12 @@ class Manifold(Value, abc.ABC):
         return self._round_point(points, dtype)
 
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
-        """A tangent of length 1 at each point, or 0 where the manifold has dimension zero."""
+        """A tangent of length 1 at each point, or 0 where the manifold has dimension zero.
+
+        Args:
+            x: The points.
+            seed: An integer, which gives the same tangents each time, or a `SeedGenerator`.
+        """
         # The first draw is what `random` made the point from, if it had the same seed.
         once = self.proju(x, _noise((2, *ops.shape(x)), dtype_of(x), seed)[1])
         u = self.proju(x, once)
@@ -151,7 +190,11 @@ class Manifold(Value, abc.ABC):
     # Checks
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
-        """Whether a tensor of this shape holds points of the manifold."""
+        """Whether a tensor of this shape holds points of the manifold.
+
+        Args:
+            shape_or_tensor: A tensor or array, or a shape, in which None is an unknown size.
+        """
         shape = given_shape(shape_or_tensor)
         return len(shape) >= self.ndims and 0 not in shape[len(shape) - self.ndims :]
 
@@ -163,6 +206,11 @@ class Manifold(Value, abc.ABC):
 
         The default tolerances allow for rounding at the dtype and size of a point. If only one
         tolerance is given, the other is 0.
+
+        Args:
+            x: The points. A shape that does not fit gives false.
+            atol: The absolute tolerance.
+            rtol: The tolerance relative to the size of a point.
         """
         return ops.all(self._members(x, atol, rtol))
 
@@ -170,7 +218,16 @@ class Manifold(Value, abc.ABC):
     def check_vector_on_tangent(
         self, x: Tensor, u: Tensor, atol: float | None = None, rtol: float | None = None
     ) -> Tensor:
-        """Whether every `u` is within `atol + rtol |u|` of a tangent, as one boolean."""
+        """Whether every `u` is within `atol + rtol |u|` of a tangent, as one boolean.
+
+        The defaults are those of `check_point_on_manifold`.
+
+        Args:
+            x: The points.
+            u: A vector at each. A shape that does not fit gives false.
+            atol: The absolute tolerance.
+            rtol: The tolerance relative to the length of `u`.
+        """
         (x, u), dtype = convert(self, {"x": x, "u": u}, "pp")
         try:
             require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")

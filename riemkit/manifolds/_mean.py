@@ -31,7 +31,15 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
             be padding of any value.
         axis: The batch axis to average over. A negative one counts from the end of `points.shape`.
 
-    Example:
+    Returns:
+        The means, in the shape of `points` without `axis`.
+
+    Raises:
+        NotImplementedError: If the geometry has no `log`.
+        ValueError: If a shape does not fit, a weight is negative or not finite, or all those of a
+            mean are 0. In a trace, such weights give NaN.
+
+    Examples:
         >>> from riemkit.manifolds import Positive
         >>> round(float(frechet_mean(Positive(), [1.0, 8.0], weights=[2, 1])), 4)
         2.0

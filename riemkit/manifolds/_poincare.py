@@ -30,7 +30,7 @@ class Poincare(Hyperbolic):
         curvature: A negative number, or a tensor or variable of them that broadcasts over the
             batch and receives gradients.
 
-    Example:
+    Examples:
         >>> ball = Poincare()
         >>> round(float(ball.dist([0.0, 0.0], ball.exp0([0.0, 1.5]))), 4)
         3.0
@@ -39,18 +39,23 @@ class Poincare(Hyperbolic):
     _time_axes, _origin_factor = 0, 2
 
     def projx(self, x: Tensor) -> Tensor:
+        """`x`, shortened if it is beyond the bound at which results saturate."""
         return inside_rim(x, self._radius(x), dtype_of(x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` itself: every vector is a tangent."""
         return u
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`g / λ²`, where `λ` is the conformal factor at `x`."""
         return ops.square(self._gap(x) / 2) * g
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """`λ² u·v`, where `λ` is the conformal factor at `x`."""
         return self._per_point(ops.square(2 / self._gap(x)) * dot(u, v), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """`λ |u|`, where `λ` is the conformal factor at `x`."""
         return self._per_point(2 / self._gap(x) * length(u), keepdims)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -58,12 +63,13 @@ class Poincare(Hyperbolic):
         return self._gap(y) / self._gap(x) * v
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        """x ⊕ exp0(u / gap(x))."""
+        """`x ⊕ exp0(u / (1 − c|x|²))`."""
         gap = self._gap(x)
         w, w_gap = self._from_origin(u, gap)
         return self._add(x, gap, w, w_gap)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`(1 − c|x|²) log0((−x) ⊕ y)`."""
         x_gap, y_gap, offset2 = self._gap(x), self._gap(y), self._c_dot(y - x, y - x)
         sinh2 = offset2 / (x_gap * y_gap)
         return asinhc_sqrt(sinh2) * ops.rsqrt(1 + sinh2) / y_gap * (x_gap * (y - x) - offset2 * x)
@@ -90,14 +96,17 @@ class Poincare(Hyperbolic):
         return self.projx((y_gap * x + x_gap * y) / weight)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`2 asinh(√c |y − x| / √((1 − c|x|²)(1 − c|y|²))) / √c`."""
         chord = length(y - x) * ops.rsqrt(self._gap(x) * self._gap(y))
         return self._per_point(self._dist(chord), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
         return self._per_point(self._dist2(chord2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from matrix products."""
         offsets = pairwise_length(xs, ys, self._exact_c(xs))
         return self._dist(offsets * ops.rsqrt(self._gap(xs) * transpose(self._gap(ys))))
 

@@ -21,7 +21,7 @@ class Positive(Framed):
 
     Each entry is a point. `projx` and `retr` saturate at 1e±15 in float32 and 1e±150 in float64.
 
-    Example:
+    Examples:
         >>> round(float(Positive().pairmean(1.0, 100.0)), 4)
         10.0
     """
@@ -29,18 +29,23 @@ class Positive(Framed):
     ndims = 0
 
     def projx(self, x: Tensor) -> Tensor:
+        """`x`, clamped to the bounds at which results saturate."""
         return _within(x, BOUND[dtype_of(x)])
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` itself: every number is a tangent."""
         return u
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`x² g`."""
         return x * (x * g)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp(x, u)`, clamped like `projx`."""
         return self.projx(self.exp(x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """The same as `ptransp`."""
         return self.ptransp(x, y, v)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
@@ -53,18 +58,23 @@ class Positive(Framed):
         return ops.where(beyond, edge, x * half * half)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x log(y / x)`."""
         return x * log_ratio(y, x, y - x)
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`v y / x`."""
         return v / x * y
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The geometric mean, `√(x y)`."""
         return ops.sqrt(x) * ops.sqrt(y)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`|log(y / x)|`, for each entry."""
         return length(log_ratio(y, x, y - x), 0)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`log(y / x)²`, for each entry."""
         return ops.square(log_ratio(y, x, y - x))
 
     def _frame(self, x: Tensor) -> Linear:

@@ -37,7 +37,7 @@ class Product(Composite):
         *factors: Pairs of a manifold and the shape of its part. Axes beyond the manifold's `ndims`
             are independent copies, each a factor, so a vector as one factor is `Euclidean(1)`.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare, Sphere
         >>> mixed = Product((Sphere(), (3,)), (Poincare(), (4, 2)))
         >>> [tuple(part.shape) for part in mixed.split(mixed.random((5, 11), seed=0))]
@@ -82,14 +82,17 @@ class Product(Composite):
         return ops.cast(ops.concatenate([part + zero for part in flat], axis=-1), dtype)
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last axis has the size of all the factors together."""
         return ends_in(given_shape(shape_or_tensor), (_size(self._shapes),))
 
     def get_config(self) -> dict[str, Any]:
+        """`factors`, as a list of pairs of a serialized manifold and a shape."""
         serialize = keras.saving.serialize_keras_object
         return {"factors": [[serialize(manifold), list(shape)] for manifold, shape in self.factors]}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
+        """The product that `config` describes."""
         return cls(*config["factors"])
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ class Reshaped(Composite):
         shape: The shape of one point, such as that of a convolution kernel.
         transpose: Whether to transpose the matrix: for a wide kernel, or a geometry of columns.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Stiefel
         >>> filters = Reshaped(Stiefel(), (3, 3, 4, 16))  # 16 orthonormal filters.
         >>> bool(filters.check_point_on_manifold(filters.random((3, 3, 4, 16), seed=0)))
@@ -50,9 +50,11 @@ class Reshaped(Composite):
         self.manifold._require_shape(matrix, f"the matrix of {self!r}")
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the shape ends in `shape`."""
         return ends_in(given_shape(shape_or_tensor), self.shape)
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this object, with `manifold` serialized."""
         manifold = keras.saving.serialize_keras_object(self.manifold)
         return {"manifold": manifold, "shape": list(self.shape), "transpose": self.transpose}
 

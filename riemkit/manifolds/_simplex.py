@@ -23,7 +23,7 @@ class Simplex(Fisher):
     `2√x` is an isometry to a part of the sphere of radius 2, so the distance is `2 acos Σ√(xy)`. It
     also takes vectors with zeros. `exp` holds until the boundary, and is mirrored there.
 
-    Example:
+    Examples:
         >>> round(float(Simplex().dist([1.0, 0.0], [0.5, 0.5])), 4)
         1.5708
     """
@@ -38,31 +38,39 @@ class Simplex(Fisher):
         return ops.where(x < constant(floor, x), constant(floor, x), x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x Σu`, which sums to 0."""
         once = u - x * total(u)
         return once - x * total(once)  # Near a corner, the first leaves mostly rounding.
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """Follow the great circle through `√x`, and square the end."""
         root = ops.sqrt(x)
         return self.projx(ops.square(Sphere().exp(root, u / (2 * root))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent along the great circle from `√x` to `√y`, of length `dist(x, y)`."""
         return 2 * safe_sqrt(x) * _arc(x, y).log(default=ops.zeros_like(x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport along the great circle from `√x` to `√y`."""
         start, end = ops.sqrt(x), ops.sqrt(y)
         w = v / start
         return end * (w - dot(end, w) / (1 + dot(start, end)) * (start + end))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """`(√x + √y)²`, divided by its sum."""
         return self.projx(ops.square(safe_sqrt(x) + safe_sqrt(y)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`2 acos Σ√(xy)`, in a form that stays accurate for close points."""
         return self._per_point(2 * _arc(x, y).angle(), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(4 * _arc(x, y).angle2(), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from one matrix product."""
         return 2 * Sphere().pairwise_dist(safe_sqrt(xs), safe_sqrt(ys))
 
 

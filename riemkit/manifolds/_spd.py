@@ -28,12 +28,15 @@ class SPD(Square, Framed):
         return projected(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The symmetric part of `u`."""
         return sym(u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, but it saturates at 1e±15 in float32 and 1e±150 in float64."""
         return saturated(self._exp(x, bounded(x, u)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
         return saturated(self._exp(x, bounded(x, u)), power=2)
 
     def _from_noise(self, noise: Tensor) -> Tensor:

@@ -32,13 +32,14 @@ class SPDAffineInvariant(SPD):
     are compared by the quotient of their Cholesky factors, not by `x⁻¹y`, whose condition number
     is the square of that quotient's.
 
-    Example:
+    Examples:
         >>> mean = SPDAffineInvariant().pairmean([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))
         >>> round(float(mean[0, 0]), 4)
         3.0
     """
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`x g x`, for the symmetric part of `g`."""
         return sym(congruence(x, g))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -58,28 +59,34 @@ class SPDAffineInvariant(SPD):
         return Factor.of(y).colour(Factor.of(x).whiten(v))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`√x logm(√x⁻¹ y √x⁻¹) √x`."""
         start = Factor.of(x)
         return start.colour(_whitened_log(start, Factor.of(y), y - x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`e v eᵀ`, where `e = √(y x⁻¹)`."""
         start, end = Factor.of(x), Factor.of(y)
         turn = polar_factor(matmul(start.inverse, end.lower))
         return end.colour(congruence(transpose(turn), start.whiten(v)))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The geometric mean, `√x √(√x⁻¹ y √x⁻¹) √x`."""
         start = Factor.of(x)
         root = sqrtm(_root(matmul(start.inverse, Factor.of(y).lower)))
         return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of the logarithms of the eigenvalues of `x⁻¹y`."""
         w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
         return self._per_point(length(w, 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
         return self._per_point(dot(w, w, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
         xs, ys = self._all_pairs(xs, ys)  # Each is factorised once.
         return length(_whitened_log(Factor.of(xs), Factor.of(ys), ys - xs), 2)[..., 0, 0]
 

@@ -27,12 +27,13 @@ class SPDBuresWasserstein(SPD):
     finite distance: `dist` also takes singular matrices, and `exp` and `retr`, `(I + s) x (I + s)`,
     are mirrored there. There is no `ptransp`.
 
-    Example:
+    Examples:
         >>> round(float(SPDBuresWasserstein().dist([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
         2.0
     """
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`2 (x g + g x)`, for the symmetric part of `g`."""
         return 4 * sym(matmul(sym(x), sym(g)))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -42,21 +43,26 @@ class SPDBuresWasserstein(SPD):
         return 2 * sym(matmul(shift, sqrtm(Spectrum.of(y))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`√(x y) + √(y x) − 2x`."""
         root, shift = _shift(x, y)
         return 2 * sym(matmul(shift, root))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """`(x + y + √(x y) + √(y x)) / 4`."""
         root, shift = _shift(x, y)
         return saturated(square_of(root + shift / 2, near=root, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`√(tr x + tr y − 2 tr √(x y))`, in a form that stays accurate for close points."""
         return self._per_point(length(_shift(x, y)[1], 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         shift = _shift(x, y)[1]
         return self._per_point(dot(shift, shift, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
         # Not by `dist`, whose arguments are broadcast first: here each point is factorised once.
         return length(_shift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
 

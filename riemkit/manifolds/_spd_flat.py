@@ -36,31 +36,40 @@ class Chart(Protocol):
 
 
 class FlatSPD(SPD):
+    """A geometry that is Euclidean in the values of a `Chart`."""
+
     @abc.abstractmethod
     def _at(self, x: Tensor) -> Chart: ...
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """The tangent `r` with `inner(x, r, v) == sum(g * v)` for every symmetric `v`."""
         chart = self._at(x)
         return chart.pull(chart.gradient(g))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """The same as `ptransp`."""
         return self.ptransp(x, y, v)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent that changes the logarithm of `x` by its difference from that of `y`."""
         chart = self._at(x)
         return chart.pull(chart.offset(self._at(y)))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """The tangent at `y` that changes the logarithm as `v` does at `x`."""
         return self._at(y).pull(self._at(x).push(v))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The matrix whose logarithm is the mean of those of `x` and `y`."""
         chart = self._at(x)
         return saturated(chart.moved(chart.offset(self._at(y)) / 2), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The Frobenius distance between the logarithms of `x` and `y`."""
         return self._per_point(length(self._at(x).offset(self._at(y)), 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         w = self._at(x).offset(self._at(y))
         return self._per_point(dot(w, w, 2), keepdims)
 

@@ -20,10 +20,11 @@ from riemkit.numerics._triangular import Factor, below
 class SPDLogCholesky(FlatSPD):
     """Positive definite matrices with the geometry that their factors have on `Cholesky`.
 
+    Its logarithm of a matrix is the Cholesky factor, with the logarithm taken of the diagonal.
     It needs no eigenvalues, but depends on the order and the units of the variables. See Lin,
     "Riemannian geometry of symmetric positive definite matrices via Cholesky decomposition" (2019).
 
-    Example:
+    Examples:
         >>> round(float(SPDLogCholesky().dist([[100.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
         2.3026
     """

@@ -28,7 +28,7 @@ class SPDLogEuclidean(FlatSPD):
     See Arsigny, Fillard, Pennec and Ayache, "Geometric means in a novel vector space structure on
     symmetric positive-definite matrices" (2007). A tangent is a change of the matrix itself.
 
-    Example:
+    Examples:
         >>> round(float(SPDLogEuclidean().dist([[100.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
         4.6052
     """

@@ -27,7 +27,10 @@ class SpecialEuclidean(Square, Composite):
     The metric is `|dr|² + translation_weight · |dt|²`. A geodesic turns evenly and moves in a
     straight line, so `exp` is not the group's exponential, which is a screw motion.
 
-    Example:
+    Args:
+        translation_weight: The positive weight of a squared translation against a squared turn.
+
+    Examples:
         >>> se = SpecialEuclidean()
         >>> motion = se.exp(keras.ops.eye(3), se.hat([0.0, 3.0, 4.0]))
         >>> round(float(se.dist(motion, se.inverse(motion))), 4)

@@ -32,7 +32,7 @@ class SpecialOrthogonal(Square, Frames):
 
     The tangents at `x` are `x @ hat(w)`. For `n <= 3`, `exp` and `log` have closed forms.
 
-    Example:
+    Examples:
         >>> so = SpecialOrthogonal()
         >>> turn = so.exp(keras.ops.eye(3), so.hat([0.0, 0.0, 1.0]))
         >>> round(float(so.dist(keras.ops.eye(3), turn)), 4)
@@ -44,6 +44,7 @@ class SpecialOrthogonal(Square, Frames):
         return rotation_factor(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x (xᵀu − uᵀx) / 2`."""
         return matmul(x, _body(x, u))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -57,23 +58,29 @@ class SpecialOrthogonal(Square, Frames):
         return matmul(y, _body(x, v))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x expm(xᵀu)`."""
         return polish(matmul(x, rotation(resolvable(_body(x, u), 2))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x logm(xᵀy)`; at a half turn, one of the shortest. NaN if one is a reflection."""
         return matmul(x, generator(x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`y hᵀ (xᵀv) h`, where `h = expm(logm(xᵀy) / 2)`."""
         half = rotation(generator(x, y) / 2)
         return matmul(y, skew(matmul(tmatmul(half, _body(x, v)), half)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The Frobenius norm of `logm(xᵀy)`: in three dimensions, `√2` times the angle."""
         return self._per_point(length(generator(x, y, for_length=True), 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         turn = generator(x, y, for_length=True)
         return self._per_point(dot(turn, turn, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances: up to SO(3), from one product of quaternions."""
         if xs.shape[-1] > 3:
             turn = generator(*self._all_pairs(xs, ys), for_length=True)
             return length(turn, 2)[..., 0, 0]

@@ -20,7 +20,7 @@ from riemkit.numerics._scalar import cos_sqrt, safe_sqrt, sinc_sqrt, versinc_sqr
 class Sphere(Manifold):
     """Unit vectors along the last axis, with the metric of the space around them.
 
-    Example:
+    Examples:
         >>> round(float(Sphere().dist([1.0, 0.0], [0.0, 1.0])), 4)
         1.5708
     """
@@ -32,6 +32,7 @@ class Sphere(Manifold):
         return normalize(x, default=_axis(x, 0))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − (x·u) x`."""
         return u - dot(x, u) * x
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
@@ -41,6 +42,7 @@ class Sphere(Manifold):
         return self.projx(cos_sqrt(angle2) * x + sinc_sqrt(angle2) * u)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent towards `y` whose length is the angle; for `y = −x`, one of many."""
         return self._arc(x, y).log(default=self._any_direction(x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -50,12 +52,15 @@ class Sphere(Manifold):
         return v - dot(u, v) * (versinc_sqrt(angle2) * u + sinc_sqrt(angle2) * x)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The angle between `x` and `y`, accurate also near 0 and π."""
         return self._per_point(self._arc(x, y).angle(), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(self._arc(x, y).angle2(), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of angles, from one matrix product."""
         cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
         return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
 

@@ -40,7 +40,7 @@ class Stiefel(Frames):
         metric: `"euclidean"`, `tr(uᵀv)`, or `"canonical"`, `tr(uᵀ(I − xxᵀ/2)v)`.
         retraction: `"polar"` (the fastest), `"qr"` or `"cayley"`.
 
-    Example:
+    Examples:
         >>> x = Stiefel().random((8, 3), seed=0)
         >>> bool(Stiefel().check_point_on_manifold(x))
         True
@@ -55,44 +55,53 @@ class Stiefel(Frames):
                 raise ValueError(f"`{name}` must be one of {choices}; got {getattr(self, name)!r}.")
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x (xᵀu + uᵀx) / 2`."""
         return stiefel_tangent(x, u)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`proju(x, g)` in the Euclidean metric, and `g − x gᵀx` in the canonical one."""
         if self.metric == "euclidean":
             return self.proju(x, g)
         return g - matmul(x, tmatmul(g, x))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """`tr(uᵀv)` in the Euclidean metric, and `tr(uᵀ(I − xxᵀ/2)v)` in the canonical one."""
         product = dot(u, v, 2)
         if self.metric == "canonical":
             product = product - dot(tmatmul(x, u), tmatmul(x, v), 2) / 2
         return self._per_point(product, keepdims)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """The polar or the QR factor of `x + u`, or the Cayley transform, as `retraction` says."""
         if self.retraction == "qr":
             return qr_factor(x + u)
         # The Cayley transform keeps whatever rounding `x` has, so it is projected too.
         return polar_factor(_cayley(x, u) if self.retraction == "cayley" else x + u)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic of `metric` that leaves `x` with velocity `u`."""
         turn, across = _split(x, resolvable(u, 2))
         if self.metric == "canonical":
             return polar_factor(sweep(x, turn, across))
         return polar_factor(matmul(sweep(x, 2 * turn, across), expm(-turn)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The velocity of a geodesic to `y`, by iteration. NaN where that does not converge."""
         u, lost = logarithm(x, y, self.metric)
         return nan_where(lost, u)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of `log(x, y)`, and NaN where that is."""
         u, lost = logarithm(x, y, self.metric, for_length=True)
         return self._per_point(nan_where(lost, self.norm(x, u, keepdims=True)), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         u, lost = logarithm(x, y, self.metric, for_length=True)
         return self._per_point(nan_where(lost, self.inner(x, u, u, keepdims=True)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes an iteration for each pair."""
         (xs, ys), (n, p) = self._all_pairs(xs, ys), xs.shape[-2:]
         if n > 2 * p:  # The overlap of two frames decides their place in a space of 2p rows.
             overlap = tmatmul(xs, ys)

@@ -22,6 +22,7 @@ class Square(Manifold):
     _least_size = 1
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last two axes hold a square matrix of a size that the manifold has."""
         if not super().check_shape(shape_or_tensor):
             return False
         sizes = set(given_shape(shape_or_tensor)[-2:]) - {None}
@@ -40,9 +41,11 @@ class Framed(Manifold):
         """That map at `x`."""
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """The inner product of two tangents at `x`, in the manifold's metric."""
         frame = self._frame(x)
         first = frame(u)
         return self._per_point(dot(first, first if v is u else frame(v), self.ndims), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of a tangent at `x`. Its gradient at 0 is 0."""
         return self._per_point(length(self._frame(x)(u), self.ndims), keepdims)

@@ -1,4 +1,7 @@
-"""Numerical building blocks that know no manifold. The matrix functions are public."""
+"""Functions of symmetric matrices, whose first derivatives are right at repeated eigenvalues.
+
+The rest of this package is private: numerical building blocks that know no manifold.
+"""
 
 from riemkit.numerics._symmetric import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 

@@ -20,9 +20,9 @@ from riemkit.numerics._spectral import expm, logm, sqrtm
 def sym_logm(x: Tensor) -> Tensor:
     """The logarithm of positive definite matrices, `[..., n, n]`; NaN for any other.
 
-    Like its siblings, it reads the symmetric part of `x` and has first derivatives only.
+    It reads the symmetric part of `x` and has first derivatives only.
 
-    Example:
+    Examples:
         >>> round(float(sym_logm([[1.0, 0.0], [0.0, 100.0]])[1, 1]), 4)
         4.6052
     """
@@ -32,7 +32,9 @@ def sym_logm(x: Tensor) -> Tensor:
 def sym_expm(x: Tensor) -> Tensor:
     """The exponential of symmetric matrices, `[..., n, n]`.
 
-    Example:
+    It reads the symmetric part of `x` and has first derivatives only.
+
+    Examples:
         >>> round(float(sym_expm([[0.0, 1.0], [1.0, 0.0]])[0, 0]), 4)
         1.5431
     """
@@ -42,9 +44,10 @@ def sym_expm(x: Tensor) -> Tensor:
 def sym_sqrtm(x: Tensor) -> Tensor:
     """The square root of positive semidefinite matrices, `[..., n, n]`; NaN for any other.
 
-    The derivative within a null space, which would be infinite, is 0.
+    It reads the symmetric part of `x` and has first derivatives only. The derivative within a null
+    space, which would be infinite, is 0.
 
-    Example:
+    Examples:
         >>> round(float(sym_sqrtm([[5.0, 4.0], [4.0, 5.0]])[0, 0]), 4)
         2.0
     """
@@ -54,13 +57,16 @@ def sym_sqrtm(x: Tensor) -> Tensor:
 def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], Tensor]) -> Tensor:
     """The matrices with the eigenvectors of `x`, and `f` of its eigenvalues.
 
+    The first derivative is that of Daleckii and Krein, and so is right at repeated eigenvalues.
+    Higher ones are not.
+
     Args:
         x: Symmetric matrices, `[..., n, n]`.
         f: An elementwise function of the eigenvalues, `[..., n]`. Tensors that it closes over
             receive gradients.
         df: Its derivative. Where that is not finite, it counts as 0.
 
-    Example:
+    Examples:
         >>> cube = sym_funcm([[1.0, 1.0], [1.0, 1.0]], lambda t: t**3, lambda t: 3 * t**2)
         >>> round(float(cube[0, 1]), 4)
         4.0

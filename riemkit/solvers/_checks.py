@@ -52,10 +52,18 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     """Measure the order of `cost(retr(x, u)) − cost(x) − inner(x, gradient, u)` in random `u`.
 
     It fails for a wrong custom gradient, for a kink at `x`, and for a manifold whose `egrad2rgrad`
-    does not fit its `inner`. The arguments are those of `minimize`. It resolves far smaller faults
-    in float64 than in float32.
+    does not fit its `inner`. It resolves far smaller faults in float64 than in float32.
 
-    Example:
+    Args:
+        cost: A function from a point to a scalar, as for `minimize`.
+        x: The point to test at, on the manifold: an array, or a tuple or dict of them.
+        manifold: A geometry, or a tuple or dict of them that matches `x`.
+        seed: Decides the directions.
+
+    Returns:
+        The measured order, and whether it is the expected one.
+
+    Examples:
         >>> from riemkit.manifolds import Sphere
         >>> check = check_gradient(lambda x: x[0] * x[1], [0.6, 0.8, 0.0], Sphere())
         >>> round(check.order), check.passed
@@ -97,7 +105,15 @@ def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
 
     It also fails, whatever the order, if a step ends off the manifold.
 
-    Example:
+    Args:
+        manifold: A geometry, or a tuple or dict of them that matches `x`.
+        x: The point to test at, on the manifold: an array, or a tuple or dict of them.
+        seed: Decides the directions.
+
+    Returns:
+        The measured order, and whether it is the expected one.
+
+    Examples:
         >>> from riemkit.manifolds import Sphere
         >>> check = check_retraction(Sphere(), [0.6, 0.8, 0.0])
         >>> round(check.order), check.passed

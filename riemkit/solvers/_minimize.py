@@ -67,7 +67,15 @@ def minimize(
             each, and each has its own steps and its own end.
         verbose: Whether to print progress.
 
-    Example:
+    Returns:
+        The best point, with its cost, why the run ended, and its history. A run that does not
+            converge raises nothing: look at `converged`.
+
+    Raises:
+        ValueError: If `x0` is off the manifold or does not match it, or the cost is not a scalar,
+            does not depend on the point, or is not finite at the start.
+
+    Examples:
         >>> from riemkit.manifolds import Sphere
         >>> result = minimize(lambda x: 3 * x[0] + 4 * x[1], [1.0, 0.0], Sphere())
         >>> result.converged, round(result.cost, 4)
