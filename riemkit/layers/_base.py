@@ -12,7 +12,7 @@ from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working
 from riemkit.manifolds import Manifold
 from riemkit.manifolds._boundary import Shape, static_shape
 from riemkit.manifolds._manifold import as_manifold
-from riemkit.numerics._norms import padded_like
+from riemkit.numerics._batches import masked
 from riemkit.variable import ManifoldInitializer, OnManifold, _onto
 
 InputShape: TypeAlias = Sequence[int | None]
@@ -49,6 +49,7 @@ class GeometricLayer(keras.layers.Layer):
         raise NotImplementedError(f"{type(self).__name__} {_NO_QUANTIZATION}")
 
     def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this layer."""
         own = {name: _serialized(name, getattr(self, name)) for name in self._arguments}
         return super().get_config() | own
 
@@ -118,12 +119,8 @@ class ManifoldLayer(GeometricLayer):
         """The input on the manifold, and finite where `mask` leaves a point out."""
         x = self._floats(inputs)
         if mask is not None:
-            x = ops.where(padded_like(mask, x), x, ops.zeros_like(x))
+            x = masked(x, mask, ops.zeros_like(x))
         return self.manifold.projx(x)
-
-    def _origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """An initializer."""
-        return self.manifold._origin(ops.zeros(shape, dtype))
 
 
 _NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."

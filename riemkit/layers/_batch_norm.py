@@ -13,8 +13,9 @@ from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask
 from riemkit.manifolds import SPDAffineInvariant
 from riemkit.manifolds._boundary import Shape, shape_of
-from riemkit.manifolds._mean import batch_axis, masked_mean, ones_for, require_mean
-from riemkit.numerics._norms import every, padded_like, weighted_sum
+from riemkit.manifolds._mean import batch_axis, masked_mean, require_mean
+from riemkit.numerics._batches import masked, ones_for, padded_like, weighted_sum
+from riemkit.numerics._norms import every
 
 _OPTIONS = ("axis", "momentum", "center", "scale", "epsilon")
 
@@ -37,7 +38,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             the mean squared distance from `m`. Otherwise `s = 1`.
         epsilon: What is added to `v`.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> centred = ManifoldBatchNorm(Poincare())(ops.array([[0.0], [0.8]]), training=True)
         >>> [round(float(x), 4) for x in centred[:, 0]]
@@ -65,6 +66,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         self.epsilon = checked_positive("epsilon", epsilon)
 
     def build(self, input_shape: InputShape) -> None:
+        """Add `beta` if `center`, `moving_mean`, and `gamma` and `moving_variance` if `scale`."""
         shape = self._expect_points(input_shape)
         place = self._channel_axis(shape)
         channels = () if place is None else (shape[place],)
@@ -74,7 +76,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             )
         points = (*channels, *shape[len(shape) - self.manifold.ndims :])
         add_points = functools.partial(
-            self._add_points, self.manifold, shape=points, initializer=self._origin
+            self._add_points, self.manifold, shape=points, initializer=self._at_origin
         )
         add_numbers = functools.partial(self.add_weight, shape=channels, initializer="ones")
         if self.center:
@@ -85,6 +87,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             self.moving_variance = add_numbers(name="moving_variance", trainable=False)
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        """Points of the input's shape. In training it also moves the running statistics."""
         manifold, place = self.manifold, self._channel_axis(shape_of(inputs))
         mask = full_mask(mask, inputs, manifold.ndims)
         x, last = self._projected(inputs, mask), len(inputs.shape) - manifold.ndims - 1
@@ -95,8 +98,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         else:
             mean = self._floats(self.moving_mean)
             variance = self._floats(self.moving_variance) if self.scale else None
-        if mask is not None:
-            x = ops.where(padded_like(mask, x), x, mean)
+        x = masked(x, mask, mean)
         factor = None
         if self.scale:
             spread = ops.sqrt(variance + constant(self.epsilon, x))
@@ -106,7 +108,12 @@ class ManifoldBatchNorm(ManifoldLayer):
         return outputs if place is None else ops.moveaxis(outputs, last, place)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
+        """The input's shape."""
         return tuple(input_shape)
+
+    def _at_origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        """An initializer."""
+        return self.manifold._origin(ops.zeros(shape, dtype))
 
     def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The batch's mean and variance. If it has none, the running ones stay as they are."""
@@ -120,8 +127,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         self._follow_mean(ops.stop_gradient(mean), count > 0)
         if not self.scale:
             return mean, None
-        if mask is not None:
-            x = ops.where(padded_like(mask, x), x, mean)
+        x = masked(x, mask, mean)
         old = self._floats(self.moving_variance)
         variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
         variance = ops.where(count > 1, variance, old)  # A lone point's spread is only rounding.
@@ -138,7 +144,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
         # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
         new = finite_or(old, finite_or(mean, new))
-        self.moving_mean.assign(ops.where(padded_like(has_points, old), new, old))
+        self.moving_mean.assign(masked(new, has_points, old))
 
     def _channel_axis(self, shape: Shape) -> int | None:
         ndims = self.manifold.ndims
@@ -157,13 +163,22 @@ class ManifoldBatchNorm(ManifoldLayer):
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class SPDBatchNorm(ManifoldBatchNorm):
-    """`ManifoldBatchNorm` on `SPDAffineInvariant()`, whose other arguments it takes.
+    """`ManifoldBatchNorm` on `SPDAffineInvariant()`.
 
     There the transport goes by way of the identity: `√c (√m⁻¹ x √m⁻¹)ˢ √c`. See Brooks et al.,
     "Riemannian batch normalization for SPD neural networks" (2019), and for `scale`, Kobler et al.,
     "SPD domain-specific batch normalization" (2022).
 
-    Example:
+    Args:
+        axis: An axis of channels, each with statistics of its own. By default all matrices share
+            them.
+        momentum: A step moves the running statistics `1 − momentum` of the way to the batch's.
+        center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the identity.
+        scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
+            the mean squared distance from the Fréchet mean `m`. Otherwise `s = 1`.
+        epsilon: What is added to `v`.
+
+    Examples:
         >>> centred = SPDBatchNorm()(ops.array([[[1.0]], [[16.0]]]), training=True)
         >>> [round(float(x), 4) for x in centred[:, 0, 0]]
         [0.25, 4.0]

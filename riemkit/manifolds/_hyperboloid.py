@@ -10,21 +10,17 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._boundary import Operation, given_shape
 from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds._hyperbolic_edge import DEEPEST, FARTHEST, inside_rim, within
 from riemkit.manifolds._manifold import Seed
-from riemkit.manifolds._poincare import saturate
 from riemkit.manifolds._traits import Framed, Linear
 from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._exact import halves
 from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import transpose
-from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total, weighted_sum
+from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total
 from riemkit.numerics._scalar import asinhc_sqrt, nonzero, sinhc_sqrt
 from riemkit.numerics._shared import shared
-
-# Results saturate at this length of the spatial part, in radii, where its cube is still in range.
-_FARTHEST = {"float32": 1e12, "float64": 1e80}
-# `retr` goes no farther out than the ball does: there one rounding moves a point by 0.01 radii.
-DEEPEST = {"float32": 1e5, "float64": 1e14}
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -39,7 +35,7 @@ class Hyperboloid(Hyperbolic, Framed):
         curvature: `−c`: a negative number, or a tensor or variable of them that broadcasts over
             the batch and receives gradients.
 
-    Example:
+    Examples:
         >>> space = Hyperboloid()
         >>> round(float(space.dist([1.0, 0.0, 0.0], space.exp0([0.0, 0.0, 9.0]))), 4)
         9.0
@@ -61,6 +57,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(s, _space(u) + self._c(s) * product * s)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`proju` of `g` with the sign of its time changed."""
         s = _space(x)
         g = _space(g) + g[..., :1] * self._time_gradient(s)
         return self._tangent(s, g + self._c_dot(s, g) * s)
@@ -70,17 +67,18 @@ class Hyperboloid(Hyperbolic, Framed):
         s = _space(x)
         deepest = constant(DEEPEST[dtype_of(x)], x) * self._radius(s)
         limit = ops.maximum(deepest, ops.stop_gradient(length(s)))
-        return self._point(clip_length(self._exp(s, _space(u)), limit, slack=_slack(x)))
+        return self._point(within(self._exp(s, _space(u)), limit))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport by way of the origin."""
         return self._up(_space(y), self._down(_space(x), _space(v)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`cosh(θ) x + sinh(θ) u / θ`, where `θ = √c norm(x, u)`."""
         return self._point(self._exp(_space(x), _space(u)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        """(y − x cosh d) d / sinh d."""
+        """`(y − x cosh θ) θ / sinh θ`, where `θ = √c dist(x, y)`."""
         s, z = _space(x), _space(y)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)  # Of half the distance.
@@ -88,7 +86,8 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(s, ratio * (z - s) - (2 * ratio * sinh2) * s)
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """v + c⟨y, v⟩(x + y) / (1 + cosh d), with the product taken at the origin."""
+        """`v + c⟨y, v⟩(x + y) / (1 + cosh θ)`, where `θ = √c dist(x, y)`."""
+        # The product is taken at the origin.
         s, z, v = _space(x), _space(y), _space(v)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)
@@ -96,18 +95,22 @@ class Hyperboloid(Hyperbolic, Framed):
         return self._tangent(z, v + self._c_dot(toward, self._down(s, v)) * (s + z))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x + y`, scaled to the sheet."""
         chord = self._chord(_space(x), _space(y))
         return self._point(_space(x + y) * ops.rsqrt(4 + 4 * self._c_dot(chord, chord)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`acosh(−c⟨x, y⟩) / √c`, in a form that stays accurate for close and for deep points."""
         return self._per_point(self._dist(length(self._chord(_space(x), _space(y)))), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         chord = self._chord(_space(x), _space(y))
         return self._per_point(self._dist2(dot(chord, chord)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """By way of the ball, whose offsets a matrix product can give without cancelling."""
+        """The `[..., n, m]` table of distances, from matrix products in the ball."""
+        # There a matrix product can give the offsets without cancelling.
         (xs, x_factor), (ys, y_factor) = self._in_ball(xs), self._in_ball(ys)
         offsets = pairwise_length(xs, ys, self._exact_c(xs))
         return self._dist(offsets * ops.sqrt(x_factor) * transpose(ops.sqrt(y_factor)) / 2)
@@ -146,9 +149,10 @@ class Hyperboloid(Hyperbolic, Framed):
     def to_poincare(self, x: Tensor) -> Tensor:
         """The same point in the ball of the same curvature, which saturates at its own bound."""
         s = _space(x)
-        return saturate(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
+        return inside_rim(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last axis has the time and at least one spatial coordinate."""
         return super().check_shape(shape_or_tensor) and given_shape(shape_or_tensor)[-1] != 1
 
     @property
@@ -169,8 +173,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return s / (self._tau(s) * self._radius(s))
 
     def _point(self, s: Tensor) -> Tensor:
-        limit = constant(_FARTHEST[dtype_of(s)], s) * self._radius(s)
-        s = clip_length(s, limit, slack=_slack(s))
+        s = within(s, constant(FARTHEST[dtype_of(s)], s) * self._radius(s))
         return ops.concatenate([self._tau(s) * self._radius(s), s], axis=-1)
 
     def _tangent(self, s: Tensor, u: Tensor) -> Tensor:
@@ -221,7 +224,7 @@ class Hyperboloid(Hyperbolic, Framed):
         return sinhc_sqrt(self._c_dot(w, w)) * w
 
     def _exp(self, s: Tensor, u: Tensor) -> Tensor:
-        u = clip_length(u, constant(_FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
+        u = clip_length(u, constant(FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
         w = self._down(s, u)
         angle2 = self._c_dot(w, w)
         long = angle2 > 1  # On the way back in, cosh · s and sinh · u cancel.
@@ -271,8 +274,3 @@ class Hyperboloid(Hyperbolic, Framed):
 @shared
 def _space(x: Tensor) -> Tensor:
     return x[..., 1:]
-
-
-def _slack(x: Tensor) -> float:
-    """So that a point that has been clipped once is not clipped again by rounding."""
-    return 4 * epsilon(dtype_of(x))

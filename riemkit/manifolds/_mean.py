@@ -11,7 +11,7 @@ from riemkit.backend.dtypes import as_tensor, dtype_of
 from riemkit.manifolds._boundary import convert, shape_of
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic
-from riemkit.numerics._norms import heaviest, padded_like
+from riemkit.numerics._batches import heaviest, masked, ones_for, padded_like
 from riemkit.numerics._scalar import nan_where, nonzero
 
 
@@ -31,7 +31,15 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
             be padding of any value.
         axis: The batch axis to average over. A negative one counts from the end of `points.shape`.
 
-    Example:
+    Returns:
+        The means, in the shape of `points` without `axis`.
+
+    Raises:
+        NotImplementedError: If the geometry has no `log`.
+        ValueError: If a shape does not fit, a weight is negative or not finite, or all those of a
+            mean are 0. In a trace, such weights give NaN.
+
+    Examples:
         >>> from riemkit.manifolds import Positive
         >>> round(float(frechet_mean(Positive(), [1.0, 8.0], weights=[2, 1])), 4)
         2.0
@@ -71,7 +79,7 @@ def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tens
         is_empty = ops.equal(ops.sum(weights, axis=0), 0)
         filler = heaviest(weights, points)
         filler = ops.where(padded_like(is_empty, filler), manifold._origin(filler), filler)
-        points = ops.where(padded_like(mask, points), points, ops.stop_gradient(filler))
+        points = masked(points, mask, ops.stop_gradient(filler))
         weights = nonzero(weights, is_empty)
     return manifold._mean(points, weights / ops.sum(weights, axis=0))
 
@@ -90,11 +98,6 @@ def batch_axis(axis: Any, rank: int, ndims: int) -> int | None:
         return None
     place = int(axis) + rank * (int(axis) < 0)
     return place if 0 <= place < rank - ndims else None
-
-
-def ones_for(points: Tensor, ndims: int) -> Tensor:
-    """A 1 for each point."""
-    return ops.ones_like(ops.stop_gradient(points)[(..., *[0] * ndims)])
 
 
 def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:

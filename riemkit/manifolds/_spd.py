@@ -9,10 +9,11 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._spd_edge import is_definite, narrowed, projected, saturated
 from riemkit.manifolds._traits import BOUND, Framed, Square
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, length, weighted_sum
-from riemkit.numerics._symmetric import expm
+from riemkit.numerics._norms import clip_length, length
+from riemkit.numerics._spectral import expm
 
 
 class SPD(Square, Framed):
@@ -27,12 +28,15 @@ class SPD(Square, Framed):
         return projected(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The symmetric part of `u`."""
         return sym(u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, but it saturates at 1e±15 in float32 and 1e±150 in float64."""
         return saturated(self._exp(x, bounded(x, u)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
         return saturated(self._exp(x, bounded(x, u)), power=2)
 
     def _from_noise(self, noise: Tensor) -> Tensor:

@@ -11,14 +11,15 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._spd import SPD, bounded, square_of
 from riemkit.manifolds._spd_edge import saturated
 from riemkit.manifolds._traits import BOUND, Linear
+from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._eigen import Spectrum
 from riemkit.numerics._first_order import refined, variation
 from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, dot, length, weighted_sum
+from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._orthonormal import polar_factor
 from riemkit.numerics._scalar import tanhc_sqrt
 from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._symmetric import definite, expm, logm, sqrtm, without_rounding
+from riemkit.numerics._spectral import definite, expm, logm, sqrtm, without_rounding
 from riemkit.numerics._triangular import Factor
 
 
@@ -31,13 +32,14 @@ class SPDAffineInvariant(SPD):
     are compared by the quotient of their Cholesky factors, not by `x⁻¹y`, whose condition number
     is the square of that quotient's.
 
-    Example:
+    Examples:
         >>> mean = SPDAffineInvariant().pairmean([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))
         >>> round(float(mean[0, 0]), 4)
         3.0
     """
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`x g x`, for the symmetric part of `g`."""
         return sym(congruence(x, g))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -57,28 +59,34 @@ class SPDAffineInvariant(SPD):
         return Factor.of(y).colour(Factor.of(x).whiten(v))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`√x logm(√x⁻¹ y √x⁻¹) √x`."""
         start = Factor.of(x)
         return start.colour(_whitened_log(start, Factor.of(y), y - x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`e v eᵀ`, where `e = √(y x⁻¹)`."""
         start, end = Factor.of(x), Factor.of(y)
         turn = polar_factor(matmul(start.inverse, end.lower))
         return end.colour(congruence(transpose(turn), start.whiten(v)))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The geometric mean, `√x √(√x⁻¹ y √x⁻¹) √x`."""
         start = Factor.of(x)
         root = sqrtm(_root(matmul(start.inverse, Factor.of(y).lower)))
         return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of the logarithms of the eigenvalues of `x⁻¹y`."""
         w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
         return self._per_point(length(w, 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
         w = _whitened_log(Factor.of(x), Factor.of(y), y - x)
         return self._per_point(dot(w, w, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
         xs, ys = self._all_pairs(xs, ys)  # Each is factorised once.
         return length(_whitened_log(Factor.of(xs), Factor.of(ys), ys - xs), 2)[..., 0, 0]
 
