@@ -1,0 +1,89 @@
+site_name: riemkit
+site_description: Optimization on Riemannian manifolds, for TensorFlow and Keras 3
+strict: true
+# Links end in .html, so site/index.html opens from the disk without a server.
+use_directory_urls: false
+watch: [riemkit]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Getting started: index.md
+  - Choosing: choosing.md
+  - Guide:
+      - Manifolds: manifolds.md
+      - Training: training.md
+      - Layers: layers.md
+      - Optimizers: optimizers.md
+      - Solvers: solvers.md
+      - Several devices and machines: distributed.md
+      - Plots: plot.md
+      - Precision and limits: limits.md
+      - Performance: performance.md
+  - Examples:
+      - The WordNet example: wordnet.md
+      - Three networks on real data: examples.md
+      - Notebooks: notebooks.md
+  - Moving from:
+      - tensorflow-riemopt: moving/tensorflow-riemopt.md
+      - geoopt: moving/geoopt.md
+      - Pymanopt: moving/pymanopt.md
+  - API reference:
+      - riemkit: reference/index.md
+      - riemkit.manifolds: reference/manifolds.md
+      - riemkit.variable: reference/variable.md
+      - riemkit.layers: reference/layers.md
+      - riemkit.optimizers: reference/optimizers.md
+      - riemkit.solvers: reference/solvers.md
+      - riemkit.numerics: reference/numerics.md
+      - riemkit.plot: reference/plot.md
+  - Architecture: architecture.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+extra_css: [style.css]
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      # Keeps accents, so that a link to a heading also works where Git hosts render the page.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            extensions: [docs/griffe_examples.py]
+            heading_level: 3
+            line_length: 88
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
