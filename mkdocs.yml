@@ -64,6 +64,7 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
+      toc_depth: 3
       # Keeps accents, so that a link to a heading also works where Git hosts render the page.
       slugify: !!python/object/apply:pymdownx.slugs.slugify {kwds: {case: lower}}
 

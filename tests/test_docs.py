@@ -95,9 +95,7 @@ def public():
 
 def test_reference_has_every_public_name():
     text = "".join(map(read, DOCS.glob("reference/*.md")))
-    shown = []
-    for value in map(pkgutil.resolve_name, re.findall(r"^::: (\S+)", text, re.MULTILINE)):
-        shown += exports(value).values() if inspect.ismodule(value) else [value]
+    shown = [pkgutil.resolve_name(name) for name in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
     assert not [name for name, value in public().items() if value not in shown]
     # The reference leaves out whatever has no docstring.
     assert not [name for name, value in public().items() if not value.__doc__]
