@@ -6,8 +6,10 @@ import keras
 import pytest
 
 from tests import quick_xla
+from tests.distributed import devices
 
 keras.config.set_x64_mode("explicit_x64")
+devices.split_cpu()
 quick_xla.start()
 
 hypothesis.settings.register_profile(

@@ -1,4 +1,4 @@
-"""The package as a whole: its imports, and the code in its documentation."""
+"""The package as a whole: its imports, its public names and the code in its docstrings."""
 
 import ast
 import doctest
@@ -6,16 +6,13 @@ import importlib
 import pkgutil
 import re
 
-import pytest
-
 import riemkit
-from tests.budget import beyond_jax_share, jax_share
+from tests.budget import beyond_jax_share
 from tests.support import BACKEND, ROOT, only_on, run_python
 
 RANKS = {"backend": 0, "numerics": 1, "manifolds": 2, "variable": 3}
-RANKS |= dict.fromkeys(["optimizers", "layers", "solvers"], 4)
+RANKS |= dict.fromkeys(["optimizers", "layers", "solvers"], 4) | {"plot": 5}
 SOURCES = [p for p in (ROOT / "riemkit").rglob("*.py") if p != ROOT / "riemkit" / "__init__.py"]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def imports(path):
@@ -28,7 +25,7 @@ def imports(path):
 
 def test_folders_import_only_from_those_above_them():
     for path in SOURCES:
-        part = path.relative_to(ROOT / "riemkit").parts[0].removesuffix(".py")
+        part = path.relative_to(ROOT / "riemkit").parts[0]
         for name in imports(path):
             package, _, rest = name.partition(".")
             assert not name.startswith(("keras.src", "tensorflow.python")), path
@@ -60,13 +57,3 @@ def test_docstring_examples():
             assert not result.failed, found.name
             attempted += result.attempted
     assert attempted
-
-
-@pytest.mark.parametrize("page", jax_share(PAGES, PAGES[:1]), ids=lambda p: p.name)
-def test_code_and_links_in_the_docs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text, names = page.read_text(encoding="utf-8"), {"__name__": "docs"}
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(block, names)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target

@@ -5,7 +5,7 @@ import importlib
 import keras
 
 from riemkit.backend._interface import Backend
-from riemkit.backend._types import F, SparseRows, Tensor, Variable
+from riemkit.backend._types import SparseRows, Tensor, Variable
 
 _name = keras.backend.backend()
 if _name not in ("tensorflow", "jax", "torch"):
@@ -15,4 +15,4 @@ if _name not in ("tensorflow", "jax", "torch"):
 
 native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
 
-__all__ = ["F", "SparseRows", "Tensor", "Variable", "native"]
+__all__ = ["SparseRows", "Tensor", "Variable", "native"]

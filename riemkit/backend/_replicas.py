@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
+
 from riemkit.backend._types import Tensor, Variable
 
 
@@ -46,3 +48,9 @@ class Replicas:
     def all(self, flag: Tensor) -> Tensor:
         """Whether `flag` holds on every replica."""
         return flag
+
+
+def spreads(*kinds: Any) -> bool:
+    """Whether a `keras.distribution` of one of these kinds is set, over more than one device."""
+    current = keras.distribution.distribution()
+    return isinstance(current, kinds) and current.device_mesh.devices.size > 1

@@ -4,9 +4,10 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
-from riemkit.backend._replicas import Replicas
+from riemkit.backend._replicas import Replicas, spreads
 from riemkit.backend._types import SparseRows, Tensor, Variable
 from riemkit.backend.keras_internals import backing
 
@@ -29,6 +30,11 @@ class Strategies(Replicas):
     def building(
         self, counter: Variable, variables: Iterable[tuple[str, Variable]]
     ) -> contextlib.AbstractContextManager[Any]:
+        if spreads(keras.distribution.DataParallel, keras.distribution.ModelParallel):
+            raise NotImplementedError(
+                "On TensorFlow, Keras ignores `keras.distribution` and would train on one device. "
+                f"{_INSTEAD} To shard a table, set KERAS_BACKEND=jax."
+            )
         strategy = _home(counter)
         _require_usable(tf.distribute.get_strategy(), strategy)
         for name, variable in variables:

@@ -1,6 +1,6 @@
 """The PyTorch backend: steps run eagerly, as `torch.compile` needs a C++ compiler at run time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -8,12 +8,25 @@ import torch
 
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
-from riemkit.backend._types import F, SparseRows, Tensor
+from riemkit.backend._replicas import Replicas, spreads
+from riemkit.backend._types import F, SparseRows, Tensor, Variable
 
 _BLOCK = 2**19  # Larger than XLA's, as each block costs up to a hundred Python calls.
 
 
+class _Unsharded(Replicas):
+    def building(self, counter: Variable, variables: Iterable[tuple[str, Variable]]) -> Any:
+        if spreads(keras.distribution.ModelParallel):
+            raise NotImplementedError(
+                "On PyTorch a Riemannian step writes rows in place by their number, which needs "
+                "the whole variable on one device. Use ModelParallel with KERAS_BACKEND=jax."
+            )
+        return super().building(counter, variables)
+
+
 class Native(Backend):
+    replicas = _Unsharded()
+
     def with_derivative(
         self,
         function: Callable[[Tensor], Tensor],

@@ -14,7 +14,7 @@ class SparseRows(NamedTuple):
     `values[i]` is a contribution to row `indices[i]`. Repeated ids are summed, and an id outside
     the table touches no row.
 
-    Example:
+    Examples:
         >>> import keras
         >>> grad = SparseRows([1, 4, 1], keras.ops.ones((3, 8)))
     """

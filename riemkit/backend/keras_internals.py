@@ -9,6 +9,20 @@ from riemkit.backend._types import Tensor, Variable
 from riemkit.backend.dtypes import constant
 
 
+class Computed(keras.initializers.Initializer):
+    """A function of shape and dtype as an initializer.
+
+    Keras builds a large sharded variable by compiling the `__call__` method of its initializer,
+    which fails for a plain function.
+    """
+
+    def __init__(self, function: Callable[[tuple[int, ...], Any], Tensor]) -> None:
+        self._function = function
+
+    def __call__(self, shape: tuple[int, ...], dtype: Any = None) -> Tensor:
+        return self._function(shape, dtype)
+
+
 def in_stateless_scope() -> bool:
     """Whether assignments to variables are only being recorded, as while Keras infers shapes."""
     with keras.StatelessScope(initialize_variables=False) as probe:
@@ -27,8 +41,8 @@ def is_deferred(variable: Variable) -> bool:
 
 def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor]) -> None:
     """Pass the value that a deferred variable will start with through `function`."""
-    initializer = variable._initializer
-    variable._initializer = lambda shape, dtype=None: function(initializer(shape, dtype=dtype))
+    start = variable._initializer
+    variable._initializer = Computed(lambda shape, dtype: function(start(shape, dtype=dtype)))
 
 
 class OptimizerInternals(keras.optimizers.Optimizer):
@@ -68,6 +82,7 @@ class OptimizerInternals(keras.optimizers.Optimizer):
         owner = getattr(variable, "path", variable.name).replace("/", "_").replace(":", "_")
         layout = _layout_for(variable, shape)
 
+        @Computed
         def filled(shape: tuple[int, ...], dtype: str) -> Tensor:
             zeros = keras.ops.zeros(shape, dtype)
             return zeros + constant(initial, zeros) if initial else zeros
@@ -109,5 +124,5 @@ class LossScaleInternals(keras.optimizers.LossScaleOptimizer):
             return
         self.inner_optimizer.apply(self._unscale_grads(grads, variables), variables)
         self.step_counter.assign((self.step_counter + 1) % self.dynamic_growth_steps)
-        if int(self.step_counter.value) == 0:
+        if self.step_counter.numpy() == 0:
             self.dynamic_scale.assign(self.dynamic_scale * 2)

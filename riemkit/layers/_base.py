@@ -9,11 +9,13 @@ from keras import ops
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
+from riemkit.backend.keras_internals import Computed
 from riemkit.manifolds import Manifold
 from riemkit.manifolds._boundary import Shape, static_shape
 from riemkit.manifolds._manifold import as_manifold
 from riemkit.numerics._batches import masked
-from riemkit.variable import ManifoldInitializer, OnManifold, _onto
+from riemkit.variable import ManifoldInitializer, OnManifold
+from riemkit.variable._projection import onto
 
 InputShape: TypeAlias = Sequence[int | None]
 ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
@@ -69,8 +71,9 @@ class GeometricLayer(keras.layers.Layer):
         """A weight that starts on `manifold`: at random, or nearest to what `initializer` gives."""
         initializer = initializer or ManifoldInitializer(manifold)
 
+        @Computed
         def projected(shape: tuple[int, ...], dtype: str) -> Tensor:
-            return _onto(manifold, as_tensor(initializer(shape, dtype=dtype), dtype))
+            return onto(manifold, as_tensor(initializer(shape, dtype=dtype), dtype))
 
         options |= {"initializer": projected, "constraint": OnManifold(manifold)}
         with native.outside_trace():

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.layers._arguments import checked_axis, checked_fraction, checked_positive
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
@@ -26,7 +26,8 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     The output is `exp(c, s · ptransp(m, c, log(m, x)))`, as in Lou et al., "Differentiating through
     the Fréchet mean" (2020), with `transp` where a geometry has no `ptransp`. Outside training,
-    running statistics stand in for the batch's. Masked points do not count.
+    running statistics stand in for the batch's. Masked points do not count. On several devices,
+    the statistics are those of the whole batch.
 
     Args:
         manifold: A geometry that has `exp` and `log`. Inputs are projected on it.
@@ -118,11 +119,12 @@ class ManifoldBatchNorm(ManifoldLayer):
     def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The batch's mean and variance. If it has none, the running ones stay as they are."""
         manifold, shape = self.manifold, tuple(self.moving_mean.shape)
-        x = ops.reshape(x, (-1, *shape))
+        x = native.replicas.joined(ops.reshape(x, (-1, *shape)))
         weights = ones_for(x, manifold.ndims)
         if mask is not None:
             mask = ops.reshape(mask, (-1, *shape[: len(shape) - manifold.ndims]))
-            weights = ops.cast(mask, dtype_of(x))
+            weights = native.replicas.joined(ops.cast(mask, dtype_of(x)))
+            mask = weights > 0
         mean, count = masked_mean(manifold, x, mask), ops.sum(weights, axis=0)
         self._follow_mean(ops.stop_gradient(mean), count > 0)
         if not self.scale:

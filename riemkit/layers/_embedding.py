@@ -11,9 +11,12 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float
+from riemkit.backend.keras_internals import Computed
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds._manifold import as_manifold
-from riemkit.variable import ManifoldInitializer, OnManifold, _mark_table, _onto
+from riemkit.variable import ManifoldInitializer, OnManifold
+from riemkit.variable._projection import onto
+from riemkit.variable._tags import mark_table
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -36,7 +39,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
     The other arguments are those of `keras.layers.Embedding`, except that constraints, LoRA and
     quantization would leave the manifold and are refused.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Stiefel
         >>> frames = ManifoldEmbedding(1000, (8, 3), manifold=Stiefel())
         >>> tuple(frames(keras.ops.array([4, 7])).shape)
@@ -79,12 +82,12 @@ class ManifoldEmbedding(keras.layers.Embedding):
             self._embeddings = self.add_weight(
                 name="embeddings",
                 shape=(self.input_dim, *self._row_shape),
-                initializer=functools.partial(self._initial_table, self._given_table),
+                initializer=Computed(functools.partial(self._initial_table, self._given_table)),
                 regularizer=self.embeddings_regularizer,
                 constraint=OnManifold(self.manifold),
                 autocast=False,
             )
-        _mark_table(self._embeddings)
+        mark_table(self._embeddings)
         self._given_table = None
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -121,7 +124,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         # `weights` come this way too: an assignment is lost if Keras is inferring shapes.
         if table is None:
             table = self.embeddings_initializer(shape, dtype=dtype)
-        return _onto(self.manifold, as_tensor(table, dtype))
+        return onto(self.manifold, as_tensor(table, dtype))
 
     def _checked_table(self, weights: Any) -> Any:
         shape = (self.input_dim, *self._row_shape)
@@ -146,6 +149,7 @@ def _refusal(feature: str, manifold: Manifold) -> str:
 
 
 def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
+    """Unlike another layer's weight, a table may be stored in 16 bits, to halve its memory."""
     policy = keras.dtype_policies.get(dtype_or_policy)
     if policy.quantization_mode:
         raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")

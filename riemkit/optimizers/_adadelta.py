@@ -26,7 +26,7 @@ class RiemannianAdadelta(RiemannianOptimizer):
     See Zeiler, "ADADELTA: an adaptive learning rate method" (2012), whose rate is 1. The arguments
     are those of the namesake and of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianAdadelta(1.0, rho=0.9)
     """
 

@@ -24,7 +24,7 @@ class RiemannianAdagrad(RiemannianOptimizer):
     See Bécigneul and Ganea, "Riemannian adaptive optimization methods" (2019). The arguments are
     those of the namesake and of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianAdagrad(0.1, initial_accumulator_value=0.01)
     """
 

@@ -26,7 +26,7 @@ class RiemannianAdam(RiemannianOptimizer):
     Bécigneul and Ganea, "Riemannian adaptive optimization methods" (2019). The arguments are those
     of the namesake and of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianAdam(1e-2, amsgrad=True, stabilize=100)
     """
 
@@ -59,6 +59,7 @@ class RiemannianAdam(RiemannianOptimizer):
     @own_rule(linear=True)
     def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
         m, v = state["momentum"], state["velocity"]
+        # Keras's Adam averages in this form, which rounds otherwise than `at.average`.
         m = state["momentum"] = m + (grad - m) * at.constant(1 - self.beta_1)
         v = state["velocity"] = v + (at.norm2(grad) - v) * at.constant(1 - self.beta_2)
         if self.amsgrad:

@@ -61,6 +61,8 @@ def require_period(name: str, value: Any) -> int | None:
 
 def require_rate(rate: Tensor) -> None:
     """Check the rate of a step, unless it has no value because the step is being traced."""
-    # A schedule that decays to zero may end a rounding error below it.
-    if native.is_concrete(rate) and not -1e-7 <= float(rate) <= 0:
+    if not native.is_concrete(rate):
+        return
+    is_rounded_zero = -1e-7 <= float(rate) < 0  # Where a schedule that decays to zero may end.
+    if not is_rounded_zero:
         require_in("[0, inf)", "learning_rate", float(rate))

@@ -24,8 +24,10 @@ class _Untracked:
     """What an optimizer keeps out of reach of the containers that Keras tracks and wraps.
 
     Attributes:
-        tags, selections: The records of the config that it came from, for `build` to resolve.
-        matches, undecayed: The positions of variables that `build` has resolved.
+        tags: The record `manifolds` of the config that it came from, for `build` to resolve.
+        selections: The record of that name, likewise.
+        matches: The positions of the variables that each key of `multipliers` has found.
+        undecayed: The positions of those that are excluded from weight decay.
         settings: Those that its steps were last compiled for.
     """
 

@@ -9,7 +9,7 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
-from riemkit.variable import _name
+from riemkit.variable._tags import name_of
 
 Grads: TypeAlias = list[Tensor | SparseRows | None]
 
@@ -33,9 +33,9 @@ def _all_converted(grads: Sequence[Any], variables: list[Variable]) -> Grads:
     keys = [id(native.aliases(variable)[-1]) for variable in variables]
     if len(set(keys)) != len(keys):
         twice = next(v for v, key in zip(variables, keys, strict=True) if keys.count(key) > 1)
-        raise ValueError(f"Variable {_name(twice)!r} is given twice. Sum its gradients instead.")
+        raise ValueError(f"Variable {name_of(twice)!r} is given twice. Sum its gradients instead.")
     pairs = list(zip(grads, variables, strict=True))
-    missing = [_name(variable) for grad, variable in pairs if grad is None]
+    missing = [name_of(variable) for grad, variable in pairs if grad is None]
     if len(missing) == len(pairs):
         raise ValueError("No gradients provided for any variable.")
     gradients = [None if grad is None else _converted(grad, variable) for grad, variable in pairs]
@@ -65,7 +65,9 @@ def _converted(gradient: Any, variable: Variable) -> Tensor | SparseRows:
         _require_shape(variable, "The gradient", tuple(gradient.shape), shape)
         return ops.reshape(gradient, shape) if None in tuple(gradient.shape) else gradient
     if not shape:
-        raise ValueError(f"Variable {_name(variable)!r} is a scalar, so its gradient has no rows.")
+        raise ValueError(
+            f"Variable {name_of(variable)!r} is a scalar, so its gradient has no rows."
+        )
     if len(getattr(gradient, "shape", ()) or ()):  # A backend's sparse type may know its table.
         _require_shape(variable, "The gradient", tuple(gradient.shape), shape)
     row_shape = shape[1:]
@@ -81,7 +83,7 @@ def _integer_ids(ids: Any, variable: Variable) -> Tensor:
     ids = ids if is_tensor else np.asarray(ids, None if np.size(ids) else "int32")
     if "int" not in dtype_of(ids):
         raise ValueError(
-            f"The row indices for variable {_name(variable)!r} must be integers; "
+            f"The row indices for variable {name_of(variable)!r} must be integers; "
             f"got {dtype_of(ids)}."
         )
     if is_tensor:
@@ -95,7 +97,7 @@ def _require_shape(
 ) -> None:
     if not shapes_agree(shape, expected):
         raise ValueError(
-            f"{subject} for variable {_name(variable)!r} of shape {tuple(variable.shape)} must "
+            f"{subject} for variable {name_of(variable)!r} of shape {tuple(variable.shape)} must "
             f"have shape {expected}; got {shape}."
         )
 

@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.numerics._norms import clip_length, every, length
+from riemkit.numerics._norms import clip_length, every, length, total
 from riemkit.optimizers._plan import Options, Weight
 
 
@@ -21,6 +21,11 @@ class Gradient:
     values: Tensor
     ids: Tensor | None
     is_lazy: bool
+
+
+def is_touched(rows: Tensor) -> Tensor:
+    """For each row of a lazy gradient, whether it is not all zero."""
+    return ops.not_equal(total(ops.abs(rows), len(rows.shape) - 1), 0)
 
 
 def summed(gradient: Tensor | SparseRows, weight: Weight, *, dense: bool) -> Gradient:
@@ -66,8 +71,8 @@ def clipped(
 
 
 def _clip_together(values: dict[int, Tensor], limit: float) -> dict[int, Tensor]:
-    dtype = max(map(dtype_of, values.values()))
+    dtype = "float64" if "float64" in map(dtype_of, values.values()) else "float32"
     lengths = [ops.cast(length(ops.reshape(g, (-1,))), dtype) for g in values.values()]
-    total = length(ops.concatenate(lengths))[0]
-    excess = ops.maximum(total / constant(limit, total), constant(1, total))
+    norm = length(ops.concatenate(lengths))[0]
+    excess = ops.maximum(norm / constant(limit, norm), constant(1, norm))
     return {i: g / ops.cast(excess, dtype_of(g)) for i, g in values.items()}

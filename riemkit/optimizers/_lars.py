@@ -33,7 +33,7 @@ class RiemannianLARS(RiemannianOptimizer):
 
     The other arguments are those of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianLARS(1.0, weight_decay=1e-4)
     """
 

@@ -9,6 +9,7 @@ from keras import ops
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.backend.keras_internals import LossScaleInternals
+from riemkit.numerics._batches import masked
 from riemkit.optimizers._given import as_rows, checked
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 
@@ -21,7 +22,7 @@ class LossScaleOptimizer(LossScaleInternals):
     `SparseRows` and torch sparse tensors, and an eager `apply` on JAX. Under `tf.distribute` it
     looks at every replica's gradients, where Keras's looks at the first one's.
 
-    Example:
+    Examples:
         >>> from riemkit.optimizers import RiemannianSGD
         >>> table = keras.Variable("zeros", shape=(3, 1))
         >>> optimizer = LossScaleOptimizer(RiemannianSGD(1.0), initial_scale=8.0)
@@ -89,8 +90,7 @@ def _inside_tables(grads: Sequence[Any], variables: list[Variable]) -> list[Any]
     gradients = checked(grads, variables)
     for i, (rows, variable) in enumerate(zip(gradients, variables, strict=True)):
         if isinstance(rows, SparseRows):
-            count, *row_shape = variable.shape
-            inside = (native.row_ids(rows.indices, count) < count)[(..., *[None] * len(row_shape))]
-            values = ops.where(inside, rows.values, ops.zeros_like(rows.values))
+            inside = native.row_ids(rows.indices, variable.shape[0]) < variable.shape[0]
+            values = masked(rows.values, inside, ops.zeros_like(rows.values))
             gradients[i] = SparseRows(rows.indices, values)
     return gradients

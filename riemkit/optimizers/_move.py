@@ -10,7 +10,7 @@ from riemkit.backend.dtypes import constant, dtype_of, working_dtype
 from riemkit.numerics._norms import total
 from riemkit.numerics._shared import sharing
 from riemkit.optimizers._blocks import at_once, in_blocks
-from riemkit.optimizers._gradients import Gradient
+from riemkit.optimizers._gradients import Gradient, is_touched
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._proposal import propose
 from riemkit.optimizers._rule import State
@@ -36,7 +36,7 @@ def move(
     def update(old: State, grad: Tensor, touched: Tensor) -> tuple[State, Tensor]:
         seen = old
         if gradient.is_lazy:
-            touched = touched & ops.not_equal(total(ops.abs(grad), len(weight.shape) - 1), 0)
+            touched = touched & is_touched(grad)
             if weight.is_layer:  # Its norms must not count the rows that pad a batch.
                 seen = old | {n: ops.where(touched, old[n], ops.zeros_like(old[n])) for n in by_row}
         with sharing(plan.is_all_own(weight)):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from riemkit.backend import Variable
 from riemkit.optimizers._arguments import require_in
-from riemkit.variable import _name
+from riemkit.variable._tags import name_of
 
 Multipliers: TypeAlias = dict[str, float] | None
 Matches: TypeAlias = dict[str, list[int]]  # For each key, the positions of its variables.
@@ -36,7 +36,7 @@ def search(
     multipliers: Multipliers, variables: list[Variable], known: Matches, *, warn: bool = False
 ) -> Matches:
     """The matches of each key, of which the `known` stand. Raises or warns if a key has none."""
-    paths, matches = list(map(_name, variables)), {}
+    paths, matches = list(map(name_of, variables)), {}
     for key in multipliers or {}:
         found = [index for index, path in enumerate(paths) if re.search(key, path)]
         if found or key in known:

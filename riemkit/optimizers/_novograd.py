@@ -37,7 +37,7 @@ class RiemannianNovoGrad(RiemannianOptimizer):
 
     The other arguments are those of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianNovoGrad(1e-2, weight_decay=1e-3, grad_averaging=True)
     """
 

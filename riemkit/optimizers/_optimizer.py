@@ -16,7 +16,8 @@ from riemkit.optimizers._engine import Engine, values_by_id
 from riemkit.optimizers._given import of_all_replicas
 from riemkit.optimizers._plan import Options, Plan, Weight
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
-from riemkit.variable import _claim, _name, _other_constraint
+from riemkit.variable._claims import claim
+from riemkit.variable._tags import name_of, other_constraint
 
 
 class RiemannianOptimizer(Configurable):
@@ -38,7 +39,7 @@ class RiemannianOptimizer(Configurable):
         couples_weight_decay: Whether the rule applies `at.weight_decay` itself. If not, plain
             variables shrink before each step, as in Keras.
 
-    Example:
+    Examples:
         >>> class Normalized(RiemannianOptimizer):
         ...     def rule(self, grad, state, at):
         ...         return -at.rate * grad / (at.norm(grad) + 1e-12), state
@@ -67,7 +68,7 @@ class RiemannianOptimizer(Configurable):
         """Create the state for `variables`, whose manifolds are fixed from here on."""
         if not self.built:
             variables = list(variables)
-            named = [(_name(variable), variable) for variable in variables]
+            named = [(name_of(variable), variable) for variable in variables]
             with native.replicas.building(self._call_counter(), named):
                 self._build(variables)
 
@@ -75,7 +76,7 @@ class RiemannianOptimizer(Configurable):
         own, slots = self._untracked, checked_slots(self)
         for variable in variables:
             if dtype_of(variable) == "float64":
-                require_float("float64", f"Variable {_name(variable)!r}")
+                require_float("float64", f"Variable {name_of(variable)!r}")
         if self._has_schedule():  # Checked now, as a compiled `fit` cannot.
             with native.outside_trace():
                 self._rate()
@@ -83,7 +84,7 @@ class RiemannianOptimizer(Configurable):
         # A model must open whatever its keys. Its first step will raise, unless they are changed.
         own.matches = _multipliers.search(own.multipliers, variables, known, warn=own.is_loaded)
         _saved.restore_tags(own.tags, variables)
-        unprojected, existing = _claim(self, variables), len(self.variables)
+        unprojected, existing = claim(self, variables), len(self.variables)
         super().build(variables)
         excluded = {i for i, variable in enumerate(variables) if not self._decays(variable)}
         own.undecayed = sorted(excluded.union(undecayed))
@@ -126,7 +127,7 @@ class RiemannianOptimizer(Configurable):
         else:
             engine.step_in_place(gradients, rate)
         for variable in (engine.states[index]["value"] for index in gradients):
-            if constraint := _other_constraint(variable):
+            if constraint := other_constraint(variable):
                 variable.assign(constraint(variable))
 
     @native.untransformed
@@ -147,7 +148,7 @@ class RiemannianOptimizer(Configurable):
         stepped = self._current_engine().stepped(lambda v: values[id(v)], gradients, rate)
         values |= {id(variable): value for variable, value in stepped}
         for variable in (trained[index] for index in gradients):
-            if constraint := _other_constraint(variable):
+            if constraint := other_constraint(variable):
                 values[id(variable)] = constraint(values[id(variable)])
         return [values[id(v)] for v in trained], [values[id(v)] for v in own]
 

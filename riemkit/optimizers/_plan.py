@@ -8,7 +8,7 @@ from riemkit.backend import Variable
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.optimizers._rule import Rule, Slot, TangentSlot, is_own
-from riemkit.variable import _is_table, _name, _tagged_manifold
+from riemkit.variable._tags import is_table, name_of, tagged_manifold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,14 +40,14 @@ class Weight:
     def of(
         cls, variable: Variable, *, layerwise: bool, is_unprojected: bool, is_excluded: bool
     ) -> Self:
-        manifold = _tagged_manifold(variable)
+        manifold = tagged_manifold(variable)
         return cls(
-            name=_name(variable),
+            name=name_of(variable),
             shape=tuple(variable.shape),
             dtype=dtype_of(variable),
             manifold=manifold,
             is_layer=manifold is None and layerwise,
-            is_table=_is_table(variable),
+            is_table=is_table(variable),
             is_unprojected=is_unprojected,
             is_excluded=is_excluded,
             is_overwritten=getattr(variable, "overwrite_with_gradient", False),

@@ -26,7 +26,7 @@ class RiemannianRMSprop(RiemannianOptimizer):
     and `a` and `m` are transported to the new point. The arguments are those of the namesake and
     of `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianRMSprop(1e-2, momentum=0.9, centered=True)
     """
 

@@ -14,7 +14,7 @@ import keras
 from riemkit.backend import Variable
 from riemkit.manifolds._manifold import as_manifold
 from riemkit.optimizers._multipliers import Matches
-from riemkit.variable import _assigned_manifold, _name, _tag
+from riemkit.variable._tags import assigned_manifold, name_of, tag
 
 # {"index": among the trainable variables or None, "name": ..., "shape": ...}
 Entry: TypeAlias = dict[str, Any]
@@ -28,7 +28,7 @@ def record_tags(variables: list[Variable]) -> Record | None:
     tags = [
         entry | {"manifold": keras.saving.serialize_keras_object(manifold)}
         for entry, variable in zip(entries, variables, strict=True)
-        if (manifold := _assigned_manifold(variable))
+        if (manifold := assigned_manifold(variable))
     ]
     return {"names": names, "tags": tags} if tags else None
 
@@ -37,17 +37,17 @@ def restore_tags(saved: Record | None, variables: list[Variable]) -> None:
     """Tag the recorded variables again, unless they have a newer tag."""
     if not saved:
         return
-    for tag, index in zip(saved["tags"], _find(saved, saved["tags"], variables), strict=True):
-        manifold = as_manifold(tag["manifold"])
+    for entry, index in zip(saved["tags"], _find(saved, saved["tags"], variables), strict=True):
+        manifold = as_manifold(entry["manifold"])
         if index is None:
             warnings.warn(
-                f"The optimizer's config puts {tag['name']!r} of shape {tuple(tag['shape'])} on "
-                f"{manifold!r}, but it is not among the trainable variables. If it is frozen, call "
-                "assign_to_manifold on it again before training it.",
+                f"The optimizer's config puts {entry['name']!r} of shape {tuple(entry['shape'])} "
+                f"on {manifold!r}, but it is not among the trainable variables. If it is frozen, "
+                "call assign_to_manifold on it again before training it.",
                 stacklevel=2,
             )
-        elif not _assigned_manifold(variables[index]):
-            _tag(variables[index], manifold)
+        elif not assigned_manifold(variables[index]):
+            tag(variables[index], manifold)
 
 
 def record_selections(
@@ -122,4 +122,4 @@ def _is_renamed(old: list[str], new: list[str]) -> bool:
 
 def _short_name(variable: Variable) -> str:
     """The names of the layer and the weight; loading can drop the model's name from a path."""
-    return "/".join(_name(variable).split("/")[-2:])
+    return "/".join(name_of(variable).split("/")[-2:])

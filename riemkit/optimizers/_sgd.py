@@ -24,7 +24,7 @@ class RiemannianSGD(RiemannianOptimizer):
     Riemannian manifolds" (2013). The arguments are those of the namesake and of
     `RiemannianOptimizer`.
 
-    Example:
+    Examples:
         >>> optimizer = RiemannianSGD(0.1, momentum=0.9, nesterov=True)
     """
 

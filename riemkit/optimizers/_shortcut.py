@@ -16,9 +16,8 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._spans import Combination, Span, Tangent, span_of
-from riemkit.numerics._norms import total
 from riemkit.numerics._scalar import nan_where, nonzero, safe_sqrt
-from riemkit.optimizers._gradients import Gradient
+from riemkit.optimizers._gradients import Gradient, is_touched
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._proposal import capped
 from riemkit.optimizers._rule import Context, State, is_linear
@@ -64,8 +63,7 @@ def by_shortcut(
     sure = ops.isfinite(functools.reduce(operator.add, (n for n in numbers if n is not None)))
     touched = None
     if gradient.is_lazy:
-        row_axes = len(weight.shape) - 1
-        touched = native.map_rows(lambda g: ops.not_equal(total(ops.abs(g), row_axes), 0), g)
+        touched = native.map_rows(is_touched, g)
         scalars = {name: ops.where(touched, scalars[name], old[name]) for name in old}
         sure = sure | ~touched
 

@@ -13,7 +13,7 @@ from riemkit.optimizers._gradients import Gradient, clipped, summed
 from riemkit.optimizers._move import move, stabilized
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import GRADIENT, State
-from riemkit.variable import _onto
+from riemkit.variable._projection import onto
 
 # {"calls": ..., "skipped": ..., "weights": {index: State}}. The state of a weight has its "value",
 # the rule's slots and, under the Keras options that need them, "average" and "accumulated".
@@ -49,7 +49,7 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
 
 
 def _started(first: Tensor, weight: Weight, stored: State) -> State:
-    project = functools.partial(_onto, weight.geometry)
+    project = functools.partial(onto, weight.geometry)
     return stored | {"value": native.when(first, project, stored["value"])}
 
 

@@ -45,7 +45,7 @@ def points(
             do not fit. Nothing is drawn then.
         ImportError: If matplotlib is not installed.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> ax = points(Poincare(), [[0.0, 0.0], [0.6, 0.3]], labels=["root", "leaf"])
         >>> [text.get_text() for text in ax.texts]
@@ -85,7 +85,7 @@ def geodesics(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Sphere
         >>> ax = geodesics(Sphere(), [0, 0, 1], [[1, 0, 0], [0, 1, 0]], color="crimson")
         >>> ax.name
@@ -125,7 +125,7 @@ def edges(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Poincare
         >>> x = [[0.0, 0.2], [0.7, 0.3], [-0.5, 0.6]]
         >>> ax = edges(Poincare(), x, [(1, 0), (2, 0)], labels=["is a", "part of"])
@@ -153,7 +153,7 @@ def path(manifold: Manifold, x: Tensor, *, ax: "Axes | None" = None, **style: An
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> from riemkit.manifolds import Sphere
         >>> ax = path(Sphere(), [[1.0, 0.0, 0.0], [0.6, 0.8, 0.0], [0.0, 0.6, 0.8]], label="SGD")
         >>> ax.get_legend_handles_labels()[1]

@@ -35,7 +35,7 @@ def history(
     Returns:
         The axes.
 
-    Example:
+    Examples:
         >>> import riemkit
         >>> sphere = riemkit.manifolds.Sphere()
         >>> result = riemkit.minimize(lambda x: x[2], [0.6, 0.0, 0.8], sphere)

@@ -9,7 +9,7 @@ from keras import ops
 
 from riemkit.manifolds import Hyperboloid, Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD, _move, _shortcut
-from riemkit.variable import _mark_table
+from riemkit.variable._tags import mark_table
 from tests import oracles
 from tests.budget import share
 from tests.optimizers.table import BY_NAME, CASES, slots_of
@@ -50,7 +50,7 @@ def test_the_shortcut_equals_the_reference(geometry, case):
     rng, options = np.random.default_rng(0), {"rate": 1 / 64, "max_step_norm": 0.012}
     first = single(geometry.points(rng, 6))
     w, optimizer = variable(first, geometry.manifold, "float32"), case.make(**options)
-    _mark_table(w)
+    mark_table(w)
     history = single(rng.standard_normal((4, *first.shape)))
     history[0, 1] = history[2, 3] = history[:, 5] = 0
     for grad in history:

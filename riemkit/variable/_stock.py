@@ -1,0 +1,66 @@
+"""Put the weight of a stock Keras layer on a manifold: a constraint and an initializer."""
+
+import numbers
+import random
+from typing import Any
+
+import keras
+
+from riemkit.backend import Tensor
+from riemkit.manifolds import Manifold
+from riemkit.manifolds._manifold import as_manifold
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class OnManifold(keras.constraints.Constraint):
+    """A constraint that puts the weight of a stock layer on a manifold, and is saved with it.
+
+    A Riemannian optimizer projects the weight once, when it builds, and then moves it along the
+    manifold. Any other optimizer projects it after every step.
+
+    Args:
+        manifold: A manifold or its serialized config.
+
+    Examples:
+        >>> from riemkit.manifolds import Stiefel
+        >>> layer = keras.layers.Dense(8, kernel_constraint=OnManifold(Stiefel()))
+    """
+
+    def __init__(self, manifold: Manifold | dict[str, Any]) -> None:
+        self.manifold = as_manifold(manifold)
+
+    def __call__(self, w: Tensor) -> Tensor:
+        return self.manifold.projx(w)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"manifold": keras.saving.serialize_keras_object(self.manifold)}
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class ManifoldInitializer(keras.initializers.Initializer):
+    """Start a weight at `manifold.random`.
+
+    As with Keras's initializers, one instance gives the same values each time, and
+    `keras.utils.set_random_seed` decides them if there is no `seed`.
+
+    Args:
+        manifold: A manifold or its serialized config.
+        seed: Fixes the values.
+
+    Examples:
+        >>> from riemkit.manifolds import Stiefel
+        >>> layer = keras.layers.Dense(8, kernel_initializer=ManifoldInitializer(Stiefel()))
+    """
+
+    def __init__(self, manifold: Manifold | dict[str, Any], *, seed: int | None = None) -> None:
+        if seed is not None and not isinstance(seed, numbers.Integral):
+            raise TypeError(f"`seed` must be an integer or None; got {seed!r}.")
+        self.manifold = as_manifold(manifold)
+        self.seed = None if seed is None else int(seed)
+        self._seed = random.randrange(2**30) if self.seed is None else self.seed
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Tensor:
+        return self.manifold.random(shape, dtype=dtype, seed=self._seed)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"manifold": keras.saving.serialize_keras_object(self.manifold), "seed": self.seed}
