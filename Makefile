@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
 
-.PHONY: demo vowels fashion digits test lint bench accuracy
+.PHONY: demo vowels fashion digits notebooks docs dist test test-install lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
@@ -19,8 +19,21 @@ demo: .venv/has-examples $(BACKEND)
 vowels fashion digits: .venv/has-data $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/$@.py $(ARGS)
 
+notebooks: .venv/has-notebooks $(BACKEND)
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+docs: .venv/has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+dist: .venv/has-dev
+	$(BIN)/python -m build
+
 test: .venv/has-dev $(BACKEND)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+# Installs the wheel, the sdist and the repository's URL, or those that ARGS names.
+test-install: .venv/has-dev
+	$(BIN)/python -m tests.install $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

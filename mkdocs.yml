@@ -4,9 +4,6 @@ strict: true
 # Links end in .html, so site/index.html opens from the disk without a server.
 use_directory_urls: false
 watch: [riemkit]
-exclude_docs: |
-  *.py
-  __pycache__/
 
 validation:
   omitted_files: warn
@@ -77,7 +74,6 @@ plugins:
           options:
             docstring_style: google
             docstring_section_style: list
-            extensions: [docs/griffe_examples.py]
             heading_level: 3
             line_length: 88
             filters: ["!^_"]
