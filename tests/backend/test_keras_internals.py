@@ -9,6 +9,7 @@ import pytest
 from riemkit.backend.keras_internals import (
     LossScaleInternals,
     OptimizerInternals,
+    backing,
     in_stateless_scope,
     is_deferred,
     map_deferred_value,
@@ -27,6 +28,8 @@ def test_deferred_variables():
     assert not in_stateless_scope()
     assert not is_deferred(w)
     assert_close(w.numpy(), 3)
+    with keras.StatelessScope([(w, keras.ops.zeros(2))]):
+        assert_close(backing(w), 3)
 
 
 def test_optimizer_state():
