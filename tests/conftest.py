@@ -5,12 +5,13 @@ import hypothesis
 import keras
 import pytest
 
-from tests import quick_xla
+from tests import quick_data, quick_xla
 from tests.distributed import devices
 
 keras.config.set_x64_mode("explicit_x64")
 devices.split_cpu()
 quick_xla.start()
+quick_data.start()
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -10,13 +10,14 @@ import nbclient
 import nbformat
 import pytest
 
-from tests import quick_xla
+from tests import quick_data, quick_xla
 from tests.support import ROOT, only_on
 
 pytestmark = only_on("tensorflow")
 
 FOLDER = ROOT / "notebooks"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.ipynb"))
+NO_IDLING = f"import runpy; runpy.run_path({quick_data.__file__!r})['start']()"
 # For each notebook: what overrides its parameters, and what must hold at its end.
 SHORT_FORMS = {
     "geometry": (
@@ -27,7 +28,7 @@ assert max(*on_sphere.values(), *on_disc.values()) < 0.7, (on_sphere, on_disc)
 """,
     ),
     "hierarchies": (
-        "DIMS, RATES, EPOCHS = [2], [0.15], 4",
+        "DIMS, RATES, EPOCHS = [2], [0.15], 12",
         """
 curved, flat = (scores[name, 2].mean_average_precision for name in spaces)
 assert curved > 0.4 > flat > 0.1, scores
@@ -85,7 +86,7 @@ def test_the_short_form_runs_draws_and_gets_its_results(name):
     notebook = read(name)
     stored, (parameters, checks) = len(pictures(notebook)), SHORT_FORMS[name]
     (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
-    cell.source += f"\n{parameters}"
+    cell.source += f"\n{parameters}\n{NO_IDLING}"
     notebook.cells.append(nbformat.v4.new_code_cell(checks))
     client = nbclient.NotebookClient(notebook, timeout=600, shutdown_kernel="immediate")
     environment = os.environ | {"XLA_FLAGS": quick_xla.FLAGS}
