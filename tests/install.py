@@ -5,12 +5,13 @@ what is committed.
 """
 
 import os
-import re
 import subprocess
 import sys
 import tempfile
 import venv
 from pathlib import Path
+
+from tests.pages import blocks
 
 ROOT = Path(__file__).resolve().parent.parent
 ROUTES = ["wheel", "sdist", "git"]
@@ -57,8 +58,7 @@ def check(route: str, folder: Path) -> None:
     venv.create(folder / "env", with_pip=True)
     python = folder / "env" / "bin" / "python"
     run(python, "-m", "pip", "install", "--no-compile", requirement(route, folder), folder=folder)
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    model = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[0]
+    model = next(blocks(ROOT / "README.md"))
     (folder / "train.py").write_text(model + CHECKS, encoding="utf-8")
     run(python, "train.py", folder=folder)
 

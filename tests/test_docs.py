@@ -9,13 +9,13 @@ import importlib
 import inspect
 import pkgutil
 import re
-import textwrap
 
 import keras
 import pytest
 
 import riemkit
 from tests.budget import share
+from tests.pages import blocks, read
 from tests.support import ROOT
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
@@ -30,22 +30,11 @@ MODULES = [
 ]
 
 
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
 def name_of(page):
     return page.relative_to(ROOT).as_posix()
 
 
-def blocks(page):
-    """Each block of Python, padded so that a traceback gives its line in the page."""
-    text = read(page)
-    for block in re.finditer(r"^( *)```python\n(.*?)^\1```", text, re.DOTALL | re.MULTILINE):
-        yield "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
-
-
-# That page's code needs several devices, and so a process of its own.
+# That page's code needs several devices, so `tests/distributed` runs it.
 WITH_CODE = [page for page in PAGES if any(blocks(page)) and page.name != "distributed.md"]
 
 

@@ -1,4 +1,4 @@
-"""The package as a whole: its imports, its public names and the code in its docstrings."""
+"""The package as a whole: its imports, and the code in its docstrings."""
 
 import ast
 import doctest

@@ -1,13 +1,12 @@
 """Models and steps that the tests run on one device and on several."""
 
-import re
-
 import keras
 import numpy as np
 
 import riemkit
 from riemkit.layers import ManifoldBatchNorm, ManifoldEmbedding
 from riemkit.manifolds import Poincare, Sphere, Stiefel
+from tests.pages import blocks
 from tests.support import ROOT, assert_close
 
 ROWS = 24
@@ -53,7 +52,6 @@ def assert_all_close(variables, expected, tolerance=2e-6):
 
 def run_manual(heading):
     """Run the code under a heading of the manual's page, and return its names."""
-    page = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8")
     names = {}
-    exec(re.search(rf"## {heading}\n.*?```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(next(blocks(ROOT / "docs" / "distributed.md", heading)), names)
     return names
