@@ -1,10 +1,12 @@
 """Optimization on Riemannian manifolds, for TensorFlow and Keras 3."""
 
-from riemkit import layers, manifolds, numerics, optimizers, plot, solvers, variable
+from riemkit import _pickles, layers, manifolds, numerics, optimizers, plot, solvers, variable
 from riemkit.backend import SparseRows
 from riemkit.manifolds import frechet_mean
 from riemkit.solvers import check_gradient, check_retraction, minimize
 from riemkit.variable import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
+
+_pickles.register_old_modules()
 
 __version__ = "0.1.0"
 

@@ -84,20 +84,20 @@ class Backend(abc.ABC):
 
     compiles = False  # Whether `compile_*` trace their function, or merely call it.
 
-    def untransformed(self, function: F) -> F:
+    def no_autograph(self, function: F) -> F:
         """Keep the backend from rewriting the source of `function` and of what it calls."""
         return function
 
-    def staged(self, function: F) -> F:
+    def jit(self, function: F) -> F:
         """Compile `function` whole and once, where an eager call would compile it in pieces."""
         return function
 
-    def opaque(self, function: F) -> F:
+    def nondifferentiable(self, function: F) -> F:
         """`function` without a derivative, so that it may loop, and traced once for many calls.
 
         Its arguments and results are batches of matrices, all with the same batch axes.
         """
-        staged = self.staged(function)
+        staged = self.jit(function)
 
         @functools.wraps(function)
         def constant(*matrices: Tensor) -> Any:
@@ -105,13 +105,17 @@ class Backend(abc.ABC):
 
         return cast(F, constant)
 
-    def stored(self, a: Tensor) -> Tensor:
+    def fusion_barrier(self, a: Tensor) -> Tensor:
         """`a`, computed once and kept in memory, where a compiler would fuse it with its uses."""
         return a
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose work happens once and now, even while a function is being traced."""
         return contextlib.nullcontext()
+
+    def constant_folding(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which operations on constants give values, even during a trace."""
+        return self.outside_trace()
 
     @abc.abstractmethod
     def is_concrete(self, tensor: Tensor) -> bool:
@@ -138,13 +142,13 @@ class Backend(abc.ABC):
 
         return update
 
-    def when(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+    def cond(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
         """`function(state)` if `condition` holds, else `state` without a copy."""
         return ops.cond(condition, lambda: function(state), lambda: state)
 
-    def seldom(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
-        """`when` for a `state` of large tables, which `function` alone reads."""
-        return self.when(condition, function, state)
+    def cond_in_place(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+        """`cond` for a `state` of large tables, which `function` alone reads."""
+        return self.cond(condition, function, state)
 
     # Variables
 
@@ -207,10 +211,10 @@ class Backend(abc.ABC):
         """`table` with the distinct rows `ids` replaced. May reuse the memory of `table`."""
 
     @abc.abstractmethod
-    def block_size(self) -> int | None:
+    def chunk_size(self) -> int | None:
         """How many numbers of a table to update at a time, or None for all of them."""
 
-    def put_block(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+    def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
         return ops.slice_update(table, [start] + [0] * (len(table.shape) - 1), rows)
 
@@ -223,7 +227,7 @@ class Backend(abc.ABC):
         return function(*tables)
 
     @abc.abstractmethod
-    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+    def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         """`bound − |x|²` for each row, worked out in float64 whatever Keras's mode. CPUs only."""
 
     def padded_length(self, length: Any) -> Any:

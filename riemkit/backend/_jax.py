@@ -1,6 +1,8 @@
 """The JAX backend: steps are compiled by `jax.jit`, and reuse the memory of what they replace."""
 
-import sys
+import contextlib
+import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +13,10 @@ import keras
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
+
+_DONATED_SIZE = 2**16
+# By the id of a large variable, the array that the last step gave it.
+_step_results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class Native(Xla):
@@ -68,11 +74,14 @@ class Native(Xla):
     def cholesky(self, a: Tensor) -> Tensor:
         return jnp.linalg.cholesky(a)
 
-    def staged(self, function: F) -> F:
+    def jit(self, function: F) -> F:
         return jax.jit(fusing(False)(function))  # Its one trace may be differentiated later.
 
-    def opaque(self, function: F) -> F:
-        return super().opaque(fusing()(function))
+    def nondifferentiable(self, function: F) -> F:
+        return super().nondifferentiable(fusing()(function))
+
+    def constant_folding(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.ensure_compile_time_eval()
 
     def is_concrete(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, jax.core.Tracer)
@@ -84,15 +93,26 @@ class Native(Xla):
         return jax.jit(fusing()(function))
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        donating = jax.jit(fusing()(step), donate_argnums=0)
         flat, structure = jax.tree.flatten(variables)
+        # Donating a table keeps a sparse step from copying it, but deletes the array, which the
+        # user may hold. So only large arrays are donated, and only those that a step has made.
+        is_large = [math.prod(variable.shape) >= _DONATED_SIZE for variable in flat]
+
+        def flat_step(donated: list[Any], kept: list[Any], *args: Any) -> list[Tensor]:
+            values = [b if a is None else a for a, b in zip(donated, kept, strict=True)]
+            return jax.tree.leaves(step(structure.unflatten(values), *args))
+
+        compiled = jax.jit(fusing()(flat_step), donate_argnums=0)
 
         @uninterrupted()  # Until they are assigned, the variables hold deleted arrays.
         def update(*args: Any) -> None:
-            before = structure.unflatten([_own_value(variable) for variable in flat])
-            after = jax.tree.leaves(donating(before, *args))
-            for variable, value in zip(flat, after, strict=True):
+            pairs = list(zip(flat, is_large, strict=True))
+            donated = [_donatable(variable) if large else None for variable, large in pairs]
+            kept = [None if large else variable.value for variable, large in pairs]
+            for (variable, large), value in zip(pairs, compiled(donated, kept, *args), strict=True):
                 variable.assign(value)
+                if large:
+                    _step_results[id(variable)] = variable.value
 
         return update
 
@@ -115,10 +135,10 @@ class Native(Xla):
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         return table.at[ids].set(rows, mode="drop")
 
-    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+    def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         with jax.enable_x64():
             length2 = jnp.sum(jnp.square(x.astype("float64")), axis=-1, keepdims=True)
-            return (bound - self.stored(length2)).astype(x.dtype)
+            return (bound - self.fusion_barrier(length2)).astype(x.dtype)
 
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
         return a.astype(dtype)
@@ -127,27 +147,7 @@ class Native(Xla):
         return jax.default_backend() == "cpu" and keras.distribution.distribution() is None
 
 
-def _own_value(variable: Variable) -> Tensor:
-    """An array of the variable's value that nothing else refers to.
-
-    Donation keeps a sparse step from copying its table, but deletes the donated array. One that
-    the user still holds (`start = variable.value`) is therefore copied, once.
-    """
-    if sys.getrefcount(variable.value) > _UNSHARED:
-        return jnp.copy(variable.value)
-    return variable.value
-
-
-class _Holder:
-    """Holds an object as a variable holds its array, to count the references that this makes."""
-
-    def __init__(self) -> None:
-        self._value = object()
-
-    @property
-    def value(self) -> object:
-        return self._value
-
-
-_holder = _Holder()
-_UNSHARED = sys.getrefcount(_holder.value)
+def _donatable(variable: Variable) -> Tensor:
+    """The variable's array if a step has made it, and otherwise a copy."""
+    value = variable.value
+    return value if _step_results.get(id(variable)) is value else jnp.copy(value)

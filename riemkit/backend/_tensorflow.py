@@ -8,7 +8,7 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
-from riemkit.backend import _elimination
+from riemkit.backend import _batched_cholesky
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
@@ -85,12 +85,12 @@ class Native(Xla):
 
     def cholesky(self, a: Tensor) -> Tensor:
         if self._are_many_and_small(a):
-            return _elimination.cholesky(a, self._unrolled_matmul)
+            return _batched_cholesky.cholesky(a, self._unrolled_matmul)
         return tf.linalg.cholesky(a)
 
     def invert_lower(self, lower: Tensor) -> Tensor:
         if self._are_many_and_small(lower):
-            return _elimination.invert_lower(lower, self._unrolled_matmul)
+            return _batched_cholesky.invert_lower(lower, self._unrolled_matmul)
         return super().invert_lower(lower)
 
     def is_positive_definite(self, a: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class Native(Xla):
         # Outside XLA, each Cholesky factorisation that fails prints a warning.
         return tf.linalg.eigvalsh(a)[..., :1, None] > 0
 
-    def opaque(self, function: F) -> F:
+    def nondifferentiable(self, function: F) -> F:
         @functools.cache
         def traced(*signature: tf.TensorSpec) -> Callable[..., Any]:
             # One graph for every caller and device.
@@ -126,7 +126,7 @@ class Native(Xla):
 
         return cast(F, constant)
 
-    def untransformed(self, function: F) -> F:
+    def no_autograph(self, function: F) -> F:
         return tf.autograph.experimental.do_not_convert(function)
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
@@ -153,12 +153,12 @@ class Native(Xla):
         own = keras.tree.map_structure(
             lambda variable: self.replicas.copies(variable)[self.replicas.own()], variables
         )
-        # Not in `compile_pure`, which a user may differentiate: `_elimination` has no gradient.
+        # Not in `compile_pure`, which a user may differentiate: batched Cholesky has no gradient.
         return self.compile_pure(fusing()(super().compile_in_place(step, own)))
 
-    def seldom(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
+    def cond_in_place(self, condition: Tensor, function: Callable[[Any], Any], state: Any) -> Any:
         if not is_fusing():
-            return self.when(condition, function, state)
+            return self.cond(condition, function, state)
         # Unless XLA can run `function` in place, a `cond` copies the tables when it does nothing.
         return tf.while_loop(
             lambda due, _: due, lambda due, old: (~due, function(old)), (condition, state)
@@ -223,9 +223,9 @@ class Native(Xla):
             ids, rows = ids[inside], rows[inside]
         return tf.tensor_scatter_nd_update(table, ids[:, None], rows)
 
-    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+    def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         length2 = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axis=-1, keepdims=True)
-        return tf.cast(tf.constant(bound, tf.float64) - self.stored(length2), x.dtype)
+        return tf.cast(tf.constant(bound, tf.float64) - self.fusion_barrier(length2), x.dtype)
 
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
         return tf.cast(a, dtype)

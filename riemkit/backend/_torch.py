@@ -126,10 +126,10 @@ class Native(Backend):
         inside = ids < len(table)
         return table.index_copy_(0, ids[inside].long(), rows[inside])
 
-    def block_size(self) -> int | None:
+    def chunk_size(self) -> int | None:
         return _BLOCK if keras.ops.zeros(()).is_cpu else None
 
-    def put_block(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+    def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         table[start : start + len(rows)] = rows
         return table
 
@@ -148,7 +148,7 @@ class Native(Backend):
             rows.copy_(result)
         return out
 
-    def shortfall(self, x: Tensor, bound: float) -> Tensor:
+    def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         return (bound - x.double().square().sum(-1, keepdim=True)).to(x.dtype)
 
     def padded_length(self, length: Any) -> Any:

@@ -52,22 +52,22 @@ class Xla(Backend):
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if self._are_many_and_small(a, b) and math.prod(a.shape[-2:]) * b.shape[-1] in _UNROLLED:
-            return self._unrolled_matmul(self.stored(a), self.stored(b))
+            return self._unrolled_matmul(self.fusion_barrier(a), self.fusion_barrier(b))
         return self._library_matmul(a, b)
 
-    def stored(self, a: Tensor) -> Tensor:
+    def fusion_barrier(self, a: Tensor) -> Tensor:
         if not (is_fusing() and self._compiles_for_cpu()):
             return a
         # XLA fuses cheap arithmetic into each use of its result, but never repeats a division.
         # This one is by 1, in a form that the compiler cannot see through.
         return a / self._as_type(a == a, a.dtype)
 
-    def block_size(self) -> int | None:
+    def chunk_size(self) -> int | None:
         return _BLOCK if self._compiles_for_cpu() else None
 
     def _unrolled_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         terms = (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1]))
-        return self.stored(functools.reduce(operator.add, terms))
+        return self.fusion_barrier(functools.reduce(operator.add, terms))
 
     def _are_many_and_small(self, *matrices: Tensor) -> bool:
         shapes = [tuple(a.shape) for a in matrices]

@@ -11,11 +11,9 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
 from riemkit.backend.keras_internals import Computed
 from riemkit.manifolds import Manifold
-from riemkit.manifolds._boundary import Shape, static_shape
-from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds.protocol import Shape, as_manifold, static_shape
 from riemkit.numerics._batches import masked
 from riemkit.variable import ManifoldInitializer, OnManifold
-from riemkit.variable._projection import onto
 
 InputShape: TypeAlias = Sequence[int | None]
 ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
@@ -73,7 +71,7 @@ class GeometricLayer(keras.layers.Layer):
 
         @Computed
         def projected(shape: tuple[int, ...], dtype: str) -> Tensor:
-            return onto(manifold, as_tensor(initializer(shape, dtype=dtype), dtype))
+            return manifold.ensure_on_manifold(as_tensor(initializer(shape, dtype=dtype), dtype))
 
         options |= {"initializer": projected, "constraint": OnManifold(manifold)}
         with native.outside_trace():
@@ -103,7 +101,7 @@ class ManifoldLayer(GeometricLayer):
     def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.manifold = as_manifold(manifold, constant=False)
-        if self.manifold._holds_tensors:
+        if self.manifold.has_tensor_parameters:
             raise ValueError(
                 f"{type(self).__name__} could neither train nor save the curvature of "
                 f"{self.manifold!r}. Call the manifold's methods in a layer that owns it."
@@ -115,7 +113,7 @@ class ManifoldLayer(GeometricLayer):
         wanted = f"({', '.join([*leading, '...', *_POINT_AXES.get(ndims, ['*point'])])})"
         shape = self._expect(input_shape, wanted, rank=len(leading) + ndims, known=ndims)
         if not manifold.check_shape(shape):
-            self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold._shape_rule}")
+            self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold.shape_requirement}")
         return shape
 
     def _projected(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:

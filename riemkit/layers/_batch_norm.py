@@ -12,9 +12,8 @@ from riemkit.layers._arguments import checked_axis, checked_fraction, checked_po
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask
 from riemkit.manifolds import SPDAffineInvariant
-from riemkit.manifolds._boundary import Shape, shape_of
-from riemkit.manifolds._mean import batch_axis, masked_mean, require_mean
-from riemkit.numerics._batches import masked, ones_for, padded_like, weighted_sum
+from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_mean, shape_of
+from riemkit.numerics._batches import expand_like, masked, ones_for, weighted_sum
 from riemkit.numerics._norms import every
 
 _OPTIONS = ("axis", "momentum", "center", "scale", "epsilon")
@@ -103,9 +102,9 @@ class ManifoldBatchNorm(ManifoldLayer):
         factor = None
         if self.scale:
             spread = ops.sqrt(variance + constant(self.epsilon, x))
-            factor = padded_like(self._floats(self.gamma) / spread, mean)
-        centre = self._floats(self.beta) if self.center else manifold._origin(mean)
-        outputs = manifold._recentred(x, mean, centre, factor)
+            factor = expand_like(self._floats(self.gamma) / spread, mean)
+        centre = self._floats(self.beta) if self.center else manifold.origin_like(mean)
+        outputs = manifold.recenter(x, mean, centre, factor)
         return outputs if place is None else ops.moveaxis(outputs, last, place)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
@@ -114,7 +113,7 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def _at_origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
         """An initializer."""
-        return self.manifold._origin(ops.zeros(shape, dtype))
+        return self.manifold.origin_like(ops.zeros(shape, dtype))
 
     def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The batch's mean and variance. If it has none, the running ones stay as they are."""

@@ -10,8 +10,7 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.layers._arguments import checked_fraction
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.layers._masks import full_mask, mask_without
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._traits import BOUND
+from riemkit.manifolds.protocol import BOUND, Shape
 from riemkit.numerics._batches import ones_for
 from riemkit.numerics._matrix import diagonal, identity, sym, tmatmul
 

@@ -13,9 +13,8 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float
 from riemkit.backend.keras_internals import Computed
 from riemkit.manifolds import Euclidean, Manifold
-from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable import ManifoldInitializer, OnManifold
-from riemkit.variable._projection import onto
 from riemkit.variable._tags import mark_table
 
 
@@ -68,7 +67,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         self.manifold = manifold
         self.output_dim = row_shape[0] if isinstance(output_dim, numbers.Integral) else row_shape
         self._row_shape = row_shape
-        manifold._require_shape(
+        manifold.require_shape(
             (self.input_dim, *row_shape), "the table (`input_dim`, `output_dim`)"
         )
         self._given_table = None if weights is None else self._checked_table(weights)
@@ -124,7 +123,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         # `weights` come this way too: an assignment is lost if Keras is inferring shapes.
         if table is None:
             table = self.embeddings_initializer(shape, dtype=dtype)
-        return onto(self.manifold, as_tensor(table, dtype))
+        return self.manifold.ensure_on_manifold(as_tensor(table, dtype))
 
     def _checked_table(self, weights: Any) -> Any:
         shape = (self.input_dim, *self._row_shape)

@@ -12,8 +12,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.layers._arguments import checked_size
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._hyperbolic import Hyperbolic
+from riemkit.manifolds.protocol import Hyperbolic, Shape
 from riemkit.numerics._matrix import matmul, transpose
 
 
@@ -33,13 +32,13 @@ class HyperbolicLayer(ManifoldLayer):
 
     def _dimensions(self, input_shape: InputShape) -> int | None:
         """Of the space whose points the input must hold."""
-        return _widened(self._expect_points(input_shape), -self.manifold._time_axes)[-1]
+        return _widened(self._expect_points(input_shape), -self.manifold.time_coordinates)[-1]
 
     def _exp0(self, features: Tensor) -> Tensor:
-        return self.manifold.exp0(self.manifold._as_tangent(features))
+        return self.manifold.exp0(self.manifold.from_spatial(features))
 
     def _log0(self, points: Tensor) -> Tensor:
-        return self.manifold._as_coordinates(self.manifold.log0(points))
+        return self.manifold.to_spatial(self.manifold.log0(points))
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -68,7 +67,7 @@ class ExpMap0(HyperbolicLayer):
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """`[..., d]` in the ball, and `[..., d + 1]` on the hyperboloid."""
-        return _widened(input_shape, self.manifold._time_axes)
+        return _widened(input_shape, self.manifold.time_coordinates)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -96,7 +95,7 @@ class LogMap0(HyperbolicLayer):
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """`[..., d]`, for a space of `d` dimensions."""
-        return _widened(input_shape, -self.manifold._time_axes)
+        return _widened(input_shape, -self.manifold.time_coordinates)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -163,7 +162,7 @@ class HyperbolicDense(HyperbolicLayer):
             self.bias = self._add_points(
                 self.manifold,
                 name="bias",
-                shape=(self.units + self.manifold._time_axes,),
+                shape=(self.units + self.manifold.time_coordinates,),
                 initializer=self.bias_initializer,
             )
 
@@ -178,7 +177,7 @@ class HyperbolicDense(HyperbolicLayer):
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """`[..., units]` in the ball, and `[..., units + 1]` on the hyperboloid."""
-        return (*input_shape[:-1], self.units + self.manifold._time_axes)
+        return (*input_shape[:-1], self.units + self.manifold.time_coordinates)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -243,7 +242,7 @@ class HyperbolicMLR(HyperbolicLayer):
         x = self._projected(inputs)
         offsets, kernel = self._floats(self.offsets), self._floats(self.kernel)
         rows = ops.reshape(x, (-1, x.shape[-1]))
-        logits = self.manifold._heights(rows, offsets, transpose(kernel))
+        logits = self.manifold.hyperplane_logits(rows, offsets, transpose(kernel))
         return ops.reshape(logits, (*ops.shape(x)[:-1], self.classes))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:

@@ -3,7 +3,7 @@
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.numerics._batches import ones_for, padded_like
+from riemkit.numerics._batches import expand_like, ones_for
 
 
 def point_mask(mask: Tensor | None, batch_axes: int) -> Tensor | None:
@@ -26,4 +26,4 @@ def full_mask(mask: Tensor | None, points: Tensor, ndims: int) -> Tensor | None:
         return None
     everything = ones_for(points, ndims) > 0
     mask = point_mask(ops.cast(mask, "bool"), len(everything.shape))
-    return padded_like(mask, everything) & everything
+    return expand_like(mask, everything) & everything

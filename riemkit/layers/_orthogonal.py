@@ -10,7 +10,7 @@ from riemkit.backend import Tensor, Variable
 from riemkit.backend.dtypes import dtype_of
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.manifolds import Manifold, Reshaped, Stiefel
-from riemkit.manifolds._boundary import Shape
+from riemkit.manifolds.protocol import Shape
 
 
 class Orthogonal(GeometricLayer):

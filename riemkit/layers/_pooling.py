@@ -9,8 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.layers._arguments import checked_axis
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask, mask_without, point_mask
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._mean import batch_axis, masked_mean, require_mean
+from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_mean
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

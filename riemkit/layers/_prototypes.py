@@ -11,8 +11,7 @@ from riemkit.layers._arguments import checked_positive, checked_size
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask, point_mask
 from riemkit.manifolds import Product
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._mean import require_mean
+from riemkit.manifolds.protocol import Shape, require_mean
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -49,7 +48,7 @@ class ManifoldPrototypes(ManifoldLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(manifold, **kwargs)
-        if not self.manifold._has("dist"):
+        if not self.manifold.implements("dist"):
             require_mean(self.manifold, type(self).__name__)
         self.classes = checked_size("classes", classes)
         self.temperature = checked_positive("temperature", temperature)

@@ -11,12 +11,11 @@ from riemkit.layers._arguments import checked_positive, checked_size
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.layers._masks import point_mask
 from riemkit.manifolds import Stiefel
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._traits import BOUND
-from riemkit.numerics._eigen import Spectrum
+from riemkit.manifolds.protocol import BOUND, Shape
+from riemkit.numerics._divided_differences import log_divided_difference
 from riemkit.numerics._matrix import matmul, sym, transpose
-from riemkit.numerics._slopes import log_slopes
-from riemkit.numerics._spectral import clamped
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._spectral import clamped
 
 _WANTED = "(batch, ..., n, n)"
 
@@ -128,6 +127,6 @@ class LogEig(MatrixLayer):
         floor = ops.maximum(constant(epsilon(dtype), least) * x.values[..., -1:], least)
         is_low = x.values < least
         values = ops.where(is_low, floor, x.values)
-        slopes = log_slopes(transpose(values), values)
+        slopes = log_divided_difference(transpose(values), values)
         is_flat = is_low & transpose(is_low)
         return x.apply(ops.log(values), ops.where(is_flat, ops.zeros_like(slopes), slopes))

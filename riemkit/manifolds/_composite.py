@@ -9,8 +9,8 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, is_integer
-from riemkit.manifolds._boundary import Shape
-from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._manifold import Manifold, MeanSolver
+from riemkit.manifolds._validation import Shape
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._norms import every, length, total
 from riemkit.numerics._pairwise import pairwise_flat
@@ -103,19 +103,19 @@ class Composite(Manifold):
         return _hypot(list(tables))
 
     @property
-    def _holds_tensors(self) -> bool:
-        return any(part.manifold._holds_tensors for part in self._parts)
+    def has_tensor_parameters(self) -> bool:
+        return any(part.manifold.has_tensor_parameters for part in self._parts)
 
-    def _has(self, operation: str) -> bool:
-        return all(part.manifold._has(operation) for part in self._parts)
+    def implements(self, method: str) -> bool:
+        return all(part.manifold.implements(method) for part in self._parts)
 
     @property
-    def _is_built_in(self) -> bool:
-        return super()._is_built_in and all(part.manifold._is_built_in for part in self._parts)
+    def is_builtin(self) -> bool:
+        return super().is_builtin and all(part.manifold.is_builtin for part in self._parts)
 
-    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         means = [
-            part.manifold._mean(piece, weights[(..., *[None] * part.copy_axes)])
+            part.manifold.unchecked()._mean(piece, weights[(..., *[None] * part.copy_axes)], solve)
             for part, piece in zip(self._parts, self._split(points), strict=True)
         ]
         return self._join_point(means)
@@ -131,15 +131,15 @@ class Composite(Manifold):
         whole = self._close(self._join(self._split(u)), u, atol, rtol)
         return self._all(whole, self._each("_is_tangent", x, u, atol=atol, rtol=rtol))
 
-    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         if dtype == dtype_of(x):
             return x
-        parts = [ops.cast(part, dtype_of(x)) for part in self._each("_round_point", x, dtype=dtype)]
+        parts = [ops.cast(part, dtype_of(x)) for part in self._each("cast_point", x, dtype=dtype)]
         return ops.cast(self._join_point(parts), dtype)
 
     def _each(self, method: str, *tensors: Tensor, **options: Any) -> list[Any]:
         pieces = zip(self._parts, *map(self._split, tensors), strict=True)
-        return [getattr(part.manifold, method)(*args, **options) for part, *args in pieces]
+        return [getattr(p.manifold.unchecked(), method)(*args, **options) for p, *args in pieces]
 
     def _sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
         pairs = zip(self._parts, values, strict=True)
@@ -162,7 +162,7 @@ class Composite(Manifold):
 
 
 def _pairwise(part: Part, xs: Tensor, ys: Tensor) -> Tensor:
-    manifold, copies = part
+    manifold, copies = part.manifold.unchecked(), part.copy_axes
     axes = copies + manifold.ndims
     if axes and (charted := manifold._chart(xs)) is not None:
         return pairwise_flat(charted, manifold._chart(ys), axes)

@@ -6,7 +6,7 @@ import keras
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import is_integer
-from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.numerics._batches import weighted_sum
 
 
@@ -54,7 +54,7 @@ class Euclidean(Manifold):
     def _chart(self, x: Tensor) -> Tensor:
         return x
 
-    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         return weighted_sum(weights, points)
 
     def _from_noise(self, noise: Tensor) -> Tensor:

@@ -1,28 +1,31 @@
-"""The methods that every geometry has, with defaults for one embedded in Euclidean space."""
+"""The base class of all manifolds, with defaults for one that is embedded in Euclidean space."""
 
 import abc
+import copy
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias, cast
 
 import keras
+import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import dtype_of, epsilon, require_float, working_dtype
-from riemkit.manifolds._boundary import (
+from riemkit.backend.dtypes import constant, dtype_of, epsilon, require_float, working_dtype
+from riemkit.manifolds._fused import FusedKernel
+from riemkit.manifolds._tangent_basis import orthonormal_basis, projection_rank
+from riemkit.manifolds._validation import (
     Shape,
-    add_boundary,
+    add_validation,
     convert,
     given_shape,
     require_compatible,
     shape_of,
     static_shape,
 )
-from riemkit.manifolds._karcher import hessian_from_log, karcher_mean
 from riemkit.manifolds._value import Value
-from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._batches import ones_for, weighted_sum
 from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
 from riemkit.numerics._pairwise import pairwise_flat
 from riemkit.numerics._scalar import nonzero, safe_sqrt
@@ -31,6 +34,8 @@ Seed: TypeAlias = int | keras.random.SeedGenerator | None
 Named: TypeAlias = dict[str, Tensor]
 # (manifold, points and tangents, scalars) -> (tangents, scalars)
 FactorStep: TypeAlias = Callable[["Manifold", Named, Named], tuple[Named, Named]]
+# (manifold, points, weights) -> their Fréchet mean, found by iteration
+MeanSolver: TypeAlias = Callable[["Manifold", Tensor, Tensor], Tensor]
 
 
 class Manifold(Value, abc.ABC):
@@ -63,10 +68,16 @@ class Manifold(Value, abc.ABC):
     """
 
     ndims: int
+    _validates = True  # False on the copy that `unchecked` returns.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        add_boundary(cls)
+        add_validation(cls)
+        if vars(cls).keys() & {"proju", "inner"} and not _is_builtin(cls):
+            # The closed forms of a built-in parent do not hold for other tangents or metrics.
+            for name in {"_dim", "to_coordinates", "from_coordinates"} - vars(cls).keys():
+                if _is_builtin(next(base for base in cls.__mro__ if name in vars(base))):
+                    setattr(cls, name, getattr(Manifold, name))
 
     # Projections and the metric
 
@@ -155,9 +166,50 @@ class Manifold(Value, abc.ABC):
             return pairwise_flat(charted, self._chart(ys), self.ndims)
         return self.dist(*self._all_pairs(xs, ys))
 
+    # Coordinates in a tangent space
+
+    def dim(self, shape: Any) -> int:
+        """The dimension of the manifold whose points have this shape.
+
+        Args:
+            shape: The shape of a point. Any axes before the last `ndims` are a batch, and ignored.
+        """
+        shape = static_shape((shape,) if isinstance(shape, int) else shape)
+        self.require_shape(shape, "the argument of `dim`")
+        point = shape[len(shape) - self.ndims :]
+        if None in point:
+            raise ValueError(f"{self!r}: `dim` needs every size of a point; got {shape}.")
+        return self._dim(cast(tuple[int, ...], point))
+
+    def tangent_basis(self, x: Tensor) -> Tensor:
+        """An orthonormal basis of the tangent space at each point, as `[..., dim, *point]`.
+
+        The same `x` always gives the same basis, but it may jump as `x` moves.
+        """
+        dim, batch_rank = self._dim(self._point_shape(x)), len(x.shape) - self.ndims
+        if type(self).from_coordinates is Manifold.from_coordinates:
+            project, inner = functools.partial(self.proju, x), functools.partial(self.inner, x)
+            basis = orthonormal_basis(x, self.ndims, dim, project, inner)
+        else:
+            axes = ops.reshape(constant(np.eye(dim), x), (dim, *[1] * batch_rank, dim))
+            basis = self.from_coordinates(x, axes * ones_for(x, self.ndims)[..., None])
+        return ops.moveaxis(basis, 0, batch_rank)
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The `[..., dim]` coordinates of `u` in `tangent_basis(x)`, of length `norm(x, u)`."""
+        # The basis axis goes first, where it broadcasts like any batch axis.
+        basis = self.tangent_basis(x)[(None,) * (len(u.shape) - len(x.shape))]
+        basis = ops.moveaxis(basis, -self.ndims - 1, 0)
+        return ops.moveaxis(self.inner(x, u, basis + ops.zeros_like(u)), 0, -1)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The tangent at `x` with the coordinates `c`, `[..., dim]`: undoes `to_coordinates`."""
+        terms = c[(..., *[None] * self.ndims)] * self.tangent_basis(x)
+        return ops.sum(terms, axis=-self.ndims - 1)
+
     # Random points and tangents
 
-    @native.untransformed
+    @native.no_autograph
     def random(self, shape: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
         """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere.
 
@@ -167,10 +219,10 @@ class Manifold(Value, abc.ABC):
             seed: An integer, which gives the same points each time, or a `SeedGenerator`.
         """
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
-        self._require_shape(static_shape(shape), "the result of `random(shape)`")
+        self.require_shape(static_shape(shape), "the result of `random(shape)`")
         dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
-        points = self._from_noise(_noise(shape, working_dtype(dtype), seed))
-        return self._round_point(points, dtype)
+        points = self.unchecked()._from_noise(_noise(shape, working_dtype(dtype), seed))
+        return self.cast_point(points, dtype)
 
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
         """A tangent of length 1 at each point, or 0 where the manifold has dimension zero.
@@ -198,7 +250,7 @@ class Manifold(Value, abc.ABC):
         shape = given_shape(shape_or_tensor)
         return len(shape) >= self.ndims and 0 not in shape[len(shape) - self.ndims :]
 
-    @native.untransformed
+    @native.no_autograph
     def check_point_on_manifold(
         self, x: Tensor, atol: float | None = None, rtol: float | None = None
     ) -> Tensor:
@@ -212,9 +264,9 @@ class Manifold(Value, abc.ABC):
             atol: The absolute tolerance.
             rtol: The tolerance relative to the size of a point.
         """
-        return ops.all(self._members(x, atol, rtol))
+        return ops.all(self.check_each_point(x, atol, rtol))
 
-    @native.untransformed
+    @native.no_autograph
     def check_vector_on_tangent(
         self, x: Tensor, u: Tensor, atol: float | None = None, rtol: float | None = None
     ) -> Tensor:
@@ -233,13 +285,104 @@ class Manifold(Value, abc.ABC):
             require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")
         except ValueError:
             return ops.zeros((), "bool")
-        return ops.all(self._is_tangent(x, u, *self._tolerances(x, dtype, atol, rtol)))
+        tolerances = self._tolerances(x, dtype, atol, rtol)
+        return ops.all(self.unchecked()._is_tangent(x, u + ops.zeros_like(x), *tolerances))
+
+    # What riemkit's other folders ask of a manifold: see "The manifold protocol" in the manual.
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether all of its code is riemkit's, and so is known to treat each point by itself."""
+        return _is_builtin(type(self))
+
+    def implements(self, method: str) -> bool:
+        """Whether the method of this name has an algorithm other than the base class's default."""
+        return getattr(type(self), method) is not getattr(Manifold, method)
+
+    def unchecked(self) -> Self:
+        """This manifold with methods that neither convert nor check their arguments.
+
+        They need tensors of one dtype, float32 or float64, of which the last has the whole batch.
+        A user's subclass, and a manifold with tensor parameters, return themselves and still check.
+        """
+        if not (self._validates and self.is_builtin) or self.has_tensor_parameters:
+            return self
+        return self._copy_with(_validates=False)
+
+    @property
+    def shape_requirement(self) -> str:
+        """The shapes that `check_shape` accepts, in words for an error message."""
+        return f"at least {self.ndims} axes, of which the last {self.ndims} hold one point"
+
+    def require_shape(self, shape: Shape, subject: str) -> None:
+        """Raise a `ValueError` that names `subject` unless `shape` holds points."""
+        if not self.check_shape(shape):
+            raise ValueError(
+                f"{self!r}: {subject} has shape {shape}, but needs {self.shape_requirement}."
+            )
+
+    def check_each_point(
+        self, x: Tensor, atol: float | None = None, rtol: float | None = None
+    ) -> Tensor:
+        """`check_point_on_manifold` with a boolean for each point, whose axes stay at size 1."""
+        (x,), dtype = convert(self, {"x": x}, "p")
+        if not self.check_shape(shape_of(x)):
+            return ops.zeros((), "bool")
+        return self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))
+
+    def ensure_on_manifold(self, x: Tensor) -> Tensor:
+        """A copy of `x` in which only the points that are off the manifold are projected."""
+        is_on = self.check_each_point(x)
+        if native.is_concrete(is_on) and ops.all(is_on):
+            return ops.copy(x)  # Optimizers write in place, and `x` may be the user's.
+        return ops.where(is_on, x, self.projx(x))
+
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
+        """`x` in a dtype that may be narrower, rounded so that it stays inside an open set."""
+        return ops.cast(x, dtype)
+
+    def origin_like(self, x: Tensor) -> Tensor:
+        """The base point, such as 0, the identity or the first axis, in the shape of `x`."""
+        return self._from_noise(ops.zeros_like(ops.stop_gradient(x)))
+
+    def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
+        """Points that lie about `new` as `x` lies about `old`, and `scale` times as far out."""
+        transport = self.ptransp if self.implements("ptransp") else self.transp
+        u = transport(old, new, self.log(old, x))
+        return self.exp(new, u if scale is None else scale * u)
+
+    @property
+    def factor_shape(self) -> tuple[int, ...]:
+        """The shape that holds one number for each factor of a point, such as a second moment."""
+        return (1,) * self.ndims
+
+    def map_factors(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
+        """Call `step` on each factor of a product, or once on any other manifold; join the results.
+
+        Args:
+            step: From a factor's manifold and its parts of the two dicts to two new dicts.
+            ambient: Points and tangents, by name.
+            scalars: Tensors that end in `factor_shape`, by name.
+        """
+        return step(self, ambient, scalars)
+
+    def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel | None:
+        """The kernel for a step of the float32 rows `x`, or None if the geometry has none.
+
+        Args:
+            x: The points.
+            g: Their Euclidean gradient.
+            v: A tangent to transport, if any.
+        """
+        return None
 
     # What a built-in geometry may override
 
-    @property
-    def _shape_rule(self) -> str:
-        return f"at least {self.ndims} axes, of which the last {self.ndims} hold one point"
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        """The dimension for the shape of one point."""
+        with native.constant_folding():
+            x = self.random(shape, "float32", seed=0)
+            return projection_rank(functools.partial(self.proju, x), shape)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         """Random points, from standard normal numbers of their shape."""
@@ -253,77 +396,46 @@ class Manifold(Value, abc.ABC):
         """Whether each `u` is tangent, with the point's axes kept."""
         return self._close(self.proju(x, u), u, atol, rtol)
 
-    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
-        """A point in a type that may be narrower than the one it was computed in."""
-        return ops.cast(x, dtype)
-
     def _chart(self, x: Tensor) -> Tensor | None:
         """On a flat manifold, coordinates of the shape of `x` whose distances are Euclidean."""
         return None
 
-    @property
-    def _holds_tensors(self) -> bool:
-        """Whether a parameter is a tensor, so that the manifold is no constant value."""
-        return False
+    def _bind(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
+        """The manifold that runs one checked call, and the call's arguments.
 
-    def _for_call(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
-        """The manifold and the arguments of one call, with such tensors fitted to its batch."""
-        return self, list(arguments.values())
+        A manifold with tensor parameters broadcasts them against the arguments here.
+        """
+        return self.unchecked(), list(arguments.values())
 
-    @property
-    def _scalar_shape(self) -> tuple[int, ...]:
-        """The shape of one number for each factor of a point, as optimizers store it."""
-        return (1,) * self.ndims
+    # For the Fréchet mean. The first axis holds the sample; `weights` have the batch axes and sum
+    # to 1 along it.
 
-    def _each_factor(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
-        """Run `step` on each factor that has scalars of its own, and join the results."""
-        return step(self, ambient, scalars)
-
-    def _has(self, operation: str) -> bool:
-        """Whether there is an algorithm for this method beyond the default."""
-        return getattr(type(self), operation) is not getattr(Manifold, operation)
-
-    @property
-    def _is_built_in(self) -> bool:
-        """Whether none of its code is a user's."""
-        return type(self).__module__.startswith("riemkit.")
-
-    # Statistics. The first axis holds the sample, and `weights` have the batch axes and sum to 1.
-
-    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
-        """The Fréchet mean."""
-        return karcher_mean(self, points, weights)
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        """The Fréchet mean, by a formula or by the iteration `solve`."""
+        return solve(self, points, weights)
 
     def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
-        """Where the search for it starts."""
+        """The point at which that iteration starts."""
         return self.projx(weighted_sum(weights, points))
 
     def _mean_hessian(
         self, mean: Tensor, points: Tensor, weights: Tensor
-    ) -> Callable[[Tensor], Tensor]:
-        """The Hessian of `Σ w dist² / 2` at the mean, as a map of tangents."""
-        return functools.partial(hessian_from_log, self, mean, points, weights)
+    ) -> Callable[[Tensor], Tensor] | None:
+        """The Hessian of `Σ w dist² / 2` at the mean as a map of tangents, if it has a formula."""
+        return None
 
-    def _recentred(self, x: Tensor, old: Tensor, new: Tensor, factor: Tensor | None) -> Tensor:
-        """Points that lie about `new` as `x` does about `old`, and `factor` times as far out."""
-        carry = self.ptransp if self._has("ptransp") else self.transp
-        u = carry(old, new, self.log(old, x))
-        return self.exp(new, u if factor is None else factor * u)
+    # Helpers for formulas
 
-    # Shared helpers
+    def _copy_with(self, **attributes: Any) -> Self:
+        twin = copy.copy(self)
+        vars(twin).update(attributes)
+        return twin
 
-    def _origin(self, like: Tensor) -> Tensor:
-        """The point without any noise, such as 0, I or the first axis, in the shape of `like`."""
-        return self._from_noise(ops.zeros_like(ops.stop_gradient(like)))
+    def _point_shape(self, x: Tensor) -> tuple[int, ...]:
+        return tuple(x.shape)[len(x.shape) - self.ndims :]
 
     def _all_pairs(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
         return ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2)
-
-    def _members(self, x: Tensor, atol: float | None = None, rtol: float | None = None) -> Tensor:
-        (x,), dtype = convert(self, {"x": x}, "p")
-        if not self.check_shape(shape_of(x)):
-            return ops.zeros((), "bool")
-        return self._contains(x, *self._tolerances(x, dtype, atol, rtol))
 
     def _tolerances(
         self, x: Tensor, dtype: str, atol: float | None, rtol: float | None
@@ -344,17 +456,15 @@ class Manifold(Value, abc.ABC):
             return values
         return values[(..., *[0] * self.ndims)]
 
-    def _require_shape(self, shape: Shape, subject: str) -> None:
-        if not self.check_shape(shape):
-            raise ValueError(
-                f"{self!r}: {subject} has shape {shape}, but needs {self._shape_rule}."
-            )
-
     def _lacks(self, operation: str, alternative: str) -> NoReturn:
         raise NotImplementedError(f"{self!r} has no algorithm for {operation}. Use {alternative}.")
 
 
-add_boundary(Manifold)
+add_validation(Manifold)
+
+
+def _is_builtin(cls: type) -> bool:
+    return cls.__module__.startswith("riemkit.")
 
 
 def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:
@@ -373,7 +483,7 @@ def as_manifold(manifold: Any, *, constant: bool = True) -> Manifold:
         )
     if not isinstance(getattr(manifold, "ndims", None), int):
         raise TypeError(f"{manifold!r} must set `ndims`, the number of axes of one point.")
-    if constant and manifold._holds_tensors:
+    if constant and manifold.has_tensor_parameters:
         raise ValueError(
             f"{manifold!r} has a tensor as its curvature, so it cannot be assigned to a variable. "
             "Train tangents as plain weights, and map them with exp0 inside the loss."

@@ -8,7 +8,8 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.manifolds._traits import BOUND, Framed, Linear
+from riemkit.manifolds._manifold import MeanSolver
+from riemkit.manifolds._mixins import BOUND, Framed, Linear
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
@@ -83,7 +84,7 @@ class Positive(Framed):
     def _chart(self, x: Tensor) -> Tensor:
         return ops.log(x)
 
-    def _mean(self, points: Tensor, weights: Tensor) -> Tensor:
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         return ops.exp(weighted_sum(weights, ops.log(points)))
 
     def _from_noise(self, noise: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class Positive(Framed):
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return (x > 0) & ops.isfinite(x)
 
-    def _round_point(self, x: Tensor, dtype: str) -> Tensor:
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return ops.cast(_within(x, BOUND[dtype]) if dtype == "float16" else x, dtype)
 
 

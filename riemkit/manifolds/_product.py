@@ -10,16 +10,16 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.manifolds._boundary import (
-    Operation,
+from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
+from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
+from riemkit.manifolds._symbolic import is_symbolic, record
+from riemkit.manifolds._validation import (
     convert,
     given_shape,
     require_compatible,
     shape_of,
+    validated,
 )
-from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
-from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
-from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.numerics._batches import broadcast
 
 Shapes = Sequence[tuple[int, ...]]
@@ -52,12 +52,12 @@ class Product(Composite):
             raise ValueError("Product needs at least one factor, a pair (manifold, shape).")
         object.__setattr__(self, "factors", tuple(map(_checked, factors)))
 
-    @Operation("p")
+    @validated("p")
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """The factors of a batch of points or tangents, each in its own shape."""
         return tuple(self._split(x))
 
-    @native.untransformed
+    @native.no_autograph
     def join(self, *parts: Tensor) -> Tensor:
         """The inverse of `split`. The parts, or one sequence of them, broadcast over the batch."""
         if len(parts) == 1 and isinstance(parts[0], list | tuple):
@@ -87,19 +87,20 @@ class Product(Composite):
 
     def get_config(self) -> dict[str, Any]:
         """`factors`, as a list of pairs of a serialized manifold and a shape."""
-        serialize = keras.saving.serialize_keras_object
-        return {"factors": [[serialize(manifold), list(shape)] for manifold, shape in self.factors]}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        """The product that `config` describes."""
-        return cls(*config["factors"])
+        return {"factors": [[m, list(shape)] for m, shape in super().get_config()["factors"]]}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.factors))})"
 
+    def _arguments(self) -> dict[str, Any]:
+        return {"factors": self.factors}
+
+    @classmethod
+    def _from_arguments(cls, arguments: dict[str, Any]) -> Self:
+        return cls(*arguments["factors"])
+
     @property
-    def _shape_rule(self) -> str:
+    def shape_requirement(self) -> str:
         return f"a last axis of {_size(self._shapes)}, the size of all its factors together"
 
     @property
@@ -118,20 +119,22 @@ class Product(Composite):
 
     @property
     def _scalar_shapes(self) -> Shapes:
-        return [shape[: len(shape) - m.ndims] + m._scalar_shape for m, shape in self.factors]
+        return [shape[: len(shape) - m.ndims] + m.factor_shape for m, shape in self.factors]
 
     @property
-    def _scalar_shape(self) -> tuple[int, ...]:
+    def factor_shape(self) -> tuple[int, ...]:
         return (_size(self._scalar_shapes),)
 
-    def _each_factor(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
+    def map_factors(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
         layouts = self._shapes, self._scalar_shapes
         pieces = [
             {name: _cut(tensor, shapes) for name, tensor in named.items()}
             for named, shapes in zip((ambient, scalars), layouts, strict=True)
         ]
         results = [
-            manifold._each_factor(step, *({n: cut[i] for n, cut in p.items()} for p in pieces))
+            manifold.unchecked().map_factors(
+                step, *({n: cut[i] for n, cut in p.items()} for p in pieces)
+            )
             for i, (manifold, _) in enumerate(self.factors)
         ]
         ambient, scalars = (
@@ -148,7 +151,7 @@ def _checked(factor: Any) -> tuple[Manifold, tuple[int, ...]]:
             f"Each argument of Product must be a pair (manifold, shape); got {factor!r}."
         )
     manifold, shape = as_manifold(factor[0], constant=False), as_shape(factor[1], "Product")
-    manifold._require_shape(shape, "its factor of a Product")
+    manifold.require_shape(shape, "its factor of a Product")
     return manifold, shape
 
 

@@ -9,9 +9,9 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._boundary import given_shape
 from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
 from riemkit.manifolds._manifold import Manifold, as_manifold
+from riemkit.manifolds._validation import given_shape
 from riemkit.numerics import _matrix
 
 
@@ -47,7 +47,7 @@ class Reshaped(Composite):
         object.__setattr__(self, "transpose", bool(self.transpose))
         object.__setattr__(self, "ndims", len(shape))
         matrix = self._matrix_shape[::-1] if self.transpose else self._matrix_shape
-        self.manifold._require_shape(matrix, f"the matrix of {self!r}")
+        self.manifold.require_shape(matrix, f"the matrix of {self!r}")
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the shape ends in `shape`."""
@@ -55,14 +55,13 @@ class Reshaped(Composite):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this object, with `manifold` serialized."""
-        manifold = keras.saving.serialize_keras_object(self.manifold)
-        return {"manifold": manifold, "shape": list(self.shape), "transpose": self.transpose}
+        return super().get_config() | {"shape": list(self.shape)}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.manifold!r}, {self.shape}, transpose={self.transpose})"
 
     @property
-    def _shape_rule(self) -> str:
+    def shape_requirement(self) -> str:
         return f"a shape that ends in {self.shape}"
 
     @property

@@ -6,13 +6,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._matrix import matmul, transpose
-from riemkit.numerics._norms import dot, length, normalize, resolvable
-from riemkit.numerics._scalar import cos_sqrt, safe_sqrt, sinc_sqrt, versinc_sqrt
+from riemkit.numerics._norms import clip_angle, dot, length, normalize
+from riemkit.numerics._scalar import cos_sqrt, nan_where, safe_sqrt, sinc_sqrt, versinc_sqrt
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -37,7 +38,7 @@ class Sphere(Manifold):
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the great circle: cos(|u|) x + sinc(|u|) u."""
-        u = resolvable(u, 1)
+        u = clip_angle(u, 1)
         angle2 = dot(u, u)
         return self.projx(cos_sqrt(angle2) * x + sinc_sqrt(angle2) * u)
 
@@ -64,6 +65,10 @@ class Sphere(Manifold):
         cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
         return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
 
+    def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
+        """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
+        return _SphereKernel(x, g, v)
+
     def _arc(self, x: Tensor, y: Tensor) -> Arc:
         cos = dot(x, y)
         # The offset from the nearer of x and −x is exact where `y − cos * x` would cancel.
@@ -83,3 +88,31 @@ class Sphere(Manifold):
 def _axis(x: Tensor, index: int) -> Tensor:
     size = x.shape[-1]
     return constant(np.arange(size) == index % size, x)
+
+
+class _SphereKernel(FusedKernel):
+    def __init__(self, x: Tensor, g: Tensor, v: Tensor | None) -> None:
+        def products(x: Tensor, g: Tensor, v: Tensor | None) -> tuple[Tensor, ...]:
+            xg = row_dot(x, g)
+            r = g - xg * x  # Near an optimum, |g|² − (x·g)² would cancel.
+            return (
+                row_dot(x, x),
+                xg,
+                row_dot(r, r),
+                row_dot(x, v),
+                row_dot(g, v),
+                row_dot(x if v is None else v, v),
+            )
+
+        xx, xg, self.rr, self.xv, gv, self.vv = native.map_rows(products, x, g, v)
+        self.xx = nan_where(ops.abs(xx - 1) > 0.01, xx)  # Not on the sphere.
+        self.along, self.xr, self.rv = -xg, xg * (1 - xx), gv - xg * self.xv
+
+    def retr_transp(
+        self, u: TangentCoefficients, w: TangentCoefficients
+    ) -> tuple[LinearCombination, LinearCombination]:
+        xu, xw = (t.r * self.xr + t.v * self.xv for t in (u, w))
+        length2 = self.xx + 2 * xu + self._length2(u, w, self.along, longest=1)
+        length2 = nan_where(length2 < 0.5, length2)  # A `v` that is not tangent cancels `x`.
+        shrink, lean = 1 / ops.sqrt(length2), -(xw + self.inner(u, w)) / length2
+        return self._sum(shrink - 1, (shrink, u)), self._sum(lean, (1, w), (lean, u))

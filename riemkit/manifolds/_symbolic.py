@@ -38,7 +38,7 @@ def is_symbolic(args: Sequence[Any]) -> bool:
 
 def record(manifold: Any, method: str, *args: Any, **kwargs: Any) -> Any:
     """The symbolic result of a method."""
-    if manifold._holds_tensors or any(map(native.is_variable, args)):
+    if manifold.has_tensor_parameters or any(map(native.is_variable, args)):
         raise TypeError(
             f"{manifold!r}: a model would not track a variable that is given to `{method}`, or "
             "is the curvature, beside a symbolic tensor. Make the call in a layer."

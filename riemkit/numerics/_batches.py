@@ -14,7 +14,7 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     return [tensor + zero for tensor in tensors]
 
 
-def padded_like(numbers: Tensor, u: Tensor) -> Tensor:
+def expand_like(numbers: Tensor, u: Tensor) -> Tensor:
     """`numbers`, which belong to the leading axes of `u`, with size 1 on its other axes."""
     return numbers[(..., *[None] * (len(u.shape) - len(numbers.shape)))]
 
@@ -26,15 +26,15 @@ def ones_for(points: Tensor, ndims: int) -> Tensor:
 
 def masked(u: Tensor, keep: Tensor | None, filler: Tensor) -> Tensor:
     """`u` with `filler` where `keep`, a mask of its leading axes, is false. None keeps all."""
-    return u if keep is None else ops.where(padded_like(keep, u), u, filler)
+    return u if keep is None else ops.where(expand_like(keep, u), u, filler)
 
 
 def weighted_sum(weights: Tensor, u: Tensor) -> Tensor:
     """Σ weights[i] u[i], over the first axis."""
-    return ops.sum(padded_like(weights, u) * u, axis=0)
+    return ops.sum(expand_like(weights, u) * u, axis=0)
 
 
-def heaviest(weights: Tensor, u: Tensor) -> Tensor:
+def max_weight_entry(weights: Tensor, u: Tensor) -> Tensor:
     """The first `u[i]` of the largest weight, whatever the others hold."""
     is_top = weights >= ops.max(weights, axis=0)
     is_first = is_top & ops.equal(ops.cumsum(ops.cast(is_top, "int32"), axis=0), 1)

@@ -27,7 +27,7 @@ def tmatmul(a: Tensor, b: Tensor) -> Tensor:
     if n is None or n < _TALL:
         return matmul(transpose(a), b)
     if n <= 4 * _RUN:
-        return matmul(native.stored(transpose(a)), b)
+        return matmul(native.fusion_barrier(transpose(a)), b)
     whole = n - n % _RUN
     runs = [
         ops.reshape(z[..., :whole, :], (*ops.shape(z)[:-2], n // _RUN, _RUN, z.shape[-1]))
@@ -103,7 +103,7 @@ def polynomial(coefficients: Sequence[float], a: Tensor) -> Tensor:
     return total + constant(coefficients[0], a) * eye
 
 
-@native.staged
+@native.jit
 def expm(a: Tensor) -> Tensor:
     """The matrix exponential, by scaling and squaring, for norms up to 4 / epsilon."""
     limit = np.finfo(dtype_of(a)).nmant + 2

@@ -70,6 +70,6 @@ def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0)
     return ops.where(short, u, scaled * (limit * ops.rsqrt(nonzero(length2, short))))
 
 
-def resolvable(u: Tensor, ndims: int) -> Tensor:
+def clip_angle(u: Tensor, ndims: int) -> Tensor:
     """An angle `u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
     return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), ndims)

@@ -26,7 +26,7 @@ def at_once(update: Update, state: State, grad: Tensor) -> tuple[State, Tensor]:
 def in_blocks(update: Update, state: State, grad: Tensor) -> tuple[State, Tensor]:
     """The same result as `at_once`, for an update whose rows are independent."""
     count, *row_shape = grad.shape
-    block_size = native.block_size()
+    block_size = native.chunk_size()
     size = max(1, (block_size or 0) // max(1, math.prod(row_shape)))
     if len(row_shape) > 1:  # Products and factorisations have a cost for each call to spread.
         size = max(size, min(8 * size, _MATRICES))
@@ -42,7 +42,7 @@ def in_blocks(update: Update, state: State, grad: Tensor) -> tuple[State, Tensor
 
         old = {name: block(table) for name, table in state.items()}
         new, more = update(old, block(grad), start + offsets >= done)
-        state = {name: native.put_block(table, start, new[name]) for name, table in state.items()}
+        state = {name: native.put_chunk(table, start, new[name]) for name, table in state.items()}
         return done + size, state, skipped + more
 
     zero = ops.zeros((), "int32")

@@ -53,7 +53,7 @@ def _together(
         return ops.concatenate([ops.reshape(part, (-1, *point)) for part in parts])
 
     def split(whole: Tensor) -> list[Tensor]:
-        whole, point = native.stored(whole), tuple(whole.shape)[1:]
+        whole, point = native.fusion_barrier(whole), tuple(whole.shape)[1:]
         if is_even:
             return ops.unstack(ops.reshape(whole, (len(bundle), *batches[0], *point)))
         parts = ops.split(whole, list(itertools.accumulate(counts))[:-1])

@@ -111,7 +111,7 @@ def _padded(gradient: Tensor | SparseRows | None, variable: Variable) -> Any:
     return _with_spare_rows(*gradient, variable.shape[0])
 
 
-@native.staged
+@native.jit
 def _with_spare_rows(ids: Tensor, values: Tensor, count: int) -> SparseRows:
     given = ops.shape(ids)[0]
     spare = native.padded_length(given) - given

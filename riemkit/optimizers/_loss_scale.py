@@ -46,7 +46,7 @@ class LossScaleOptimizer(LossScaleInternals):
             self.inner_optimizer.build(variables)  # First, as it may refuse.
             super().build(variables)
 
-    @native.untransformed
+    @native.no_autograph
     def apply(
         self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None
     ) -> None:
@@ -62,7 +62,7 @@ class LossScaleOptimizer(LossScaleInternals):
         else:
             super().apply(grads, variables)
 
-    @native.untransformed
+    @native.no_autograph
     def stateless_apply(
         self,
         optimizer_variables: Sequence[Tensor],

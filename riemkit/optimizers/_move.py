@@ -7,8 +7,8 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
+from riemkit.numerics._memoize import memoizing
 from riemkit.numerics._norms import total
-from riemkit.numerics._shared import sharing
 from riemkit.optimizers._blocks import at_once, in_blocks
 from riemkit.optimizers._gradients import Gradient, is_touched
 from riemkit.optimizers._plan import Plan, Weight
@@ -39,7 +39,7 @@ def move(
             touched = touched & is_touched(grad)
             if weight.is_layer:  # Its norms must not count the rows that pad a batch.
                 seen = old | {n: ops.where(touched, old[n], ops.zeros_like(old[n])) for n in by_row}
-        with sharing(plan.is_all_own(weight)):
+        with memoizing(plan.is_all_own(weight)):
             new, grad_norm2 = propose(plan, weight, seen, grad, rate, count, stored["value"])
         if not is_selective:
             return new, ops.zeros((), "int32")

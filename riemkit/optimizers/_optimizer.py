@@ -63,7 +63,7 @@ class RiemannianOptimizer(Configurable):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `rule(grad, state, at)`.")
 
-    @native.untransformed
+    @native.no_autograph
     def build(self, variables: Iterable[Variable]) -> None:
         """Create the state for `variables`, whose manifolds are fixed from here on."""
         if not self.built:
@@ -106,7 +106,7 @@ class RiemannianOptimizer(Configurable):
 
     # Keras's own `apply` clips sparse rows before summing them, and passes over the whole of a
     # constrained variable on every step.
-    @native.untransformed
+    @native.no_autograph
     def apply(
         self, grads: Sequence[Any], trainable_variables: Iterable[Variable] | None = None
     ) -> None:
@@ -130,7 +130,7 @@ class RiemannianOptimizer(Configurable):
             if constraint := other_constraint(variable):
                 variable.assign(constraint(variable))
 
-    @native.untransformed
+    @native.no_autograph
     def stateless_apply(
         self,
         optimizer_variables: Sequence[Tensor],

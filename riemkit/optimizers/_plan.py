@@ -70,7 +70,7 @@ class Weight:
     def slot_shape(self, slot: Slot) -> tuple[int, ...]:
         if isinstance(slot, TangentSlot):
             return self.shape
-        scalar = self.manifold._scalar_shape if self.manifold else (1,) * self.rule_ndims
+        scalar = self.manifold.factor_shape if self.manifold else (1,) * self.rule_ndims
         return self.shape[: len(self.shape) - self.rule_ndims] + scalar
 
 
@@ -104,4 +104,4 @@ class Plan:
 
     def is_all_own(self, weight: Weight) -> bool:
         """Whether no user's code takes part, which may count on seeing one variable as it is."""
-        return is_own(self.rule) and weight.geometry._is_built_in
+        return is_own(self.rule) and weight.geometry.is_builtin

@@ -49,7 +49,7 @@ def propose(
         )
 
     tangents = {name: old[name] for name in plan.tangent_slots}
-    tangents, scalars = manifold._each_factor(
+    tangents, scalars = manifold.map_factors(
         ask,
         {"value": x, GRADIENT: manifold.egrad2rgrad(x, grad)} | tangents,
         {name: old[name] for name in plan.slots if name not in tangents},
@@ -62,7 +62,7 @@ def propose(
         state = state | {first: carried} | {n: manifold.transp(x, y, state[n]) for n in others}
     else:
         y = manifold.retr(x, step)
-    return state | {"value": manifold._round_point(y, weight.dtype)}, grad_norm2
+    return state | {"value": manifold.cast_point(y, weight.dtype)}, grad_norm2
 
 
 def capped(plan: Plan, step: Tensor, norm: Callable[[Tensor], Tensor]) -> Tensor:

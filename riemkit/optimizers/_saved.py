@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import keras
 
 from riemkit.backend import Variable
-from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds.protocol import as_manifold
 from riemkit.optimizers._multipliers import Matches
 from riemkit.variable._tags import assigned_manifold, name_of, tag
 

@@ -15,7 +15,9 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
-from riemkit.manifolds._spans import Combination, Span, Tangent, span_of
+from riemkit.manifolds.protocol import FusedKernel as Span
+from riemkit.manifolds.protocol import LinearCombination as Combination
+from riemkit.manifolds.protocol import TangentCoefficients as Tangent
 from riemkit.numerics._scalar import nan_where, nonzero, safe_sqrt
 from riemkit.optimizers._gradients import Gradient, is_touched
 from riemkit.optimizers._plan import Plan, Weight
@@ -28,14 +30,14 @@ _LEAST_SIZE = 2**17  # A smaller table gains less than it costs to compile both 
 def has_shortcut(plan: Plan, weight: Weight, grad: Tensor) -> bool:
     shape = tuple(grad.shape)
     return (
-        span_of(weight.manifold) is not None
+        weight.geometry.is_builtin
         and is_linear(plan.rule)
         and len(plan.tangent_slots) <= 1
         and weight.dtype == "float32"
         and weight.has_rows
         and None not in shape
         and math.prod(shape) >= _LEAST_SIZE
-        and native.block_size() is not None
+        and native.chunk_size() is not None
     )
 
 
@@ -50,9 +52,9 @@ def by_shortcut(
 ) -> tuple[State, Tensor]:
     """The new state and the count of skipped points: `otherwise` unless every row is sure."""
     slot, g = next(iter(plan.tangent_slots), None), gradient.values
-    kind = span_of(weight.manifold)
-    assert kind is not None
-    span = kind(weight.manifold, state["value"], g, state[slot] if slot else None)
+    span = weight.geometry.fused_kernel(state["value"], g, state[slot] if slot else None)
+    if span is None:
+        return otherwise(state)
     old = {name: state[name] for name in plan.slots if name != slot}
     step, tangent, scalars = _ask(plan, span, old, rate, count)
     change, carried = span.retr_transp(step, tangent)
@@ -75,8 +77,8 @@ def by_shortcut(
 
     # Not one `cond`: JAX copies a table that both of its branches write.
     is_sure = ops.all(sure)
-    written = native.when(is_sure, write, state), ops.zeros((), "int32")
-    return native.when(~is_sure, lambda written: otherwise(written[0]), written)
+    written = native.cond(is_sure, write, state), ops.zeros((), "int32")
+    return native.cond(~is_sure, lambda written: otherwise(written[0]), written)
 
 
 def _ask(
@@ -87,7 +89,7 @@ def _ask(
     grad, given = ops.unstack(constant(np.eye(2), zero)[(..., *[None] * len(zero.shape))])
 
     def pair(stacked: Tensor) -> Tangent:
-        return Tangent(*(native.stored(stacked[i] + zero) for i in range(2)))
+        return Tangent(*(native.fusion_barrier(stacked[i] + zero) for i in range(2)))
 
     def inner(a: Tensor, b: Tensor) -> Tensor:
         return span.rr if a is grad and b is grad else span.inner(pair(a), pair(b))

@@ -13,7 +13,6 @@ from riemkit.optimizers._gradients import Gradient, clipped, summed
 from riemkit.optimizers._move import move, stabilized
 from riemkit.optimizers._plan import Plan, Weight
 from riemkit.optimizers._rule import GRADIENT, State
-from riemkit.variable._projection import onto
 
 # {"calls": ..., "skipped": ..., "weights": {index: State}}. The state of a weight has its "value",
 # the rule's slots and, under the Keras options that need them, "average" and "accumulated".
@@ -35,7 +34,7 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
     }
     if period:
         store = _accumulate(plan, store, gradients)
-        store = native.when(
+        store = native.cond(
             ops.equal(calls % period, 0),
             lambda store: _descend(plan, *_release(plan, store, gradients, period), rate, count),
             store,
@@ -49,8 +48,8 @@ def step(plan: Plan, store: Store, grads: dict[int, Tensor | SparseRows], rate: 
 
 
 def _started(first: Tensor, weight: Weight, stored: State) -> State:
-    project = functools.partial(onto, weight.geometry)
-    return stored | {"value": native.when(first, project, stored["value"])}
+    project = weight.geometry.ensure_on_manifold
+    return stored | {"value": native.cond(first, project, stored["value"])}
 
 
 def _unscaled(plan: Plan, index: int, gradient: Gradient) -> Gradient:
@@ -76,7 +75,7 @@ def _descend(
 
     curved = [i for i in trained if plan.weights[i].manifold]
     if plan.options.stabilize and curved:
-        weights |= native.seldom(
+        weights |= native.cond_in_place(
             ops.equal(count % plan.options.stabilize, 0),
             lambda states: each_bundle(plan, curved, states, functools.partial(stabilized, plan)),
             {i: weights[i] for i in curved},
@@ -141,7 +140,7 @@ def _averaged(plan: Plan, count: Tensor, weight: Weight, stored: State) -> State
     dtype = working_dtype(weight.dtype)
     x, average = ops.cast(stored["value"], dtype), ops.cast(stored["average"], dtype)
     average = ops.where(count > 1, x + (average - x) * constant(plan.options.ema_momentum, x), x)
-    average = weight.geometry._round_point(weight.geometry.projx(average), weight.dtype)
+    average = weight.geometry.cast_point(weight.geometry.projx(average), weight.dtype)
     value = stored["value"]
     if period := plan.options.ema_overwrite_frequency:
         due = ops.equal(count % period, 0)

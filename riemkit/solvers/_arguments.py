@@ -9,9 +9,8 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, working_dtype
-from riemkit.manifolds._boundary import convert, shape_of
-from riemkit.manifolds._manifold import Manifold, as_manifold
-from riemkit.manifolds._symbolic import is_symbolic
+from riemkit.manifolds import Manifold
+from riemkit.manifolds.protocol import as_manifold, convert, is_symbolic, shape_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Nest:
     members: tuple[tuple[Any, "Nest | None"], ...]
 
 
-@native.untransformed
+@native.no_autograph
 def unpack(
     point: Any, manifold: Any, name: str
 ) -> tuple[Nest | None, tuple[Factor, ...], list[Tensor]]:
@@ -52,7 +51,7 @@ def unpack(
                 f"`{name}` is being traced. Make this call outside tf.function, jax.jit and "
                 "jax.grad: it compiles what it needs, and has no derivative."
             )
-        geometry._require_shape(shape_of(tensor), f"`{name}`")
+        geometry.require_shape(shape_of(tensor), f"`{name}`")
         own = dtype_of(value) if hasattr(value, "dtype") else dtype
         is_narrower = "float" in own and own not in ("float64", working_dtype(dtype))
         given = own if is_narrower else working_dtype(dtype)
@@ -75,7 +74,7 @@ def pack(nest: Nest | None, parts: Iterator[Tensor]) -> Any:
 
 def members(factor: Factor, part: Tensor) -> Tensor:
     """Whether each point of `part` is on its manifold, to the precision that it was given in."""
-    return factor.manifold._members(ops.cast(part, factor.dtype))
+    return factor.manifold.check_each_point(ops.cast(part, factor.dtype))
 
 
 def require_on_manifold(factors: tuple[Factor, ...], parts: Sequence[Tensor]) -> None:

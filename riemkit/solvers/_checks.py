@@ -47,7 +47,7 @@ class _Rays(NamedTuple):
     ends: Tensor
 
 
-@native.untransformed
+@native.no_autograph
 def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check:
     """Measure the order of `cost(retr(x, u)) − cost(x) − inner(x, gradient, u)` in random `u`.
 
@@ -99,7 +99,7 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     return Check(order, order >= _LEAST_ORDER)
 
 
-@native.untransformed
+@native.no_autograph
 def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
     """Measure the order of `retr(x, u) − (x + u)` in random tangents `u`.
 

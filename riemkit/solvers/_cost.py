@@ -20,7 +20,7 @@ def require_cost(cost: Any) -> None:
 
 def value(cost: Cost, space: Space, x: Tensor) -> Tensor:
     """The cost of each problem, as a number of the space."""
-    result = cost(space.packed(space.manifold._split(x)))
+    result = cost(space.packed(space.manifold.unchecked().split(x)))
     if not hasattr(result, "shape") and not np.isscalar(result):
         raise TypeError(
             f"`cost` must return one scalar tensor for a problem; got {type(result).__name__}."

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, Variable, native
-from riemkit.numerics._batches import padded_like
+from riemkit.numerics._batches import expand_like
 from riemkit.solvers import _cost, _loop
 from riemkit.solvers._arguments import members
 from riemkit.solvers._cost import Cost
@@ -94,7 +94,7 @@ class Program:
         else:
             while goes_on(leg):
                 leg = self._round(leg, limits)
-        run, parts = leg.run, self.space.manifold._split(leg.run.best.x)
+        run, parts = leg.run, self.space.manifold.unchecked().split(leg.run.best.x)
         return wrapped(run), Report(
             parts, run.status, run.watch.iterations, run.scale.tol, leg.rows
         )
@@ -108,7 +108,7 @@ class Program:
 
     def _recorded(self, leg: Leg, limits: Limits, *arrival: Any) -> Leg:
         run = _loop.arrive(self.method, leg.run, limits, *arrival)
-        ahead = padded_like(ops.arange(self.longest_leg + 1, dtype="int32"), leg.rows)
+        ahead = expand_like(ops.arange(self.longest_leg + 1, dtype="int32"), leg.rows)
         is_due = ahead >= run.watch.iterations - leg.first
         return leg._replace(run=run, rows=ops.where(is_due, _row(run), leg.rows))
 

@@ -63,7 +63,7 @@ class Space:
     def joined(self, parts: Sequence[Tensor]) -> Tensor:
         """The vector of a point. A part that was given in a narrower type is projected."""
         pairs = zip(self.factors, parts, strict=True)
-        return self.manifold._join(
+        return self.manifold.join(
             [part if f.dtype == self.dtype else f.manifold.projx(part) for f, part in pairs]
         )
 

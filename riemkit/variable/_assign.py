@@ -7,7 +7,7 @@ import keras
 from riemkit.backend import Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
-from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._claims import require_unbuilt
 from riemkit.variable._projection import can_project, project_all
 from riemkit.variable._tags import described, other_constraint, require_fit, tag, tagged_manifold

@@ -1,11 +1,10 @@
 """Move variables onto their manifolds, also those that Keras has yet to give a value."""
 
-import functools
 from collections.abc import Iterable
 
 from keras import ops
 
-from riemkit.backend import Tensor, Variable, native
+from riemkit.backend import Variable, native
 from riemkit.backend.dtypes import as_tensor, require_float
 from riemkit.backend.keras_internals import in_stateless_scope, is_deferred, map_deferred_value
 from riemkit.manifolds import Manifold
@@ -17,23 +16,15 @@ def can_project(var: Variable) -> bool:
     return is_deferred(var) or (not in_stateless_scope() and native.has_value(var))
 
 
-def onto(manifold: Manifold, value: Tensor) -> Tensor:
-    """`value` with the points that are off the manifold projected, and the rest bit for bit."""
-    members = manifold._members(value)
-    if native.is_concrete(members) and ops.all(members):
-        return ops.copy(value)  # Steps write in place, and `value` may be the user's.
-    return ops.where(members, value, manifold.projx(value))
-
-
 def project_all(pairs: Iterable[tuple[Variable, Manifold]]) -> None:
     """Move each variable onto its manifold, or none of them if one cannot be moved."""
     with native.outside_trace():
         off = [(var, m) for var, m in pairs if is_deferred(var) or _needs_projection(var, m)]
         for var, manifold in off:
             if is_deferred(var):
-                map_deferred_value(var, functools.partial(onto, manifold))
+                map_deferred_value(var, manifold.ensure_on_manifold)
             else:
-                native.replicas.assign(var, onto(manifold, native.read(var)))
+                native.replicas.assign(var, manifold.ensure_on_manifold(native.read(var)))
 
 
 def _needs_projection(var: Variable, manifold: Manifold) -> bool:

@@ -8,7 +8,7 @@ import keras
 
 from riemkit.backend import Tensor
 from riemkit.manifolds import Manifold
-from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds.protocol import as_manifold
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -54,7 +54,7 @@ def other_constraint(var: Variable) -> Any:
 
 
 def require_fit(var: Variable, manifold: Manifold) -> None:
-    manifold._require_shape(tuple(var.shape), described(var))
+    manifold.require_shape(tuple(var.shape), described(var))
 
 
 def name_of(var: Variable) -> str:

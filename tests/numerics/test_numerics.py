@@ -5,9 +5,9 @@ import scipy.linalg
 from scipy.stats import ortho_group
 
 from riemkit.numerics import _scalar
+from riemkit.numerics._divided_differences import log_second_divided_difference
 from riemkit.numerics._matrix import expm
-from riemkit.numerics._orthonormal import polar_factor, qr_factor
-from riemkit.numerics._slopes import log_second_slopes
+from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
 from tests.oracles.precise import entrywise, exact
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
@@ -51,7 +51,9 @@ def test_second_divided_differences_of_log(dtype):
         a, b, c = exact(points)
         slopes = [entrywise("log", p / q) / (p - q) for p, q in [(a, b), (b, c)]]
         expected = ((slopes[0] - slopes[1]) / (a - c)).astype(float)
-    assert_close(log_second_slopes(*map(tensor, points)), expected, rtol=100 * eps(dtype))
+    assert_close(
+        log_second_divided_difference(*map(tensor, points)), expected, rtol=100 * eps(dtype)
+    )
 
 
 def test_expm_of_a_batch_of_mixed_sizes(dtype):

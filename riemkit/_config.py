@@ -1,0 +1,27 @@
+"""The one way to make a Keras config: from attributes named like the constructor's arguments."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+
+@functools.cache
+def constructor_arguments(cls: type) -> tuple[str, ...]:
+    """The names of the arguments of `cls.__init__`, without `self`, `*args` and `**kwargs`."""
+    _, *parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+
+
+def config_of(instance: Any, names: Iterable[str]) -> dict[str, Any]:
+    """The attributes `names` of `instance`, with Keras objects and NumPy arrays serialized."""
+    return {name: keras.tree.map_structure(_serialize, getattr(instance, name)) for name in names}
+
+
+def _serialize(value: Any) -> Any:
+    if hasattr(value, "get_config") or isinstance(value, np.ndarray):
+        return keras.saving.serialize_keras_object(value)
+    return value

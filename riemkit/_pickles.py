@@ -1,0 +1,21 @@
+"""Keep old pickles loading. A pickle names the module of each class, and modules move."""
+
+import importlib
+import sys
+
+# {a module that holds these classes now: the modules of release 0.1 that defined them}
+_MOVED = {
+    "riemkit.manifolds": (
+        "_cholesky _doubly_stochastic _grassmannian _hyperboloid _mean _poincare _simplex "
+        "_spd_affine_invariant _spd_bures_wasserstein _spd_log_cholesky _spd_log_euclidean "
+        "_special_euclidean _special_orthogonal _stiefel"
+    ),
+    "riemkit.numerics": "_symmetric",
+}
+
+
+def register_old_modules() -> None:
+    """Make each old module's name stand for the package that exports its classes."""
+    for package, modules in _MOVED.items():
+        for module in modules.split():
+            sys.modules[f"{package}.{module}"] = importlib.import_module(package)

@@ -1,0 +1,51 @@
+"""What several unrelated geometries have in common."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from riemkit.backend import Tensor
+from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._validation import given_shape
+from riemkit.numerics._norms import dot, length
+
+Linear: TypeAlias = Callable[[Tensor], Tensor]
+
+# Where a positive number saturates, with its inverse. A Riemannian gradient is about its square.
+BOUND = {"float16": 1e4, "bfloat16": 1e15, "float32": 1e15, "float64": 1e150}
+
+
+class Square(Manifold):
+    """A manifold whose points are square matrices."""
+
+    ndims = 2
+    _least_size = 1
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last two axes hold a square matrix of a size that the manifold has."""
+        if not super().check_shape(shape_or_tensor):
+            return False
+        sizes = set(given_shape(shape_or_tensor)[-2:]) - {None}
+        return len(sizes) <= 1 and all(n and n >= self._least_size for n in sizes)
+
+    @property
+    def shape_requirement(self) -> str:
+        return f"square matrices, a shape [..., n, n] with n >= {self._least_size}"
+
+
+class Framed(Manifold):
+    """A manifold whose metric is the Euclidean one after a linear map of the tangents."""
+
+    @abc.abstractmethod
+    def _frame(self, x: Tensor) -> Linear:
+        """That map at `x`."""
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """The inner product of two tangents at `x`, in the manifold's metric."""
+        frame = self._frame(x)
+        first = frame(u)
+        return self._per_point(dot(first, first if v is u else frame(v), self.ndims), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of a tangent at `x`. Its gradient at 0 is 0."""
+        return self._per_point(length(self._frame(x)(u), self.ndims), keepdims)

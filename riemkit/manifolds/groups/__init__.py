@@ -1,0 +1,1 @@
+"""Matrix Lie groups: rotations and rigid motions."""

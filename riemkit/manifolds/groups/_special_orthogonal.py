@@ -1,0 +1,123 @@
+"""Rotations."""
+
+import dataclasses
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._mixins import Square
+from riemkit.manifolds._validation import shape_of, validated
+from riemkit.manifolds.orthogonal._frames import Frames
+from riemkit.numerics._matrix import (
+    is_reflection,
+    matmul,
+    polish,
+    skew,
+    tmatmul,
+    transpose,
+)
+from riemkit.numerics._norms import clip_angle, clip_length, dot, length
+from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics.linalg._orthonormal import polar_factor, rotation_factor
+from riemkit.numerics.linalg._rotations import generator, hat, quaternion, rotation, size_for, vee
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SpecialOrthogonal(Square, Frames):
+    """`n x n` rotations with the Frobenius metric, in which a turn by θ has length `√2 θ`.
+
+    The tangents at `x` are `x @ hat(w)`. For `n <= 3`, `exp` and `log` have closed forms.
+
+    Examples:
+        >>> so = SpecialOrthogonal()
+        >>> turn = so.exp(keras.ops.eye(3), so.hat([0.0, 0.0, 1.0]))
+        >>> round(float(so.dist(keras.ops.eye(3), turn)), 4)
+        1.4142
+    """
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The nearest rotation."""
+        return rotation_factor(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x (xᵀu − uᵀx) / 2`."""
+        return matmul(x, _body(x, u))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """The polar factor of `x + u`."""
+        # A longer step would drown the directions that it leaves fixed, and with them the sign.
+        turn = clip_length(_body(x, u), constant(epsilon(dtype_of(u)) ** -0.5, u), 2)
+        return polar_factor(x + matmul(x, turn))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Left translation, `y xᵀ v`."""
+        return matmul(y, _body(x, v))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x expm(xᵀu)`."""
+        return polish(matmul(x, rotation(clip_angle(_body(x, u), 2))))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x logm(xᵀy)`; at a half turn, one of the shortest. NaN if one is a reflection."""
+        return matmul(x, generator(x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`y hᵀ (xᵀv) h`, where `h = expm(logm(xᵀy) / 2)`."""
+        half = rotation(generator(x, y) / 2)
+        return matmul(y, skew(matmul(tmatmul(half, _body(x, v)), half)))
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The Frobenius norm of `logm(xᵀy)`: in three dimensions, `√2` times the angle."""
+        return self._per_point(length(generator(x, y, for_length=True), 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        turn = generator(x, y, for_length=True)
+        return self._per_point(dot(turn, turn, 2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances: up to SO(3), from one product of quaternions."""
+        if xs.shape[-1] > 3:
+            turn = generator(*self._all_pairs(xs, ys), for_length=True)
+            return length(turn, 2)[..., 0, 0]
+        cos = matmul(quaternion(xs), transpose(quaternion(ys)))  # Of half the angle.
+        cos = ops.where(cos < 0, -cos, cos)
+        sin = safe_sqrt((1 - cos) * (1 + cos), 8 * epsilon(dtype_of(xs)))
+        return constant(math.sqrt(8), xs) * ops.arctan2(sin, cos)
+
+    @validated("pp", gives_point=True)
+    def compose(self, x: Tensor, y: Tensor) -> Tensor:
+        """`x @ y`, without the rounding that would build up in a long chain."""
+        return polish(matmul(x, y))
+
+    @validated("p", gives_point=True)
+    def inverse(self, x: Tensor) -> Tensor:
+        """The opposite rotation, `xᵀ`."""
+        return transpose(x)
+
+    @validated("v")
+    def hat(self, w: Tensor) -> Tensor:
+        """The skew matrix with `n(n − 1)/2` coordinates. For `n = 3`, `hat(w) a = w × a`."""
+        if size_for(w.shape[-1]) is None:
+            raise ValueError(
+                f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n - 1)/2 "
+                "coordinates: 1, 3, 6, 10, ..."
+            )
+        return hat(w)
+
+    @validated("p")
+    def vee(self, u: Tensor) -> Tensor:
+        """The coordinates of a skew matrix: the inverse of `hat`."""
+        return vee(u)
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return super()._contains(x, atol, rtol) & ~is_reflection(x)
+
+
+def _body(x: Tensor, u: Tensor) -> Tensor:
+    """The skew `turn` for which `x turn` is nearest to `u`."""
+    return skew(tmatmul(x, u))

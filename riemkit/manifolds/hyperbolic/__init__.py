@@ -1,0 +1,1 @@
+"""Hyperbolic space: the Poincaré ball and the hyperboloid."""

@@ -1,0 +1,94 @@
+"""A negative curvature, which is a number, or a tensor that broadcasts over the batch."""
+
+import dataclasses
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import as_tensor, constant, dtype_of, require_float
+from riemkit.manifolds._manifold import Manifold, Named
+from riemkit.manifolds._validation import require_compatible, shape_of
+from riemkit.numerics._norms import dot
+from riemkit.numerics._scalar import nan_where
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Curved(Manifold):
+    """A manifold of vectors that is given its curvature. Formulas call the negated one `c`."""
+
+    curvature: Any = -1.0
+    ndims = 1
+    _bound_c = None  # On the copy that serves one call: `c`, in the shape of its batch.
+
+    def __post_init__(self) -> None:
+        given = self.curvature
+        if isinstance(given, np.ndarray) and not given.ndim:
+            given = given.item()
+        if isinstance(given, numbers.Real):
+            object.__setattr__(self, "curvature", float(given))
+            values = np.array(self.curvature)
+        elif isinstance(given, np.ndarray) or ops.is_tensor(given) or native.is_variable(given):
+            if not isinstance(given, np.ndarray):
+                require_float(dtype_of(given), "`curvature`")
+                given = native.read(given)
+                if not native.is_concrete(given):
+                    return
+            values = ops.convert_to_numpy(given)
+        else:
+            raise TypeError(
+                f"`curvature` must be a negative number, tensor or variable; got {given!r}."
+            )
+        if not np.all(np.isfinite(values) & (values < 0)):
+            raise ValueError(f"`curvature` must be negative and finite; got {values}.")
+
+    @property
+    def has_tensor_parameters(self) -> bool:
+        return not isinstance(self.curvature, float)
+
+    def _bind(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
+        if not self.has_tensor_parameters or self._bound_c is not None:
+            return super()._bind(arguments, takes)
+        c = self._broadcast_c(arguments, takes)
+        bound = self._copy_with(_bound_c=c, _validates=not self.is_builtin)
+        zero = ops.zeros_like(c)
+        pairs = zip(arguments.values(), takes, strict=True)
+        return bound, [tensor + zero if kind in "pt" else tensor for tensor, kind in pairs]
+
+    def _broadcast_c(self, arguments: Named, takes: str) -> Tensor:
+        """`c` with the axes of a point or table; NaN where training has changed its sign."""
+        own_axes = 2 if "t" in takes else 1
+        points = [x for x, kind in zip(arguments.values(), takes, strict=True) if kind in "pt"]
+        c = -native.read(as_tensor(self.curvature, dtype_of(points[0])))
+        batch_axes = max(len(x.shape) for x in points) - own_axes
+        for _ in range(own_axes):  # It may have been given with those axes already.
+            if len(c.shape) > batch_axes and c.shape[-1] == 1:
+                c = c[..., 0]
+        c = nan_where(c <= 0, c)[(..., *[None] * own_axes)]
+        shapes = {name: shape_of(x) for name, x in (arguments | {"curvature": c}).items()}
+        require_compatible(self, shapes, takes + ("m" if "t" in takes else "n"))
+        return c
+
+    # Helpers for formulas
+
+    def _exact_c(self, like: Tensor) -> float | Tensor:
+        """`c` as a Python number where it is one, which no dtype has rounded."""
+        if not self.has_tensor_parameters:
+            return -self.curvature
+        return self._broadcast_c({"x": like}, "p") if self._bound_c is None else self._bound_c
+
+    def _c(self, like: Tensor) -> Tensor:
+        return (
+            self._exact_c(like) if self.has_tensor_parameters else constant(-self.curvature, like)
+        )
+
+    def _radius(self, like: Tensor) -> Tensor:
+        """1/√c."""
+        if self.has_tensor_parameters:
+            return 1 / ops.sqrt(self._c(like))
+        return constant((-self.curvature) ** -0.5, like)
+
+    def _c_dot(self, u: Tensor, v: Tensor) -> Tensor:
+        return self._c(u) * dot(u, v)

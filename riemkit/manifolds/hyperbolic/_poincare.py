@@ -1,0 +1,230 @@
+"""Hyperbolic space, as the Poincaré ball."""
+
+import dataclasses
+import functools
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._fused import (
+    LONGEST_TERM,
+    FusedKernel,
+    LinearCombination,
+    TangentCoefficients,
+    row_dot,
+)
+from riemkit.manifolds._validation import validated
+from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.manifolds.hyperbolic._saturation import MARGIN, inside_rim, slack
+from riemkit.numerics._ball import pairwise_length, rim_gap
+from riemkit.numerics._matrix import transpose
+from riemkit.numerics._memoize import memoized
+from riemkit.numerics._norms import clip_length, dot, length
+from riemkit.numerics._scalar import asinhc_sqrt, nan_where, sech2_sqrt, tanhc_sqrt
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Poincare(Hyperbolic):
+    """The open ball of radius `1/√c`, with curvature `−c` and conformal factor `2 / (1 − c|x|²)`.
+
+    The operations are those of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018),
+    rearranged around the gap `1 − c|x|²` and the offset `y − x` so that no sum cancels at the rim.
+    Results saturate at `1 − 1e-5` of the radius in float32, and `1 − 1e-14` in float64.
+
+    Args:
+        curvature: A negative number, or a tensor or variable of them that broadcasts over the
+            batch and receives gradients.
+
+    Examples:
+        >>> ball = Poincare()
+        >>> round(float(ball.dist([0.0, 0.0], ball.exp0([0.0, 1.5]))), 4)
+        3.0
+    """
+
+    time_coordinates, _origin_factor = 0, 2
+
+    def projx(self, x: Tensor) -> Tensor:
+        """`x`, shortened if it is beyond the bound at which results saturate."""
+        return inside_rim(x, self._radius(x), dtype_of(x))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` itself: every vector is a tangent."""
+        return u
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`g / λ²`, where `λ` is the conformal factor at `x`."""
+        return ops.square(self._gap(x) / 2) * g
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """`λ² u·v`, where `λ` is the conformal factor at `x`."""
+        return self._per_point(ops.square(2 / self._gap(x)) * dot(u, v), keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """`λ |u|`, where `λ` is the conformal factor at `x`."""
+        return self._per_point(2 / self._gap(x) * length(u), keepdims)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Rescale `v` to keep its length: parallel transport without its rotation."""
+        return self._gap(y) / self._gap(x) * v
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`x ⊕ exp0(u / (1 − c|x|²))`."""
+        gap = self._gap(x)
+        w, w_gap = self._from_origin(u, gap)
+        return self._add(x, gap, w, w_gap)
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`(1 − c|x|²) log0((−x) ⊕ y)`."""
+        x_gap, y_gap, offset2 = self._gap(x), self._gap(y), self._c_dot(y - x, y - x)
+        sinh2 = offset2 / (x_gap * y_gap)
+        return asinhc_sqrt(sinh2) * ops.rsqrt(1 + sinh2) / y_gap * (x_gap * (y - x) - offset2 * x)
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Rescale the gyration gyr[y, −x] v, which is a rotation in the plane of `x` and `y`."""
+        x_gap, y_gap, offset = self._gap(x), self._gap(y), y - x
+        offset2 = self._c_dot(offset, offset)
+        # The shorter of y ∓ x spans the same plane with x, and does so without cancellation.
+        side = ops.where(dot(x, y) < 0, y + x, offset)
+
+        def turn(w: Tensor) -> Tensor:
+            return self._c_dot(x, w) * side - self._c_dot(side, w) * x
+
+        turned = turn(v)
+        change = (2 * turn(turned) - (x_gap + y_gap + offset2) * turned) / (x_gap * y_gap + offset2)
+        return y_gap / x_gap * (v + change)
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The normalised sum of the two points on the hyperboloid, brought back to the ball."""
+        x_gap, y_gap = self._gap(x), self._gap(y)
+        gaps = x_gap * y_gap
+        weight = x_gap + y_gap - gaps + ops.sqrt(gaps * (gaps + self._c_dot(y - x, y - x)))
+        return self.projx((y_gap * x + x_gap * y) / weight)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """`2 asinh(√c |y − x| / √((1 − c|x|²)(1 − c|y|²))) / √c`."""
+        chord = length(y - x) * ops.rsqrt(self._gap(x) * self._gap(y))
+        return self._per_point(self._dist(chord), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
+        return self._per_point(self._dist2(chord2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from matrix products."""
+        offsets = pairwise_length(xs, ys, self._exact_c(xs))
+        return self._dist(offsets * ops.rsqrt(self._gap(xs) * transpose(self._gap(ys))))
+
+    @validated("p", gives_point=True)
+    def exp0(self, u: Tensor) -> Tensor:
+        """`exp` at the origin: tanh(√c|u|) u / (√c|u|)."""
+        return self.projx(self._from_origin(u, constant(1, u))[0])
+
+    @validated("p")
+    def log0(self, y: Tensor) -> Tensor:
+        """`log` at the origin: artanh(√c|y|) y / (√c|y|)."""
+        gap = self._gap(y)
+        return asinhc_sqrt(self._c_dot(y, y) / gap) * ops.rsqrt(gap) * y
+
+    @validated("pp")
+    def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport of `v` from the origin to `y`."""
+        return self._gap(y) * v
+
+    @validated("pp", gives_point=True)
+    def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
+        """x ⊕ y: the image of `y` under the translation that takes the origin to `x`."""
+        return self._add(x, self._gap(x), y, self._gap(y))
+
+    @validated("mp", gives_point=True)
+    def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
+        """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
+        return self.exp0(self._times(m, self.log0(x)))
+
+    @validated("p")
+    def to_hyperboloid(self, x: Tensor) -> Tensor:
+        """The same point on the hyperboloid `t² − |s|² = 1/c`, as `(t, s)`."""
+        factor = 2 / self._gap(x)
+        return ops.concatenate([(factor - 1) * self._radius(x), factor * x], axis=-1)
+
+    def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
+        """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
+        return _BallKernel(-self.curvature, x, g, v)
+
+    @memoized
+    def _gap(self, x: Tensor) -> Tensor:
+        """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
+        floor = constant(epsilon(dtype_of(x)) / 2, x)
+        gap = rim_gap(x, self._exact_c(x))
+        return ops.where(gap < floor, floor, gap)
+
+    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, 2 / self._gap(x)
+
+    def _from_origin(self, u: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
+        """exp0(u / divisor) and its gap, which stays accurate where the point rounds to the rim."""
+        # Half a diameter of the saturated ball is under 17 radii; the cut keeps squares finite.
+        u = clip_length(u, 40 * self._radius(u) * divisor) / divisor
+        t2 = self._c_dot(u, u)
+        return tanhc_sqrt(t2) * u, sech2_sqrt(t2)
+
+    def _add(self, x: Tensor, x_gap: Tensor, y: Tensor, y_gap: Tensor) -> Tensor:
+        total = x + y
+        change = x_gap * (total - y_gap * x) / (x_gap * y_gap + self._c_dot(total, total))
+        return self.projx(x + change)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self.exp0(noise * self._spread(noise) / 2)
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
+
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
+        return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)
+
+
+class _BallKernel(FusedKernel):
+    """The new point's gap is measured, in fewer passes than the products with `v` would take."""
+
+    def __init__(self, c: float, x: Tensor, g: Tensor, v: Tensor | None) -> None:
+        self.c, self.rows = c, (x, g, v)
+        gap, gg = native.map_rows(lambda x, g: (self._gap(x), row_dot(g, g)), x, g)
+        self.gap = nan_where(gap < epsilon("float32"), gap)
+        self.scale = ops.square(self.gap / 2)
+        self.rr = self.scale * gg
+
+    @functools.cached_property  # Few rules ask for these two.
+    def rv(self) -> Tensor:
+        return native.map_rows(lambda _, g, v: row_dot(g, v), *self.rows)
+
+    @functools.cached_property
+    def vv(self) -> Tensor:
+        return (
+            native.map_rows(lambda x, _, v: row_dot(x if v is None else v, v), *self.rows)
+            / self.scale
+        )
+
+    def retr_transp(
+        self, u: TangentCoefficients, w: TangentCoefficients
+    ) -> tuple[LinearCombination, LinearCombination]:
+        def end_gap(step: LinearCombination, x: Tensor, g: Tensor, v: Tensor | None) -> Tensor:
+            return self._gap(x + step.of(x, g, v))
+
+        step = LinearCombination(None, native.fusion_barrier(u.r * self.scale), u.v)
+        gap, least = native.map_rows(end_gap, step, *self.rows), 1 - (1 - MARGIN["float32"]) ** 2
+        # From far outside, or from long terms that cancel, rounding could cross the margin.
+        is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < LONGEST_TERM**2)
+        gap = nan_where(is_far, gap)
+        is_out = gap < least - 2 * slack(
+            "float32"
+        )  # Twice, as a gap goes by the square of a length.
+        excess = ops.where(is_out, (least - gap) / (1 - gap), 0)
+        cut = -excess / (1 + ops.sqrt(1 - excess))  # The factor that saturates, less 1.
+        ratio = ops.where(is_out, least, gap) / self.gap
+        return self._sum(cut, (1 + cut, u)), self._sum(0, (ratio, w))._replace(x=None)
+
+    def _gap(self, x: Tensor) -> Tensor:
+        return self.c * native.squared_norm_gap(x, 1 / self.c)

@@ -1,0 +1,1 @@
+"""Matrices with orthonormal columns: the Stiefel manifold and the Grassmannian."""

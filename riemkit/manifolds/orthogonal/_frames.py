@@ -1,0 +1,56 @@
+"""What the Stiefel manifold and the Grassmannian share: points that are orthonormal frames."""
+
+from typing import Any
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._validation import given_shape
+from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
+from riemkit.numerics._norms import every
+from riemkit.numerics.linalg._orthonormal import polar_factor
+
+
+class Frames(Manifold):
+    """A manifold whose points are `n x p` matrices with orthonormal columns."""
+
+    ndims = 2
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The nearest matrix with orthonormal columns: the polar factor."""
+        return polar_factor(x)
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the shape is `[..., n, p]` with `n >= p >= 1`."""
+        if not super().check_shape(shape_or_tensor):
+            return False
+        n, p = given_shape(shape_or_tensor)[-2:]
+        return n is None or p is None or n >= p
+
+    @property
+    def shape_requirement(self) -> str:
+        return "a shape [..., n, p] with n >= p >= 1 (p orthonormal columns of length n)"
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
+
+
+def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:
+    """The nearest change of `x` to `u` that keeps its columns orthonormal."""
+    return u - matmul(x, sym(tmatmul(x, u)))
+
+
+def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
+    """The frame `[x q] expm([[turn, −bᵀ], [b, 0]]) [I; 0]`, where `across = q b`.
+
+    `turn` is skew and `across` is orthogonal to `x`. The factor `q` has no derivative where
+    `across` loses rank, so it is held constant: a third block row integrates the first, and
+    `across` times that integral is the part along `q`.
+    """
+    p = x.shape[-1]
+    b = tmatmul(ops.stop_gradient(polar_factor(ops.stop_gradient(across))), across)
+    zero = ops.zeros_like(b)
+    blocks = [[turn, -transpose(b), zero], [b, zero, zero], [identity(b) + zero, zero, zero]]
+    flow = expm(ops.concatenate([ops.concatenate(row, axis=-1) for row in blocks], axis=-2))
+    return matmul(x, flow[..., :p, :p]) + matmul(across, flow[..., 2 * p :, :p])

@@ -1,0 +1,119 @@
+"""The Grassmann manifold of subspaces."""
+
+import dataclasses
+
+import keras
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.manifolds._manifold import MeanSolver
+from riemkit.manifolds.orthogonal._frames import Frames, sweep
+from riemkit.numerics._batches import max_weight_entry
+from riemkit.numerics._matrix import (
+    identity,
+    matmul,
+    polynomial,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
+from riemkit.numerics._norms import clip_angle, dot, length
+from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics.linalg._orthonormal import polar_factor
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Grassmannian(Frames):
+    """The `p`-dimensional subspaces of Rⁿ, each given by an orthonormal `n x p` basis.
+
+    The distance is the 2-norm of the principal angles, whatever the bases. A tangent is expressed
+    in the basis of its point: if `u` is tangent at `x`, the same tangent at `x r` is `u r`.
+
+    Examples:
+        >>> round(float(Grassmannian().dist([[1.0], [0.0]], [[0.0], [-1.0]])), 4)
+        1.5708
+    """
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""
+        return u - matmul(x, tmatmul(x, u))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""
+        return matmul(self.proju(y, v), transpose(_alignment(x, y)))
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The polar factor `y` of `x + u`, and `proju(y, v)`."""
+        y = self.retr(x, u)
+        return y, self.proju(y, v)  # The polar factor is already aligned with x.
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`(x b cos θ + a sin θ) bᵀ`, for the singular value decomposition `u = a θ bᵀ`."""
+        u = self.proju(x, clip_angle(u, 2))
+        return polar_factor(sweep(x, ops.zeros_like(tmatmul(x, u)), u))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """A shortest tangent to the subspace of `y`. `exp` of it may be another basis of that."""
+        return self._log(x, y, _alignment(x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`v − (x + y)(I + xᵀy)⁻¹ yᵀv` in aligned bases, where `I + xᵀy` has condition <= 2."""
+        alignment = _alignment(x, y)
+        y = matmul(y, alignment)
+        system = identity(x) + sym(tmatmul(x, y))
+        moved = v - matmul(x + y, matmul(ops.inv(without_nan(system)), tmatmul(y, v)))
+        return matmul(moved, transpose(alignment))
+
+    # A distance is stationary in the alignment, whose derivative blows up at the cut locus.
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of the principal angles between the two subspaces."""
+        u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
+        return self._per_point(length(u, 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The sum of the squared principal angles, which is smooth where they are 0."""
+        u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
+        return self._per_point(dot(u, u, 2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances, from a `p x p` product for each pair."""
+        overlap = tmatmul(xs[..., :, None, :, :], ys[..., None, :, :, :])
+        cos = sym(matmul(overlap, ops.stop_gradient(polar_factor(transpose(overlap)))))
+        ratio = _angle_over_sine(cos)
+        sin2 = identity(cos) - matmul(cos, cos)
+        noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
+        return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        """In the basis nearest to that of the heaviest point, as are the bases it starts from."""
+        anchor = max_weight_entry(weights, points)
+        aligned = matmul(points, ops.stop_gradient(_alignment(anchor, points)))
+        mean = super()._mean(aligned, weights, solve)
+        return matmul(mean, _alignment(anchor, mean))
+
+    def _log(self, x: Tensor, y: Tensor, alignment: Tensor) -> Tensor:
+        """In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`."""
+        cos = sym(matmul(tmatmul(x, y), alignment))
+        # From y − x, so that it is exact for close bases; twice, so that it is tangent for others.
+        sin = matmul(self.proju(x, self.proju(x, y - x)), alignment)
+        return matmul(sin, _angle_over_sine(cos))
+
+
+def _alignment(x: Tensor, y: Tensor) -> Tensor:
+    """The orthogonal `r` that brings `y r` nearest to `x`, which makes `xᵀ y r` symmetric."""
+    return polar_factor(tmatmul(y, x))
+
+
+def _angle_over_sine(cos: Tensor) -> Tensor:
+    """θ / sin θ of the matrix cos θ, for principal angles θ in [0, π/2].
+
+    It is the series ₂F₁(1, 1; 3/2; z) in `z = (1 − cos θ) / 2 <= 1/2`, which gains a bit with each
+    term. It needs no eigenvectors, so equal angles have right derivatives.
+    """
+    k = np.arange(1, np.finfo(dtype_of(cos)).nmant + 2)
+    return polynomial([1.0, *np.cumprod(2 * k / (2 * k + 1))], (identity(cos) - cos) / 2)

@@ -1,0 +1,125 @@
+"""The Stiefel manifold of orthonormal frames."""
+
+import dataclasses
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds.orthogonal._frames import Frames, stiefel_tangent, sweep
+from riemkit.manifolds.orthogonal._stiefel_log import logarithm
+from riemkit.numerics._matrix import (
+    expm,
+    identity,
+    matmul,
+    skew,
+    tmatmul,
+    transpose,
+    without_nan,
+)
+from riemkit.numerics._norms import clip_angle, clip_length, dot
+from riemkit.numerics._scalar import nan_where, safe_sqrt
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
+from riemkit.numerics.linalg._spectral import sqrtm
+
+_CHOICES = {"metric": ("euclidean", "canonical"), "retraction": ("polar", "qr", "cayley")}
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Stiefel(Frames):
+    """`n x p` matrices with orthonormal columns, `n >= p`.
+
+    Metrics and geodesics follow Edelman, Arias and Smith, "The geometry of algorithms with
+    orthogonality constraints" (1998). No `n x n` matrix is formed unless `n <= 2p`. `log` and the
+    distances are iterative, and NaN for a pair that does not converge. There is no `ptransp`.
+
+    Args:
+        metric: `"euclidean"`, `tr(uᵀv)`, or `"canonical"`, `tr(uᵀ(I − xxᵀ/2)v)`.
+        retraction: `"polar"` (the fastest), `"qr"` or `"cayley"`.
+
+    Examples:
+        >>> x = Stiefel().random((8, 3), seed=0)
+        >>> bool(Stiefel().check_point_on_manifold(x))
+        True
+    """
+
+    metric: str = "euclidean"
+    retraction: str = "polar"
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"`{name}` must be one of {choices}; got {getattr(self, name)!r}.")
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x (xᵀu + uᵀx) / 2`."""
+        return stiefel_tangent(x, u)
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`proju(x, g)` in the Euclidean metric, and `g − x gᵀx` in the canonical one."""
+        if self.metric == "euclidean":
+            return self.proju(x, g)
+        return g - matmul(x, tmatmul(g, x))
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """`tr(uᵀv)` in the Euclidean metric, and `tr(uᵀ(I − xxᵀ/2)v)` in the canonical one."""
+        product = dot(u, v, 2)
+        if self.metric == "canonical":
+            product = product - dot(tmatmul(x, u), tmatmul(x, v), 2) / 2
+        return self._per_point(product, keepdims)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """The polar or the QR factor of `x + u`, or the Cayley transform, as `retraction` says."""
+        if self.retraction == "qr":
+            return qr_factor(x + u)
+        # The Cayley transform keeps whatever rounding `x` has, so it is projected too.
+        return polar_factor(_cayley(x, u) if self.retraction == "cayley" else x + u)
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic of `metric` that leaves `x` with velocity `u`."""
+        turn, across = _split(x, clip_angle(u, 2))
+        if self.metric == "canonical":
+            return polar_factor(sweep(x, turn, across))
+        return polar_factor(matmul(sweep(x, 2 * turn, across), expm(-turn)))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The velocity of a geodesic to `y`, by iteration. NaN where that does not converge."""
+        u, lost = logarithm(x, y, self.metric)
+        return nan_where(lost, u)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of `log(x, y)`, and NaN where that is."""
+        u, lost = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(lost, self.norm(x, u, keepdims=True)), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        u, lost = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(lost, self.inner(x, u, u, keepdims=True)), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes an iteration for each pair."""
+        (xs, ys), (n, p) = self._all_pairs(xs, ys), xs.shape[-2:]
+        if n > 2 * p:  # The overlap of two frames decides their place in a space of 2p rows.
+            overlap = tmatmul(xs, ys)
+            rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
+            rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
+            xs, ys = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
+        return safe_sqrt(self.dist2(xs, ys), 8 * p * epsilon(dtype_of(xs)))
+
+
+def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    """`u = x turn + across`, with `turn` skew and `across` orthogonal to `x`."""
+    along = tmatmul(x, u)
+    return skew(along), u - matmul(x, along)
+
+
+def _cayley(x: Tensor, u: Tensor) -> Tensor:
+    """`(I − w/2)⁻¹ (I + w/2) x` for the skew `w` with `w x = u`, by one `p x p` system."""
+    # The system adds I to the square of the step, and is singular once rounding swallows I.
+    turn, across = _split(x, clip_length(u, constant(epsilon(dtype_of(u)) ** -0.5 / 2, u), 2))
+    system = identity(x) - turn / 2 + tmatmul(across, across) / 4
+    return transpose(ops.solve(transpose(without_nan(system)), transpose(2 * x + across))) - x

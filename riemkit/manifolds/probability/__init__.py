@@ -1,0 +1,1 @@
+"""Probability vectors and doubly stochastic matrices, under the Fisher metric."""

@@ -1,0 +1,29 @@
+"""What riemkit's other folders may use of this one, beside the public members of `Manifold`.
+
+`docs/architecture.md` describes the protocol. These names are not part of the users' API.
+"""
+
+from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients
+from riemkit.manifolds._manifold import as_manifold
+from riemkit.manifolds._mixins import BOUND
+from riemkit.manifolds._symbolic import is_symbolic
+from riemkit.manifolds._validation import Shape, convert, shape_of, static_shape
+from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.manifolds.statistics._mean import batch_axis, masked_mean, require_mean
+
+__all__ = [
+    "BOUND",
+    "FusedKernel",
+    "Hyperbolic",
+    "LinearCombination",
+    "Shape",
+    "TangentCoefficients",
+    "as_manifold",
+    "batch_axis",
+    "convert",
+    "is_symbolic",
+    "masked_mean",
+    "require_mean",
+    "shape_of",
+    "static_shape",
+]

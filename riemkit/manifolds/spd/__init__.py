@@ -1,0 +1,1 @@
+"""Symmetric positive definite matrices under four metrics, and their Cholesky factors."""

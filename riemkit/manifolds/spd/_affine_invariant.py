@@ -1,0 +1,145 @@
+"""The affine-invariant geometry of positive definite matrices."""
+
+import dataclasses
+import math
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._mixins import BOUND, Linear
+from riemkit.manifolds.spd._base import SPD, bounded, square_of
+from riemkit.manifolds.spd._saturation import saturated
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._divided_differences import log_divided_difference
+from riemkit.numerics._first_order import refined, variation
+from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
+from riemkit.numerics._norms import clip_length, dot, length
+from riemkit.numerics._scalar import tanhc_sqrt
+from riemkit.numerics.linalg._cholesky import CholeskyFactor
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._orthonormal import polar_factor
+from riemkit.numerics.linalg._spectral import definite, expm, logm, sqrtm, without_rounding
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SPDAffineInvariant(SPD):
+    """Positive definite matrices with the metric `tr(x⁻¹ u x⁻¹ v)`, which no `a x aᵀ` changes.
+
+    See Pennec, Fillard and Ayache, "A Riemannian framework for tensor computing" (2006). Two points
+    are compared by the quotient of their Cholesky factors, not by `x⁻¹y`, whose condition number
+    is the square of that quotient's.
+
+    Examples:
+        >>> mean = SPDAffineInvariant().pairmean([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))
+        >>> round(float(mean[0, 0]), 4)
+        3.0
+    """
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`x g x`, for the symmetric part of `g`."""
+        return sym(congruence(x, g))
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp` with (I + w/8 + w²/128)⁸ for the exponential of the whitened step, cut at 8.
+
+        The usual I + w + w²/2 grows again beyond w = −1, so that a long step would climb.
+        """
+        start = CholeskyFactor.of(x)
+        w = clip_length(start.whiten(bounded(x, u)), constant(8, x), 2) / 8
+        root = identity(w) + w + matmul(w, w) / 2
+        for _ in range(2):
+            root = matmul(root, root)
+        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Keep the whitened `v`: parallel transport without its rotation."""
+        return CholeskyFactor.of(y).colour(CholeskyFactor.of(x).whiten(v))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """`√x logm(√x⁻¹ y √x⁻¹) √x`."""
+        start = CholeskyFactor.of(x)
+        return start.colour(_whitened_log(start, CholeskyFactor.of(y), y - x))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`e v eᵀ`, where `e = √(y x⁻¹)`."""
+        start, end = CholeskyFactor.of(x), CholeskyFactor.of(y)
+        turn = polar_factor(matmul(start.inverse, end.lower))
+        return end.colour(congruence(transpose(turn), start.whiten(v)))
+
+    def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
+        """The geometric mean, `√x √(√x⁻¹ y √x⁻¹) √x`."""
+        start = CholeskyFactor.of(x)
+        root = sqrtm(_root(matmul(start.inverse, CholeskyFactor.of(y).lower)))
+        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x), power=2)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of the logarithms of the eigenvalues of `x⁻¹y`."""
+        w = _whitened_log(CholeskyFactor.of(x), CholeskyFactor.of(y), y - x)
+        return self._per_point(length(w, 2), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        w = _whitened_log(CholeskyFactor.of(x), CholeskyFactor.of(y), y - x)
+        return self._per_point(dot(w, w, 2), keepdims)
+
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
+        xs, ys = self._all_pairs(xs, ys)  # Each is factorised once.
+        return length(_whitened_log(CholeskyFactor.of(xs), CholeskyFactor.of(ys), ys - xs), 2)[
+            ..., 0, 0
+        ]
+
+    def _frame(self, x: Tensor) -> Linear:
+        return CholeskyFactor.of(x).whiten
+
+    def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
+        """In its own eigenbasis a point adds θ coth θ, where 2θ is a gap of log-eigenvalues."""
+        start = CholeskyFactor.of(mean)
+        whitened = definite(start.whiten(points))
+        logs = ops.log(whitened.values)
+        bend = 1 / tanhc_sqrt(ops.square(logs - transpose(logs)) / 4)
+        return lambda u: start.colour(
+            weighted_sum(weights, whitened.out_of(bend * whitened.into(start.whiten(u))))
+        )
+
+    def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
+        """`√new (√old⁻¹ x √old⁻¹)^scale √new`: parallel transport by way of the identity."""
+        x = congruence(_inverse_root(old), x)
+        if scale is not None:
+            x = expm(Spectrum.of(scale * logm(definite(x))))
+        return sym(congruence(sqrtm(Spectrum.of(new)), x))
+
+    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
+        start = CholeskyFactor.of(x)
+        half = Spectrum.of(start.whiten(u) / 2)
+        most = constant(math.log(BOUND[dtype_of(x)]), x)
+        root = expm(half._replace(values=ops.minimum(half.values, most)))
+        return square_of(matmul(start.lower, root), near=start.lower, x=x)
+
+
+def _whitened_log(start: CholeskyFactor, end: CholeskyFactor, offset: Tensor) -> Tensor:
+    """log m, for the whitened end point `m`. Near I it is `(m − I) log(m) / (m − I)`."""
+    root = _root(matmul(start.inverse, end.lower))
+    plain, excess = 2 * logm(root), start.whiten(offset)
+    ratios = log_divided_difference(ops.square(root.values), ops.ones_like(root.values))
+    precise = sym(matmul(excess, root.out_of(identity(ratios) * ratios)))
+    return refined(plain, ops.where(length(excess, 2) < 0.5, precise, plain))
+
+
+def _root(b: Tensor) -> Spectrum:
+    """The spectrum of `√(b bᵀ)`, from the polar decomposition of `b`."""
+    aligned = matmul(b, transpose(polar_factor(ops.stop_gradient(b))))
+    root = without_rounding(Spectrum.of(aligned), epsilon(dtype_of(b)))
+    shares = root.values / (root.values + transpose(root.values))
+    change = congruence(transpose(root.basis), variation(aligned))
+    return root._replace(change=2 * sym(change * shares))
+
+
+def _inverse_root(x: Tensor) -> Tensor:
+    spectrum = definite(x)
+    inverses = ops.rsqrt(spectrum.values)
+    sums = 1 / inverses + transpose(1 / inverses)
+    return spectrum.apply(inverses, -inverses * transpose(inverses) / sums)

@@ -1,0 +1,72 @@
+"""What the geometries of symmetric positive definite matrices share."""
+
+import abc
+import math
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._manifold import MeanSolver
+from riemkit.manifolds._mixins import BOUND, Framed, Square
+from riemkit.manifolds.spd._saturation import is_definite, narrowed, projected, saturated
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._matrix import identity, matmul, sym, transpose
+from riemkit.numerics._norms import clip_length, length
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._spectral import expm
+
+
+class SPD(Square, Framed):
+    """A geometry of symmetric positive definite matrices. Tangents are symmetric matrices."""
+
+    @abc.abstractmethod
+    def _exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, finite for a step of any length, but perhaps singular."""
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The symmetric part, moved inside the cone unless it is safely definite."""
+        return projected(x)
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The symmetric part of `u`."""
+        return sym(u)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`exp`, but it saturates at 1e±15 in float32 and 1e±150 in float64."""
+        return saturated(self._exp(x, bounded(x, u)))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
+        return saturated(self._exp(x, bounded(x, u)), power=2)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return expm(Spectrum.of(noise / constant(4 * math.sqrt(noise.shape[-1]), noise)))
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        # In units that keep the search clear of the bounds at which `retr` saturates.
+        unit = ops.stop_gradient(length(weighted_sum(weights, points), 2))
+        return unit * super()._mean(points / unit, weights, solve)
+
+    def origin_like(self, x: Tensor) -> Tensor:
+        return identity(x) + ops.zeros_like(ops.stop_gradient(x))
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return self._close(transpose(x), x, atol, rtol) & is_definite(sym(x), margin=0)
+
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
+        return x if dtype == dtype_of(x) else narrowed(x, dtype)
+
+
+def bounded(x: Tensor, u: Tensor) -> Tensor:
+    """The symmetric part of `u`, cut where a step saturates on any of the geometries."""
+    bound = constant(BOUND[dtype_of(x)], x)
+    return sym(clip_length(u, ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound, 2))
+
+
+def square_of(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
+    """`new newᵀ`, where `x = near nearᵀ`. A short step is added to `x`, so that 0 leaves it."""
+    new = clip_length(new, constant(2 * new.shape[-1] * BOUND[dtype_of(x)], x), 2)
+    short = 4 * length(new - near, 2) < length(near, 2)
+    left, right = ops.where(short, new - near, new), ops.where(short, new + near, new)
+    return sym(ops.where(short, x, ops.zeros_like(x)) + matmul(left, transpose(right)))

@@ -1,0 +1,99 @@
+"""The log-Euclidean geometry of positive definite matrices."""
+
+import dataclasses
+import math
+from typing import Self
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._mixins import BOUND
+from riemkit.manifolds.spd._flat import Chart, FlatSPD
+from riemkit.numerics._batches import broadcast
+from riemkit.numerics._divided_differences import (
+    exp_divided_difference,
+    log_divided_difference,
+    log_second_divided_difference,
+)
+from riemkit.numerics._first_order import refined
+from riemkit.numerics._matrix import identity, sym, transpose
+from riemkit.numerics._norms import length
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._spectral import definite, expm, logm
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SPDLogEuclidean(FlatSPD):
+    """Positive definite matrices at the Frobenius distance of their matrix logarithms.
+
+    See Arsigny, Fillard, Pennec and Ayache, "Geometric means in a novel vector space structure on
+    symmetric positive-definite matrices" (2007). A tangent is a change of the matrix itself.
+
+    Examples:
+        >>> round(float(SPDLogEuclidean().dist([[100.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
+        4.6052
+    """
+
+    def _at(self, x: Tensor) -> Chart:
+        return _Logarithm(x)
+
+
+class _Logarithm:
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+        self.spectrum = definite(x)
+        self.slopes = log_divided_difference(transpose(self.spectrum.values), self.spectrum.values)
+
+    def value(self) -> Tensor:
+        return logm(self.spectrum)
+
+    def push(self, u: Tensor) -> Tensor:
+        return self.spectrum.out_of(self.frame(u))
+
+    def frame(self, u: Tensor) -> Tensor:
+        u = self.spectrum.into(u)
+        return self.slopes * u + self._bend(u)
+
+    def pull(self, w: Tensor) -> Tensor:
+        u = self.spectrum.into(w) / self.slopes
+        return self.spectrum.out_of(u - self._bend(u) / self.slopes)
+
+    gradient = pull
+
+    def offset(self, other: Self) -> Tensor:
+        slopes = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
+        precise = self.spectrum.difference(other.spectrum, slopes, other.x - self.x)
+        return refined(other.value() - self.value(), precise)
+
+    def moved(self, w: Tensor) -> Tensor:
+        # In the eigenbasis, and in units of the largest eigenvalue, whose logarithm would round.
+        spectrum, eye, w = self.spectrum, identity(w), self.spectrum.into(w)
+        unit = spectrum.values[..., -1:]
+        start = Spectrum(ops.log(spectrum.values / unit), eye, self.slopes * spectrum.change)
+        end = Spectrum.of(eye * start.values + start.change + w)
+        room = constant(math.log(2 * BOUND[dtype_of(w)] ** 2), w) - ops.relu(ops.log(unit))
+        end = end._replace(values=ops.minimum(end.values, room))
+        plain = unit * spectrum.out_of(expm(end))
+        change = start.difference(
+            end, exp_divided_difference(transpose(end.values), start.values), w
+        )
+        precise = sym(self.x) + unit * spectrum.out_of(change)  # So that 0 leaves `x` as it is.
+        return refined(plain, ops.where(length(w, 2) < 0.5, precise, plain))
+
+    def _bend(self, u: Tensor) -> Tensor:
+        """Zero, with the derivative in `x` of the logarithm's derivative along `u`."""
+        change, u = broadcast(self.spectrum.change, u)
+        return _second_derivative(change, self.spectrum.values, ops.stop_gradient(u))
+
+
+@native.linearized
+def _second_derivative(change: Tensor, values: Tensor, u: Tensor) -> Tensor:
+    unit = values[..., -1:]
+    values, change, u = values / unit, sym(change) / unit, u / unit
+    slopes = log_second_divided_difference(
+        transpose(values)[..., None], values[..., None], values[..., None, :]
+    )
+    return 2 * sym(ops.sum(slopes * u[..., None] * change[..., None, :, :], axis=-2))

@@ -1,0 +1,1 @@
+"""Statistics of points on any manifold: the Fréchet mean."""

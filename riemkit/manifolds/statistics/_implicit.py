@@ -1,0 +1,83 @@
+"""The Fréchet mean by iteration, with its derivative by the implicit function theorem.
+
+The mean is the `m` with `Σ w log(m, x) = 0`. Its derivative follows from that equation, as in Lou
+et al., "Differentiating through the Fréchet mean" (2020), so it costs no memory for each iteration.
+"""
+
+import functools
+from collections.abc import Callable
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds.statistics._karcher import karcher_descent
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics.linalg._krylov import conjugate_gradient
+
+_MAX_CG_ITERATIONS = 200
+
+
+def iterative_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
+    """The stationary point of `Σ w dist²`, over the first axis, that descent reaches."""
+    solver = _kept_solver if manifold.is_builtin else _solver
+    return solver(manifold)(points, weights)
+
+
+def _solver(manifold: Manifold) -> Callable[..., Tensor]:
+    # `linearized` wants symmetric maps. The Hessian's inverse is one only if it starts from a
+    # covector, so the metric makes one first.
+    lowered = native.linearized(lambda u, mean: _covector(manifold, mean, u))
+    solved = native.linearized(lambda g, *at: _newton_step(manifold, g, *at))
+
+    @native.jit
+    def solve(points: Tensor, weights: Tensor) -> Tensor:
+        fixed = ops.stop_gradient(points), ops.stop_gradient(weights)
+        mean = ops.stop_gradient(karcher_descent(manifold, *fixed))
+        pull = weighted_sum(weights, manifold.log(mean, points))
+        return mean + solved(lowered(pull, mean), mean, *fixed)
+
+    return solve
+
+
+_kept_solver = functools.lru_cache(maxsize=64)(_solver)  # Or JAX would compile each eager call.
+
+
+def _covector(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
+    """The `g` with `sum(g * v) == inner(x, u, v)` for every `v`."""
+    return native.gradient(lambda v: ops.sum(manifold.inner(x, u, v)), ops.zeros_like(x))
+
+
+def _newton_step(
+    manifold: Manifold, g: Tensor, mean: Tensor, points: Tensor, weights: Tensor
+) -> Tensor:
+    """The tangent that the Hessian of `Σ w dist² / 2` takes to the gradient `g`.
+
+    In flat space that Hessian is 1. It is singular where the mean is not unique.
+    """
+    eps = constant(epsilon(dtype_of(g)), g)
+    return conjugate_gradient(
+        manifold._mean_hessian(mean, points, weights)
+        or functools.partial(_hessian_from_log, manifold, mean, points, weights),
+        manifold.egrad2rgrad(mean, g),
+        8 * eps,
+        _MAX_CG_ITERATIONS,
+        ndims=manifold.ndims,
+        inner=functools.partial(manifold.inner, mean, keepdims=True),
+        least_curvature=ops.sqrt(eps),
+    )
+
+
+def _hessian_from_log(
+    manifold: Manifold, mean: Tensor, points: Tensor, weights: Tensor, u: Tensor
+) -> Tensor:
+    """That Hessian times `u`, which is how fast the pull falls as the mean moves along `u`."""
+    tangent = manifold.proju(mean, u)
+
+    def along(x: Tensor) -> Tensor:
+        pull = weighted_sum(weights, manifold.log(x, points))
+        return ops.sum(manifold.inner(mean, tangent, pull))
+
+    # Off the tangent space it is the identity, so that rounding there does not grow.
+    return (u - tangent) - manifold.egrad2rgrad(mean, native.gradient(along, mean))

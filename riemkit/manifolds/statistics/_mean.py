@@ -1,0 +1,126 @@
+"""Weighted Fréchet means."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import as_tensor, dtype_of
+from riemkit.manifolds._manifold import Manifold, as_manifold
+from riemkit.manifolds._symbolic import is_symbolic
+from riemkit.manifolds._validation import convert, shape_of
+from riemkit.manifolds.statistics._implicit import iterative_mean
+from riemkit.numerics._batches import expand_like, masked, max_weight_entry, ones_for
+from riemkit.numerics._scalar import nan_where, nonzero
+
+
+@native.no_autograph
+def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: int = 0) -> Tensor:
+    """The point that minimises the weighted sum of squared distances to `points`.
+
+    It has first derivatives in the points and the weights; higher ones are not right. Where widely
+    spread points have several stationary points, as on a sphere, it is the one that descent from
+    their flat average reaches.
+
+    Args:
+        manifold: A geometry that has `log`.
+        points: A batch of points.
+        weights: Non-negative numbers, which need not sum to 1: one for each place on `axis`, or an
+            array with all the batch axes of `points`, of their size or 1. A point of weight 0 may
+            be padding of any value.
+        axis: The batch axis to average over. A negative one counts from the end of `points.shape`.
+
+    Returns:
+        The means, in the shape of `points` without `axis`.
+
+    Raises:
+        NotImplementedError: If the geometry has no `log`.
+        ValueError: If a shape does not fit, a weight is negative or not finite, or all those of a
+            mean are 0. In a trace, such weights give NaN.
+
+    Examples:
+        >>> from riemkit.manifolds import Positive
+        >>> round(float(frechet_mean(Positive(), [1.0, 8.0], weights=[2, 1])), 4)
+        2.0
+    """
+    manifold = as_manifold(manifold, constant=False)
+    require_mean(manifold, "frechet_mean")
+    if is_symbolic([points, weights]):
+        raise TypeError(
+            "frechet_mean cannot be a node of a model. Use riemkit.layers.FrechetPooling, or make "
+            "the call in a layer."
+        )
+    (points,), dtype = convert(manifold, {"points": points}, "p")
+    shape = shape_of(points)
+    manifold.require_shape(shape, "`points`")
+    place = batch_axis(axis, len(shape), manifold.ndims)
+    if place is None or shape[place] == 0:
+        raise ValueError(
+            f"frechet_mean: `axis` must be a batch axis of `points` that is not empty; got "
+            f"{axis!r} for the shape {shape}, whose last {manifold.ndims} axes hold one point."
+        )
+    shares = ones_for(points, manifold.ndims)
+    if weights is not None:
+        shares = shares * _checked_weights(weights, shares, place)
+    points, shares = ops.moveaxis(points, place, 0), ops.moveaxis(shares, place, 0)
+    if weights is not None:
+        # A true point of weight 0 stays, as the derivative in that weight depends on it.
+        is_padding = expand_like(ops.equal(shares, 0), points) & ~manifold.check_each_point(points)
+        points = ops.where(is_padding, ops.stop_gradient(max_weight_entry(shares, points)), points)
+    return manifold.cast_point(_weighted_mean(manifold, points, shares), dtype)
+
+
+def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean over the first axis of the points that `mask` keeps; the origin if it keeps none."""
+    weights = ones_for(points, manifold.ndims)
+    if mask is not None:
+        weights = weights * ops.cast(mask, dtype_of(points))
+        is_empty = ops.equal(ops.sum(weights, axis=0), 0)
+        filler = max_weight_entry(weights, points)
+        filler = ops.where(expand_like(is_empty, filler), manifold.origin_like(filler), filler)
+        points = masked(points, mask, ops.stop_gradient(filler))
+        weights = nonzero(weights, is_empty)
+    return _weighted_mean(manifold, points, weights)
+
+
+def _weighted_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
+    return manifold.unchecked()._mean(points, weights / ops.sum(weights, axis=0), iterative_mean)
+
+
+def require_mean(manifold: Manifold, user: str) -> None:
+    if not manifold.implements("log"):
+        raise NotImplementedError(
+            f"{user} needs geodesics, and {manifold!r} has no algorithm for log. Use "
+            f"Euclidean({manifold.ndims}) for the space around it, and projx to come back."
+        )
+
+
+def batch_axis(axis: Any, rank: int, ndims: int) -> int | None:
+    """`axis` counted from the front, or None unless it is a batch axis of a tensor of `rank`."""
+    if not isinstance(axis, numbers.Integral) or isinstance(axis, bool):
+        return None
+    place = int(axis) + rank * (int(axis) < 0)
+    return place if 0 <= place < rank - ndims else None
+
+
+def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:
+    """`weights` with the axes of `batch`, and at most 1. In a trace, a bad one becomes NaN."""
+    weights = native.read(as_tensor(weights, dtype_of(batch)))
+    given, wanted = shape_of(weights), shape_of(batch)
+    if len(given) == 1:
+        weights = weights[(*[None] * axis, ..., *[None] * (len(wanted) - axis - 1))]
+    sizes = zip(shape_of(weights), wanted, strict=False)
+    if len(weights.shape) != len(wanted) or any(b and a not in (None, 1, b) for a, b in sizes):
+        raise ValueError(
+            f"frechet_mean: `weights` has shape {given}, but needs ({wanted[axis]},), or the "
+            f"batch shape of `points`, {wanted}."
+        )
+    largest = ops.stop_gradient(ops.max(weights, axis=axis, keepdims=True))
+    is_bad = (weights < 0) | ~ops.isfinite(weights) | (largest <= 0)
+    if native.is_concrete(is_bad) and np.any(ops.convert_to_numpy(is_bad)):
+        raise ValueError(
+            "frechet_mean: `weights` must be finite and non-negative, and not all 0 for one mean."
+        )
+    return nan_where(is_bad, weights / largest)

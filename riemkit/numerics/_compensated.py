@@ -1,0 +1,35 @@
+"""Split numbers into parts whose products are exact.
+
+The parts come from the bits, since a compiler may undo a split that is made by arithmetic or casts.
+"""
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+
+
+def split_mantissa(x: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` as a constant head of half its bits, and the rest. A product of two heads is exact."""
+    head = _truncated(x, (np.finfo(dtype_of(x)).nmant - 1) // 2)
+    return head, x - head
+
+
+def power_of_two(x: Tensor) -> Tensor:
+    """The largest power of two that is at most the positive `x`, as a constant."""
+    return _truncated(x, 0)
+
+
+def rounded(x: Tensor, bits: int) -> Tensor:
+    """`x` to so many bits after the point, as a constant."""
+    return _truncated(x, bits, to_nearest=True)
+
+
+def _truncated(x: Tensor, bits: int, *, to_nearest: bool = False) -> Tensor:
+    dtype = dtype_of(x)
+    integer, unit = dtype.replace("float", "int"), 1 << (np.finfo(dtype).nmant - bits)
+    pattern = ops.view(ops.stop_gradient(x), integer)
+    if to_nearest:
+        pattern = pattern + constant(unit // 2, pattern)
+    return ops.view(ops.bitwise_and(pattern, constant(-unit, pattern)), dtype)

@@ -1,0 +1,41 @@
+"""Let several methods of a manifold share what they derive from one point.
+
+XLA merges repeated arithmetic but not repeated loops, and PyTorch merges nothing.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+    "results", default=None
+)
+
+
+@contextlib.contextmanager
+def memoizing(is_on: bool) -> Iterator[None]:
+    """A stretch of code with no branch, no derivative, and no tensor changed in place."""
+    token = _results.set({} if is_on else None)
+    try:
+        yield
+    finally:
+        _results.reset(token)
+
+
+def memoized(function: F) -> F:
+    """Within `memoizing`, `function` runs once for the same objects as its arguments."""
+
+    @functools.wraps(function)
+    def once(*args: Any) -> Any:
+        results, key = _results.get(), (function, *map(id, args))
+        if results is None:
+            return function(*args)
+        if key not in results:
+            results[key] = function(*args), args  # Held, so that their ids are not used again.
+        return results[key][0]
+
+    return cast(F, once)

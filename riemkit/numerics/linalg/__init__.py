@@ -1,0 +1,1 @@
+"""Factorisations, matrix functions and Krylov solvers."""

@@ -1,0 +1,56 @@
+"""Cholesky factors, their inverses, and their differences."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant
+from riemkit.numerics._first_order import refined
+from riemkit.numerics._matrix import congruence, diagonal, identity, matmul, sym, transpose
+from riemkit.numerics._memoize import memoized
+from riemkit.numerics._norms import length
+
+
+class CholeskyFactor(NamedTuple):
+    """A positive definite matrix as `lower lowerᵀ`. Any other matrix gives NaN."""
+
+    lower: Tensor
+    inverse: Tensor
+
+    @classmethod
+    @memoized
+    def of(cls, x: Tensor) -> Self:
+        """The factor of the symmetric part of `x`."""
+        lower = native.cholesky(sym(x))
+        return cls(lower, native.invert_lower(lower))
+
+    def whiten(self, a: Tensor) -> Tensor:
+        """The symmetric part of `a`, in the coordinates in which the matrix is I."""
+        return sym(congruence(self.inverse, a))
+
+    def colour(self, a: Tensor) -> Tensor:
+        """The inverse of `whiten`."""
+        return sym(congruence(self.lower, a))
+
+    def derivative(self, u: Tensor) -> Tensor:
+        """The change of `lower` for the change `u` of the matrix."""
+        return matmul(self.lower, self.whiten(u) * (below(u) + identity(u) / 2))
+
+    def difference(self, other: Self, offset: Tensor) -> Tensor:
+        """`other.lower − lower`, with the relative accuracy of the matrices' difference `offset`.
+
+        For that difference `d`, `t` below is `other.inverse d`, which is lower triangular, plus
+        `(inverse d)ᵀ`, which is upper triangular.
+        """
+        plain = other.lower - self.lower
+        t = matmul(matmul(other.inverse, sym(offset)), transpose(self.inverse))
+        share = diagonal(self.lower) / diagonal(self.lower + other.lower)
+        precise = matmul(other.lower, t * (below(t) + identity(t) * share))
+        return refined(plain, ops.where(length(t, 2) < 1, precise, plain))
+
+
+def below(a: Tensor) -> Tensor:
+    """Ones below the diagonal of a matrix like `a`."""
+    return constant(np.tri(a.shape[-1], k=-1), a)

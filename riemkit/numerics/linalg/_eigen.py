@@ -1,0 +1,120 @@
+"""Symmetric eigendecompositions, at full precision on every backend, and their first variation."""
+
+import math
+from typing import NamedTuple, Self
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.numerics._first_order import variation
+from riemkit.numerics._matrix import (
+    congruence,
+    diagonal,
+    identity,
+    matmul,
+    polish,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
+from riemkit.numerics._memoize import memoized
+from riemkit.numerics._norms import dot, every, length, range_scale
+from riemkit.numerics._scalar import nan_where, nonzero
+
+_MOST_SWEEPS = 8
+
+
+class Spectrum(NamedTuple):
+    """A symmetric matrix as `basis (diag(values) + change) basisᵀ`.
+
+    `values`, an ascending row, and `basis` are constants. `change` is zero, and carries the whole
+    derivative: unlike that of eigenvectors, it exists where eigenvalues repeat.
+    """
+
+    values: Tensor
+    basis: Tensor
+    change: Tensor
+
+    @classmethod
+    @memoized
+    def of(cls, x: Tensor) -> Self:
+        """The spectrum of the symmetric part of `x`."""
+        values, basis = eigh(x)
+        return cls(values, basis, sym(congruence(transpose(basis), variation(x))))
+
+    def into(self, a: Tensor) -> Tensor:
+        """The symmetric part of `a`, in the eigenbasis."""
+        return sym(congruence(transpose(self.basis), a))
+
+    def out_of(self, a: Tensor) -> Tensor:
+        """The inverse of `into`."""
+        return sym(congruence(self.basis, a))
+
+    def apply(self, images: Tensor, slopes: Tensor) -> Tensor:
+        """f(x), from f at the eigenvalues and its divided differences between them.
+
+        The derivative is that of Daleckii and Krein (Higham, Functions of Matrices, §3.2).
+        """
+        return self.out_of(identity(images) * images + slopes * self.change)
+
+    def difference(self, other: Self, slopes: Tensor, offset: Tensor) -> Tensor:
+        """f(y) − f(x) with the relative accuracy of `offset`, which is `y − x`.
+
+        `other` is the spectrum of `y`, and `slopes[i, j]` the divided difference of f between its
+        i-th eigenvalue and the j-th of `x`.
+        """
+        mixed = slopes * matmul(tmatmul(other.basis, offset), self.basis)
+        return sym(matmul(matmul(other.basis, mixed), transpose(self.basis)))
+
+
+@native.nondifferentiable
+def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Eigenvalues, as an ascending row, and eigenvectors. NaN for a matrix that is not finite."""
+    scale = range_scale(a, 2)
+    a = sym(a * scale)
+    finite = without_nan(a)
+    values, basis = ops.eigh(finite)
+    values, basis = values[..., None, :], polish(basis)
+    if native.has_rough_eigh:
+        values, basis = _jacobi(finite, basis)
+    return nan_where(~every(ops.isfinite(a), 2), values / scale), basis
+
+
+def _jacobi(a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """Improve nearly right eigenvectors by plane rotations, if they need it."""
+    n = a.shape[-1]
+    eye, index = identity(a), ops.arange(n, dtype="int32")
+    tolerance2 = dot(a, a, 2) * (2 + math.sqrt(n)) ** 2 * epsilon(dtype_of(a)) ** 2
+
+    def is_unfinished(rounds: Tensor, a: Tensor, _: Tensor) -> Tensor:
+        rest = a * (1 - eye)
+        return (rounds < _MOST_SWEEPS * n) & ops.any(dot(rest, rest, 2) > tolerance2)
+
+    def rotate(rounds: Tensor, a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        partner = (rounds + n - index) % n  # Every pair meets once in n rounds.
+
+        def swap(b: Tensor) -> Tensor:
+            return ops.take(b, partner, axis=-1)
+
+        coupling = diagonal(swap(sym(a) * (1 - eye)))
+        gap = (diagonal(a) - swap(diagonal(a))) / 2
+        size = ops.abs(gap) + length(ops.stack([gap, coupling], axis=-1))[..., 0]
+        is_lower = (gap < 0) | (ops.equal(gap, 0) & (index < partner))
+        tan = ops.where(is_lower, -coupling, coupling) / nonzero(size, ops.equal(size, 0))
+
+        def turn(b: Tensor) -> Tensor:
+            return (b + tan * swap(b)) / ops.sqrt(1 + tan * tan)
+
+        return rounds + 1, turn(transpose(turn(a))), turn(basis)
+
+    start = ops.zeros((), "int32"), sym(congruence(transpose(basis), a)), basis
+    _, a, basis = ops.while_loop(is_unfinished, rotate, start)
+    values = diagonal(a)
+    is_after = (transpose(values) > values) | (
+        ops.equal(transpose(values), values) & (index[:, None] > index)
+    )
+    places = ops.sum(ops.cast(is_after, "int32"), axis=-1, keepdims=True)
+    order = ops.cast(ops.equal(places, index), dtype_of(a))
+    return matmul(values, order), matmul(basis, order)

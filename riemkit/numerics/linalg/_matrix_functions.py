@@ -1,0 +1,121 @@
+"""The public functions of symmetric matrices: conversion and checks around `_spectral.py`."""
+
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import (
+    as_tensor,
+    dtype_of,
+    require_float,
+    working_dtype,
+)
+from riemkit.numerics._divided_differences import divided_differences
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._spectral import expm, logm, sqrtm
+
+
+def sym_logm(x: Tensor) -> Tensor:
+    """The logarithm of positive definite matrices, `[..., n, n]`; NaN for any other.
+
+    It reads the symmetric part of `x` and has first derivatives only.
+
+    Examples:
+        >>> round(float(sym_logm([[1.0, 0.0], [0.0, 100.0]])[1, 1]), 4)
+        4.6052
+    """
+    return _of_matrices("sym_logm", logm, x)
+
+
+def sym_expm(x: Tensor) -> Tensor:
+    """The exponential of symmetric matrices, `[..., n, n]`.
+
+    It reads the symmetric part of `x` and has first derivatives only.
+
+    Examples:
+        >>> round(float(sym_expm([[0.0, 1.0], [1.0, 0.0]])[0, 0]), 4)
+        1.5431
+    """
+    return _of_matrices("sym_expm", expm, x)
+
+
+def sym_sqrtm(x: Tensor) -> Tensor:
+    """The square root of positive semidefinite matrices, `[..., n, n]`; NaN for any other.
+
+    It reads the symmetric part of `x` and has first derivatives only. The derivative within a null
+    space, which would be infinite, is 0.
+
+    Examples:
+        >>> round(float(sym_sqrtm([[5.0, 4.0], [4.0, 5.0]])[0, 0]), 4)
+        2.0
+    """
+    return _of_matrices("sym_sqrtm", sqrtm, x)
+
+
+def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], Tensor]) -> Tensor:
+    """The matrices with the eigenvectors of `x`, and `f` of its eigenvalues.
+
+    The first derivative is that of Daleckii and Krein, and so is right at repeated eigenvalues.
+    Higher ones are not.
+
+    Args:
+        x: Symmetric matrices, `[..., n, n]`.
+        f: An elementwise function of the eigenvalues, `[..., n]`. Tensors that it closes over
+            receive gradients.
+        df: Its derivative. Where that is not finite, it counts as 0.
+
+    Examples:
+        >>> cube = sym_funcm([[1.0, 1.0], [1.0, 1.0]], lambda t: t**3, lambda t: 3 * t**2)
+        >>> round(float(cube[0, 1]), 4)
+        4.0
+    """
+    for name, function in {"f": f, "df": df}.items():
+        if not callable(function):
+            raise TypeError(f"sym_funcm: `{name}` must be a function; got {function!r}.")
+
+    def funcm(x: Spectrum) -> Tensor:
+        values, zeros = x.values[..., 0, :], ops.zeros_like(x.values[..., 0, :])
+        images, derivatives = (
+            (as_tensor(g(values), dtype_of(values)) + zeros)[..., None, :] for g in (f, df)
+        )
+        slopes = ops.stop_gradient(divided_differences(x.values, images, derivatives))
+        return x.apply(images, ops.where(ops.isfinite(slopes), slopes, ops.zeros_like(slopes)))
+
+    return _of_matrices("sym_funcm", funcm, x)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+class MatrixFunction(keras.Operation):
+    """What a function records when it is given a symbolic tensor."""
+
+    def __init__(self, function: str, name: str | None = None) -> None:
+        super().__init__(name=name)
+        known = {f.__name__: f for f in (sym_logm, sym_expm, sym_sqrtm)}
+        if function not in known:
+            raise TypeError(f"{function} cannot be a node of a model. Make the call in a layer.")
+        self.function = known[function]
+
+    def call(self, x: Tensor) -> Tensor:
+        return self.function(x)
+
+    def get_config(self) -> dict[str, str]:
+        return {"function": self.function.__name__, "name": self.name}
+
+
+@native.no_autograph
+def _of_matrices(name: str, function: Callable[[Spectrum], Tensor], x: Tensor) -> Tensor:
+    if isinstance(x, keras.KerasTensor):
+        return MatrixFunction(name)(x)
+    if x is None:
+        raise TypeError(f"{name}: `x` must be a tensor, array or list; got None.")
+    first = keras.tree.flatten(x)[0] if isinstance(x, list | tuple) and x else x
+    dtype = dtype_of(first) if hasattr(first, "dtype") else "int32"
+    if "int" in dtype or dtype == "bool":
+        dtype = keras.config.floatx()
+    x = native.read(as_tensor(x, working_dtype(require_float(dtype, f"{name}: `x`"))))
+    shape = tuple(x.shape)
+    if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
+        raise ValueError(f"{name}: `x` has shape {shape}, but needs square matrices, [..., n, n].")
+    return ops.cast(function(Spectrum.of(x)), dtype)

@@ -1,0 +1,147 @@
+"""Orthonormal factors of `n x p` matrices, `n >= p`, for every finite input.
+
+Nothing here factorises the tall matrix: XLA's QR and SVD are several times slower than products,
+and form an `n x n` matrix on TensorFlow.
+"""
+
+import math
+from collections.abc import Callable
+
+import keras
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.numerics._matrix import (
+    diagonal,
+    identity,
+    is_reflection,
+    matmul,
+    polish,
+    skew,
+    sym,
+    tmatmul,
+    transpose,
+    without_nan,
+)
+from riemkit.numerics._norms import dot, normalize, range_scale
+from riemkit.numerics._scalar import nonzero
+from riemkit.numerics.linalg._eigen import eigh
+
+
+def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
+    """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
+
+    A small singular value grows by half each round; one that has not arrived after `patience`
+    rounds was zero to working precision, and its direction is filled in. `structure` projects each
+    iterate on a subspace that holds `a`, so that neither the filling nor amplified rounding leaves
+    it.
+    """
+    n, p = a.shape[-2:]
+    dtype = dtype_of(a)
+    eye = identity(a)
+    eps = epsilon(dtype)
+    patience = 12 + math.ceil(math.log(1 / eps, 1.5))
+    # A round squares the defect, which rounding keeps above a few p eps.
+    tolerance2 = max(eps, (8 * p * eps) ** 2)
+
+    def iterate(q: Tensor, rounds: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        is_due = ops.equal(rounds % patience, patience - 1)
+        q = structure(native.cond(is_due, _fill_null_space, q))
+        gram = tmatmul(q, q)
+        defect2 = dot(gram - eye, gram - eye, 2)
+        # The iteration needs eigenvalues below 3; 1 + |defect| bounds them, and later rounds keep
+        # them at most 1.
+        shrink = nonzero(2 / (1 + ops.sqrt(defect2)), (rounds > 0) | (defect2 <= 1))
+        q = (q - matmul(q, (gram * shrink - eye) / 2)) * ops.sqrt(shrink)
+        return q, rounds + 1, ops.any(defect2 > tolerance2)
+
+    start = normalize(a, 2, default=ops.eye(n, p, dtype=dtype) / math.sqrt(p)) * math.sqrt(p)
+    return ops.while_loop(
+        lambda _, rounds, unfinished: unfinished & (rounds < 4 * patience),
+        iterate,
+        (start, ops.zeros((), "int32"), ops.ones((), "bool")),
+    )[0]
+
+
+def _fill_null_space(q: Tensor) -> Tensor:
+    """Map the null space of a partial isometry to fixed generic directions outside its range."""
+    n, p = q.shape[-2:]
+    generic = keras.random.uniform((n, p), -1.0, 1.0, dtype="float32", seed=0) / math.sqrt(n * p)
+    fill = matmul(ops.cast(generic, dtype_of(q)), identity(q) - tmatmul(q, q))
+    return q + fill - matmul(q, tmatmul(q, fill))
+
+
+@native.nondifferentiable
+def _polar_value(a: Tensor) -> Tensor:
+    """`a (aᵀa)^(−1/2)`: three terms of a series in `aᵀa − I` where they suffice, else the loop."""
+    defect = tmatmul(a, a) - identity(a)
+
+    def by_series() -> Tensor:
+        return a - matmul(a, defect / 2 - 0.375 * matmul(defect, defect))
+
+    is_near = dot(defect, defect, 2) <= epsilon(dtype_of(a)) ** (2 / 3)
+    return ops.cond(ops.all(is_near), by_series, lambda: newton_schulz(a, lambda q: q))
+
+
+@native.nondifferentiable
+def _rotation_value(a: Tensor) -> Tensor:
+    """The polar factor, mirrored in the weakest singular direction if it is a reflection."""
+    q = _polar_value(a)
+    is_mirror = is_reflection(q)
+
+    def unmirror(q: Tensor) -> Tensor:
+        axis = eigh(sym(tmatmul(q, a * range_scale(a, 2))))[1][..., :1]
+        return ops.where(is_mirror, polish(q - 2 * matmul(q, axis) * transpose(axis)), q)
+
+    return native.cond(ops.any(is_mirror), unmirror, q)
+
+
+def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
+    """With `a = q h`: `dq = q Ω + (I − q qᵀ) da h⁻¹`, where `h Ω + Ω h = qᵀ da − daᵀ q`.
+
+    It divides by sums of singular values, never by differences, so repeated ones are harmless.
+    Directions in which the factor is not unique get derivative 0.
+    """
+    scale = range_scale(a, 2)
+    h = without_nan(sym(tmatmul(q, a * scale)))
+    values, basis = eigh(h)
+    sums = values + transpose(values)
+    unique = sums > values[..., -1:] * epsilon(dtype_of(a))
+    weights = ops.where(unique, 1 / nonzero(sums, ~unique), ops.zeros_like(sums))
+
+    def roughly(b: Tensor) -> Tensor:
+        return matmul(matmul(basis, matmul(tmatmul(basis, b), basis) * weights), transpose(basis))
+
+    def sylvester(b: Tensor) -> Tensor:
+        """The `z` with `h z + z h = b`. The second pass gives it a derivative in `h`."""
+        z = roughly(b)
+        return z + roughly(b - matmul(h, z) - matmul(z, h))
+
+    along = tmatmul(q, da)
+    dq = matmul(q, sylvester(2 * skew(along)))
+    if a.shape[-2] != a.shape[-1]:
+        dq = dq + matmul(da - matmul(q, along), sylvester(2 * identity(h)))
+    return dq * scale
+
+
+_polar = native.with_derivative(_polar_value, _polar_derivative)
+_rotation = native.with_derivative(_rotation_value, _polar_derivative)
+
+
+def polar_factor(a: Tensor) -> Tensor:
+    """The nearest matrix with orthonormal columns; one of the nearest if `a` is rank-deficient."""
+    return _polar(a)
+
+
+def rotation_factor(a: Tensor) -> Tensor:
+    """The nearest rotation to a square matrix, or one of the nearest."""
+    return _rotation(a)
+
+
+def qr_factor(a: Tensor) -> Tensor:
+    """The `q` of `a = q r`, with the signs that make the diagonal of `r` non-negative."""
+    basis = polar_factor(a)
+    q, r = ops.qr(tmatmul(basis, a * range_scale(a, 2)))
+    flipped = diagonal(r) < 0
+    return matmul(basis, ops.where(flipped, -q, q))

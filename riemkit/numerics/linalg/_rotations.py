@@ -1,0 +1,111 @@
+"""From generators to rotations and back, in closed form up to three dimensions."""
+
+import math
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._arc import Arc
+from riemkit.numerics._first_order import variation
+from riemkit.numerics._matrix import (
+    diagonal,
+    expm,
+    identity,
+    is_reflection,
+    matmul,
+    padded_to_3,
+    skew,
+    sym,
+    tmatmul,
+)
+from riemkit.numerics._norms import dot, normalize, total
+from riemkit.numerics._scalar import nan_where, sinc_sqrt, versinc_sqrt
+from riemkit.numerics.linalg._orthonormal import polar_factor
+from riemkit.numerics.linalg._schur import log_change, rotation_log
+
+
+def rotation(turn: Tensor) -> Tensor:
+    """The exponential of a skew matrix."""
+    if turn.shape[-1] > 3:
+        return polar_factor(expm(turn))
+    angle2 = dot(turn, turn, 2) / 2  # Rodrigues' formula.
+    versine = versinc_sqrt(angle2)
+    return identity(turn) + sinc_sqrt(angle2) * turn + versine * matmul(turn, turn)
+
+
+def generator(x: Tensor, y: Tensor, *, for_length: bool = False) -> Tensor:
+    """A shortest skew matrix with `y = x rotation(generator)`; NaN if one is a reflection.
+
+    With `for_length`, only the derivative of its length need be right, which is cheaper.
+    """
+    # The sine comes from y − x, so that it is exact for close points.
+    relative, offset = tmatmul(x, y), tmatmul(x, y - x)
+    defect = (tmatmul(relative, relative) - identity(x)) / 2
+    cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
+    return nan_where(is_reflection(relative), _generator(relative, cos, sin, for_length))
+
+
+def _generator(relative: Tensor, cos: Tensor, sin: Tensor, for_length: bool) -> Tensor:
+    n = relative.shape[-1]
+    if n == 1:
+        return sin
+    if n == 2:
+        return hat(ops.arctan2(vee(sin), total(diagonal(cos))[..., 0] / 2))
+    if n == 3:
+        q = _quaternion(cos, sin)
+        return hat(2 * Arc(q[..., 1:], q[..., :1]).log(default=ops.zeros_like(q[..., 1:])))
+    turn = rotation_log(cos, sin)
+    change = skew(tmatmul(ops.stop_gradient(relative), variation(relative)))
+    return turn + (change if for_length else log_change(turn, change))
+
+
+def quaternion(x: Tensor) -> Tensor:
+    """A unit quaternion, real part first, of a rotation in at most three dimensions."""
+    x = nan_where(is_reflection(x), padded_to_3(x))
+    return _quaternion(sym(x), skew(x))
+
+
+def _quaternion(cos: Tensor, sin: Tensor) -> Tensor:
+    """The largest row of `4 q qᵀ`, normalised (Shepperd, 1978), with a real part of at least 0."""
+    trace, axis = total(diagonal(cos)), 2 * vee(sin)
+    first = ops.concatenate([1 + trace, axis[..., None, :]], axis=-1)
+    others = ops.concatenate([axis[..., None], 2 * cos + (1 - trace) * identity(cos)], axis=-1)
+    outer = ops.concatenate([first, others], axis=-2)
+    largest = ops.argmax(ops.cast(diagonal(outer), "float32"), axis=-1)[..., None]
+    pick = ops.cast(ops.equal(largest, ops.arange(4, dtype="int32")), dtype_of(cos))
+    row = matmul(pick, outer)[..., 0, :]
+    return normalize(ops.where(row[..., :1] < 0, -row, row), default=row)
+
+
+def size_for(coordinates: int) -> int | None:
+    """The size of a skew matrix with that many coordinates, if there is one."""
+    n = (1 + math.isqrt(1 + 8 * coordinates)) // 2
+    return n if n * (n - 1) // 2 == coordinates else None
+
+
+def hat(w: Tensor) -> Tensor:
+    """The skew matrix of its coordinates."""
+    n = size_for(w.shape[-1])
+    assert n is not None
+    rows, columns, signs = _coordinates(n)
+    places, factors = np.zeros((n, n), "int32"), np.zeros((n, n))
+    places[rows, columns] = places[columns, rows] = 1 + np.arange(len(rows))
+    factors[rows, columns], factors[columns, rows] = signs, -signs
+    padded = ops.concatenate([ops.zeros((*ops.shape(w)[:-1], 1), dtype_of(w)), w], axis=-1)
+    return ops.take(padded, places, axis=-1) * constant(factors, w)
+
+
+def vee(a: Tensor) -> Tensor:
+    """The coordinates of the skew part of `a`."""
+    n = a.shape[-1]
+    rows, columns, signs = _coordinates(n)
+    flat = ops.reshape(skew(a), (*ops.shape(a)[:-2], n * n))
+    return ops.take(flat, (rows * n + columns).astype("int32"), axis=-1) * constant(signs, a)
+
+
+def _coordinates(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The upper triangle backwards, with signs that give the cross product for `n = 3`."""
+    rows, columns = (index[::-1] for index in np.triu_indices(n, 1))
+    return rows, columns, (-1.0) ** (rows + columns)

@@ -1,0 +1,94 @@
+"""Scale the rows and columns of positive square matrices until each sums to 1."""
+
+import math
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.numerics._first_order import variation
+from riemkit.numerics._matrix import identity, matmul, tmatmul, without_nan
+from riemkit.numerics._norms import every, largest, total
+from riemkit.numerics._scalar import nonzero
+
+_MOST_ROUNDS = 100
+
+
+def balanced(a: Tensor) -> Tensor:
+    """The doubly stochastic `diag(r) a diag(c)`, for entries within 1e30 of each other."""
+    y = _balance(a)
+    return y + _scaling_change(variation(a) / ops.stop_gradient(a), y)
+
+
+def without_sums(x: Tensor, u: Tensor) -> Tensor:
+    """`u − x ∘ (α1ᵀ + 1βᵀ)` with rows and columns that sum to 0, for a doubly stochastic `x`."""
+    inverse = _inverse_laplacian(x)
+    u = u - x * total(u)
+    # Where `x` is nearly block diagonal, β is huge and each pass gains only a few digits.
+    for _ in range(3):
+        u = u - x * matmul(_column_sums(u), inverse)
+        u = u - x * total(u)
+    # What is left then belongs in the smallest entries. Mere rounding is kept out of them.
+    even = u - total(u) / x.shape[-1]
+    even = even - _column_sums(even) / x.shape[-1]
+    rounding = 4 * epsilon(dtype_of(u)) * largest(_column_sums(ops.abs(u)))
+    return ops.where(largest(ops.abs(_column_sums(u))) > rounding, even, u)
+
+
+_scaling_change = native.linearized(lambda relative, y: without_sums(y, y * relative))
+
+
+@native.nondifferentiable
+def _balance(a: Tensor) -> Tensor:
+    """Sinkhorn's rounds, each followed by a damped Newton step on the scales of the columns.
+
+    Sinkhorn's alone need about 1 / ε rounds for a matrix within ε of a block triangular one.
+    """
+    tolerance = (2 + math.sqrt(a.shape[-1])) * epsilon(dtype_of(a))
+
+    def is_done(y: Tensor) -> Tensor:
+        return every(~(ops.abs(_column_sums(y) - 1) > tolerance))
+
+    def is_unfinished(rounds: Tensor, y: Tensor) -> Tensor:
+        return (rounds < _MOST_ROUNDS) & ~ops.all(is_done(y))
+
+    def improve(rounds: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
+        y = _unit_rows(old / _column_sums(old))
+        # Undamped, an excess within rounding would move entries too small to show in a sum.
+        step = matmul(1 - _column_sums(y), _inverse_laplacian(y, damping=tolerance))
+        step = step + largest(-step)
+        spread = largest(step)
+        step = step * ops.log1p(spread) / nonzero(spread, ops.equal(spread, 0))
+        return rounds + 1, ops.where(is_done(old), old, _unit_rows(y * ops.exp(step)))
+
+    y = ops.while_loop(is_unfinished, improve, (ops.zeros((), "int32"), _unit_rows(a)))[1]
+    return ops.where(is_done(y), y, _rounded(y))
+
+
+def _rounded(y: Tensor) -> Tensor:
+    """Make sums that are nearly 1 exact, by Algorithm 2 of Altschuler, Weed and Rigollet (2017)."""
+    y = y / ops.maximum(_column_sums(y), 1)
+    rows, columns = ops.relu(1 - total(y)), ops.relu(1 - _column_sums(y))
+    missing = ops.maximum(total(rows, 2), total(columns))
+    return y + rows * columns / nonzero(missing, ops.equal(missing, 0))
+
+
+def _inverse_laplacian(x: Tensor, damping: float = 0.0) -> Tensor:
+    """The inverse of `diag(1ᵀx) − xᵀx` on vectors that sum to 0, for rows that sum to 1.
+
+    Its diagonal is the sum of the other entries, which does not cancel near a permutation.
+    """
+    n, eye, eps = x.shape[-1], identity(x), epsilon(dtype_of(x))
+    links = tmatmul(x, x) * (1 - eye)
+    degrees = total(links)
+    typical = total(degrees, 2) / n + constant(eps * eps, x)
+    shift = constant(2 * eps, x) * degrees + constant(damping + eps * eps, x)
+    return ops.inv(without_nan(eye * (degrees + shift) - links + typical / n))
+
+
+def _column_sums(a: Tensor) -> Tensor:
+    return ops.sum(a, axis=-2, keepdims=True)
+
+
+def _unit_rows(a: Tensor) -> Tensor:
+    return a / total(a)
