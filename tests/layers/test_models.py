@@ -15,7 +15,7 @@ from tests.layers.networks import NETWORKS, build, fit, samples
 from tests.layers.table import CASES
 from tests.support import array, assert_close, assert_same, dtype_of
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored" / "0.1" / "layers"
 STYLES = ("functional", "sequential", "subclassed")
 POLICIES = ("float32", "mixed_bfloat16", "mixed_float16")
 RUNS = share(

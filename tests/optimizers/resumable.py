@@ -12,6 +12,7 @@ from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
 from tests.optimizers.table import BY_NAME
+from tests.support import run_python
 
 MANIFOLDS = [Poincare(-2.0), Stiefel("canonical", "qr"), None, Grassmannian(), None]
 
@@ -68,6 +69,13 @@ def resume(path):
     model.optimizer.build(model.trainable_variables)
     model.load_weights(path)
     return fit(model)
+
+
+def in_new_process(paths, **environment):
+    """The weights that each saved run ends with, one epoch later, in a new process."""
+    result = run_python("-m", "tests.optimizers.resumable", *paths, **environment)
+    assert result.returncode == 0, result.stderr
+    return [list(np.load(f"{path}.npz").values()) for path in paths]
 
 
 if __name__ == "__main__":

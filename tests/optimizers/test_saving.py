@@ -4,8 +4,6 @@ import copy
 import itertools
 import json
 import pickle
-import shutil
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -15,12 +13,10 @@ import riemkit
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
-from tests.budget import EVERYTHING, beyond_jax_share
-from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit
-from tests.optimizers.table import AFFORDED_FAMILIES, each_family, every_optimizer, slots_of
-from tests.support import BACKEND, assert_close, assert_same, only_on, run_python, variable
-
-STORED = Path(__file__).parent / "stored"
+from tests.budget import EVERYTHING
+from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit, in_new_process
+from tests.optimizers.table import AFFORDED_FAMILIES, each_family, every_optimizer
+from tests.support import BACKEND, assert_close, assert_same, only_on, variable
 
 
 def assert_weights(actual, expected, atol=0.0):
@@ -31,13 +27,6 @@ def assert_weights(actual, expected, atol=0.0):
 def assert_has_its_manifolds(model):
     expected = [manifold or Euclidean() for manifold in MANIFOLDS]
     assert [riemkit.get_manifold(weight) for weight in model.weights] == expected
-
-
-def resumed(paths, **environment):
-    """The weights that each saved run ends with, one epoch later, in a new process."""
-    result = run_python("-m", "tests.optimizers.resumable", *paths, **environment)
-    assert result.returncode == 0, result.stderr
-    return [list(np.load(f"{path}.npz").values()) for path in paths]
 
 
 def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_path):
@@ -52,11 +41,13 @@ def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_pat
         elif other == ".weights.h5":
             model.save_weights(paths[1])
         ends |= dict.fromkeys(paths, fit(model).get_weights())
-    for actual, path in zip(resumed(ends, XLA_FLAGS=quick_xla.FLAGS), ends, strict=True):
+    for actual, path in zip(in_new_process(ends, XLA_FLAGS=quick_xla.FLAGS), ends, strict=True):
         assert_weights(actual, ends[path])
     if BACKEND != "tensorflow" and EVERYTHING:  # The stored models go the other way.
         paths = [path for path in ends if path.suffix == ".keras"]
-        for actual, path in zip(resumed(paths, KERAS_BACKEND="tensorflow"), paths, strict=True):
+        for actual, path in zip(
+            in_new_process(paths, KERAS_BACKEND="tensorflow"), paths, strict=True
+        ):
             assert_weights(actual, ends[path], 1e-5)
 
 
@@ -114,45 +105,6 @@ def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
 @pytest.mark.filterwarnings("ignore:.*lambda")
 def test_a_copy_of_an_optimizer_whose_rate_is_a_lambda():
     assert pickle.loads(pickle.dumps(RiemannianAdam(lambda: 0.25))).learning_rate == 0.25
-
-
-def test_a_model_stored_by_version_0_1_opens_and_trains_on():
-    """The files were written on TensorFlow. They are a promise: never regenerate them."""
-    model = keras.saving.load_model(STORED / "adam-0.1.keras")
-    assert_has_its_manifolds(model)
-    assert int(model.optimizer.iterations) == 2
-    assert_weights(
-        fit(model).get_weights(), np.load(STORED / "adam-0.1-next-epoch.npz").values(), 1e-5
-    )
-
-
-@beyond_jax_share
-def test_the_stored_models_of_all_seven_optimizers_train_on(tmp_path):
-    """Likewise. This process has XLA's default flags, so it also checks the code that users get."""
-    stored = sorted(STORED.glob("with-options/*.keras"))
-    assert len(stored) == 7
-    copies = [shutil.copy(path, tmp_path) for path in stored]
-    for actual, path in zip(resumed(copies), stored, strict=True):
-        assert_weights(actual, np.load(f"{path}.npz").values(), 1e-5)
-
-
-def test_a_stored_model_with_every_geometry_opens():
-    """One step of Adam on a product of them all, written on TensorFlow. Never regenerate it."""
-    model = keras.saving.load_model(STORED / "geometries.keras")
-    expected = np.load(STORED / "geometries.npz")
-    table = model.layers[0].embeddings
-    assert riemkit.get_manifold(table) == eval(str(expected["manifold"]), vars(riemkit.manifolds))
-    assert riemkit.get_manifold(table).check_point_on_manifold(table)
-    assert_weights([table.value, *slots_of(model.optimizer)], [expected[name] for name in "xmv"])
-
-
-def test_a_stored_pickle_of_an_optimizer_alone_opens():
-    """It took one step of 0.5 with the gradient (3, 4). Never regenerate it."""
-    optimizer = pickle.loads((STORED / "momentum-sgd.pickle").read_bytes())
-    w = variable([0.0, 0.0], dtype="float32")
-    optimizer.apply([np.zeros(2)], [w])
-    assert_close(w.value, -0.5 * np.array([3, 4]) * optimizer.momentum)
-    assert (int(optimizer.iterations), optimizer.momentum) == (2, 0.25)
 
 
 def test_hand_tags_survive_a_frozen_layer_and_the_loss_scale_wrapper(tmp_path):
