@@ -1,6 +1,7 @@
 """Manifolds whose points are made of points of other manifolds, with the product metric."""
 
 import abc
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import Shape
-from riemkit.numerics._batches import broadcast
+from riemkit.numerics._batches import broadcast, ravel, unravel
 from riemkit.numerics._norms import every, length, total
 from riemkit.numerics._pairwise import pairwise_flat
+
+Shapes = Sequence[tuple[int, ...]]
 
 
 class Part(NamedTuple):
@@ -28,10 +31,16 @@ class Composite(Manifold):
 
     @property
     @abc.abstractmethod
-    def _parts(self) -> Sequence[Part]: ...
+    def _parts(self) -> Sequence[Part]:
+        """The manifold of each part."""
 
     @abc.abstractmethod
-    def _split(self, x: Tensor) -> Sequence[Tensor]: ...
+    def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        """The shape of each part of one point of `shape`."""
+
+    @abc.abstractmethod
+    def _split(self, x: Tensor) -> Sequence[Tensor]:
+        """The parts of a point or a tangent."""
 
     @abc.abstractmethod
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
@@ -102,6 +111,17 @@ class Composite(Manifold):
         tables = map(_pairwise, self._parts, self._split(xs), self._split(ys))
         return _hypot(list(tables))
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The coordinates of the parts, one after another."""
+        shapes = self._coordinate_shapes(self._point_shape(x))
+        return ravel(self._each("to_coordinates", x, u), shapes)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The tangent whose parts have these coordinates."""
+        shapes = self._coordinate_shapes(self._point_shape(x))
+        pieces = zip(self._parts, self._split(x), unravel(c, shapes), strict=True)
+        return self._join([p.manifold.unchecked().from_coordinates(*args) for p, *args in pieces])
+
     @property
     def has_tensor_parameters(self) -> bool:
         return any(part.manifold.has_tensor_parameters for part in self._parts)
@@ -112,6 +132,16 @@ class Composite(Manifold):
     @property
     def is_builtin(self) -> bool:
         return super().is_builtin and all(part.manifold.is_builtin for part in self._parts)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return sum(map(math.prod, self._coordinate_shapes(shape)))
+
+    def _coordinate_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        """For each part, the axes of its copies and then its manifold's dimension."""
+        return [
+            (*own[:copies], manifold._dim(own[copies:]))
+            for (manifold, copies), own in zip(self._parts, self._part_shapes(shape), strict=True)
+        ]
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         means = [

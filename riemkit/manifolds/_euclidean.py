@@ -1,8 +1,10 @@
 """Flat space."""
 
 import dataclasses
+import math
 
 import keras
+from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import is_integer
@@ -50,6 +52,18 @@ class Euclidean(Manifold):
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`v` itself."""
         return v
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The entries of `u`, along one axis."""
+        batch = tuple(ops.shape(u))[: len(u.shape) - self.ndims]
+        return ops.reshape(u, (*batch, math.prod(self._point_shape(x))))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`c`, in the shape of a point."""
+        return ops.reshape(c, (*ops.shape(c)[:-1], *self._point_shape(x)))
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return math.prod(shape)
 
     def _chart(self, x: Tensor) -> Tensor:
         return x

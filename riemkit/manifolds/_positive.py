@@ -78,6 +78,17 @@ class Positive(Framed):
         """`log(y / x)²`, for each entry."""
         return ops.square(log_ratio(y, x, y - x))
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u / x`, with a last axis of 1."""
+        return (u / x)[..., None]
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`x c`."""
+        return x * c[..., 0]
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return 1
+
     def _frame(self, x: Tensor) -> Linear:
         return lambda u: u / x
 

@@ -1,7 +1,6 @@
 """Products of manifolds."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,7 +9,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
+from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends_in
 from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.manifolds._validation import (
@@ -20,9 +19,7 @@ from riemkit.manifolds._validation import (
     shape_of,
     validated,
 )
-from riemkit.numerics._batches import broadcast
-
-Shapes = Sequence[tuple[int, ...]]
+from riemkit.numerics._batches import broadcast, flatten_last, ravel, unravel
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -74,7 +71,7 @@ class Product(Composite):
                 raise ValueError(
                     f"{self!r}: `{name}` has shape {shape_of(tensor)}, but must end in {shape}."
                 )
-        flat = _flattened(tensors, self._shapes)
+        flat = list(map(flatten_last, tensors, self._shapes))
         require_compatible(
             self, dict(zip(names, map(shape_of, flat), strict=True)), "v" * len(flat)
         )
@@ -111,11 +108,14 @@ class Product(Composite):
     def _parts(self) -> Sequence[Part]:
         return [Part(manifold, len(shape) - manifold.ndims) for manifold, shape in self.factors]
 
+    def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return self._shapes
+
     def _split(self, x: Tensor) -> Sequence[Tensor]:
-        return _cut(x, self._shapes)
+        return unravel(x, self._shapes)
 
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
-        return _joined(parts, self._shapes)
+        return ravel(parts, self._shapes)
 
     @property
     def _scalar_shapes(self) -> Shapes:
@@ -128,7 +128,7 @@ class Product(Composite):
     def map_factors(self, step: FactorStep, ambient: Named, scalars: Named) -> tuple[Named, Named]:
         layouts = self._shapes, self._scalar_shapes
         pieces = [
-            {name: _cut(tensor, shapes) for name, tensor in named.items()}
+            {name: unravel(tensor, shapes) for name, tensor in named.items()}
             for named, shapes in zip((ambient, scalars), layouts, strict=True)
         ]
         results = [
@@ -138,7 +138,7 @@ class Product(Composite):
             for i, (manifold, _) in enumerate(self.factors)
         ]
         ambient, scalars = (
-            {name: _joined([named[name] for named in group], shapes) for name in group[0]}
+            {name: ravel([named[name] for named in group], shapes) for name in group[0]}
             for group, shapes in zip(zip(*results, strict=True), layouts, strict=True)
         )
         return ambient, scalars
@@ -157,22 +157,3 @@ def _checked(factor: Any) -> tuple[Manifold, tuple[int, ...]]:
 
 def _size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
-
-
-def _cut(x: Tensor, shapes: Shapes) -> list[Tensor]:
-    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    return [
-        ops.reshape(x[..., start:end], (*ops.shape(x)[:-1], *shape))
-        for (start, end), shape in zip(itertools.pairwise(ends), shapes, strict=True)
-    ]
-
-
-def _flattened(parts: Sequence[Tensor], shapes: Shapes) -> list[Tensor]:
-    return [
-        ops.reshape(part, (*ops.shape(part)[: len(part.shape) - len(shape)], math.prod(shape)))
-        for part, shape in zip(parts, shapes, strict=True)
-    ]
-
-
-def _joined(parts: Sequence[Tensor], shapes: Shapes) -> Tensor:
-    return ops.concatenate(_flattened(parts, shapes), axis=-1)

@@ -9,7 +9,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._composite import Composite, Part, as_shape, ends_in
+from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends_in
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._validation import given_shape
 from riemkit.numerics import _matrix
@@ -46,8 +46,7 @@ class Reshaped(Composite):
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "transpose", bool(self.transpose))
         object.__setattr__(self, "ndims", len(shape))
-        matrix = self._matrix_shape[::-1] if self.transpose else self._matrix_shape
-        self.manifold.require_shape(matrix, f"the matrix of {self!r}")
+        self.manifold.require_shape(self._part_shapes(shape)[0], f"the matrix of {self!r}")
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the shape ends in `shape`."""
@@ -71,6 +70,9 @@ class Reshaped(Composite):
     @property
     def _parts(self) -> Sequence[Part]:
         return [Part(self.manifold, 2 - self.manifold.ndims)]
+
+    def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return [self._matrix_shape[::-1] if self.transpose else self._matrix_shape]
 
     def _split(self, x: Tensor) -> Sequence[Tensor]:
         matrix = ops.reshape(x, (*ops.shape(x)[: -self.ndims], *self._matrix_shape))

@@ -65,9 +65,21 @@ class Sphere(Manifold):
         cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
         return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` after the reflection that takes `x` to the first axis, without its first entry."""
+        return _reflect(x, u)[..., 1:]
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The same reflection of `(0, c)`."""
+        zero = ops.zeros((*ops.shape(c)[:-1], 1), c.dtype)
+        return _reflect(x, ops.concatenate([zero, c], axis=-1))
+
     def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
         """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
         return _SphereKernel(x, g, v)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return shape[0] - 1
 
     def _arc(self, x: Tensor, y: Tensor) -> Arc:
         cos = dot(x, y)
@@ -88,6 +100,13 @@ class Sphere(Manifold):
 def _axis(x: Tensor, index: int) -> Tensor:
     size = x.shape[-1]
     return constant(np.arange(size) == index % size, x)
+
+
+def _reflect(x: Tensor, u: Tensor) -> Tensor:
+    """The Householder reflection of `u` that takes `x` to the far end of the first axis."""
+    axis = _axis(x, 0)
+    normal = x + ops.where(x[..., :1] < 0, -axis, axis)
+    return u - 2 * dot(normal, u) / dot(normal, normal) * normal
 
 
 class _SphereKernel(FusedKernel):

@@ -1,7 +1,10 @@
 """The leading axes of a tensor: broadcasting, masks, and weights for a sample on the first."""
 
 import functools
+import itertools
+import math
 import operator
+from collections.abc import Sequence
 
 from keras import ops
 
@@ -12,6 +15,25 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     """The tensors at their common shape, which need not be known before run time."""
     zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
     return [tensor + zero for tensor in tensors]
+
+
+def flatten_last(part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`part`, which ends in the axes `shape`, with those axes made one."""
+    return ops.reshape(part, (*ops.shape(part)[: len(part.shape) - len(shape)], math.prod(shape)))
+
+
+def ravel(parts: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Tensor:
+    """Tensors that end in `shapes` after the same batch axes, joined along one last axis."""
+    return ops.concatenate(list(map(flatten_last, parts, shapes)), axis=-1)
+
+
+def unravel(x: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    """The inverse of `ravel`."""
+    ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return [
+        ops.reshape(x[..., start:end], (*ops.shape(x)[:-1], *shape))
+        for (start, end), shape in zip(itertools.pairwise(ends), shapes, strict=True)
+    ]
 
 
 def expand_like(numbers: Tensor, u: Tensor) -> Tensor:

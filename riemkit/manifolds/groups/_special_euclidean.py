@@ -10,7 +10,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
-from riemkit.manifolds._composite import Composite, Part
+from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._mixins import Framed, Linear, Square
 from riemkit.manifolds._validation import shape_of, validated
@@ -50,7 +50,7 @@ class SpecialEuclidean(Square, Composite):
     def compose(self, x: Tensor, y: Tensor) -> Tensor:
         """`x @ y`: the motion `y`, and then `x`."""
         (x_turn, x_shift), (y_turn, y_shift) = self._split(x), self._split(y)
-        turn = SpecialOrthogonal().compose(x_turn, y_turn)
+        turn = SpecialOrthogonal().unchecked().compose(x_turn, y_turn)
         return self._join_point([turn, matmul(x_turn, y_shift) + x_shift])
 
     @validated("p", gives_point=True)
@@ -81,6 +81,9 @@ class SpecialEuclidean(Square, Composite):
     def _parts(self) -> Sequence[Part]:
         return [Part(SpecialOrthogonal()), Part(_Translations(weight=self.translation_weight))]
 
+    def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return [(shape[0] - 1, shape[0] - 1), (shape[0] - 1, 1)]
+
     def _split(self, x: Tensor) -> Sequence[Tensor]:
         return [x[..., :-1, :-1], x[..., :-1, -1:]]
 
@@ -103,6 +106,12 @@ class _Translations(Framed, Euclidean):
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         return g / constant(self.weight, g)
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._chart(u)[..., 0]
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        return c[..., None] / constant(math.sqrt(self.weight), c)
 
     def _frame(self, x: Tensor) -> Linear:
         return self._chart

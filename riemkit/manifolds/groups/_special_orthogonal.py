@@ -89,6 +89,14 @@ class SpecialOrthogonal(Square, Frames):
         sin = safe_sqrt((1 - cos) * (1 + cos), 8 * epsilon(dtype_of(xs)))
         return constant(math.sqrt(8), xs) * ops.arctan2(sin, cos)
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """`√2 vee(xᵀu)`."""
+        return constant(math.sqrt(2), x) * vee(tmatmul(x, u))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`x hat(c) / √2`."""
+        return matmul(x, hat(c / constant(math.sqrt(2), c)))
+
     @validated("pp", gives_point=True)
     def compose(self, x: Tensor, y: Tensor) -> Tensor:
         """`x @ y`, without the rounding that would build up in a long chain."""
@@ -113,6 +121,9 @@ class SpecialOrthogonal(Square, Frames):
     def vee(self, u: Tensor) -> Tensor:
         """The coordinates of a skew matrix: the inverse of `hat`."""
         return vee(u)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return math.comb(shape[0], 2)
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return super()._contains(x, atol, rtol) & ~is_reflection(x)

@@ -24,9 +24,8 @@ from riemkit.numerics._scalar import asinhc_sqrt, nonzero, tanhc_sqrt
 class Hyperbolic(Curved):
     """A model of hyperbolic space, of curvature `−c`."""
 
-    time_coordinates: ClassVar[
-        int
-    ]  # How many more coordinates a point has than space has dimensions.
+    # How many more coordinates a point has than space has dimensions.
+    time_coordinates: ClassVar[int]
     _origin_factor: ClassVar[int]  # The length of a unit coordinate vector at the origin.
 
     @abc.abstractmethod
@@ -45,6 +44,9 @@ class Hyperbolic(Curved):
     def mobius_scalar_mul(self, r: Tensor, x: Tensor) -> Tensor:
         """`r ⊗ x = exp0(r log0(x))`, where `r` is a number or a batch of numbers."""
         return self.exp0(r * self.log0(x))
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return shape[0] - self.time_coordinates
 
     # Statistics
 

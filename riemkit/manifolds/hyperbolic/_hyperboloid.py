@@ -116,6 +116,14 @@ class Hyperboloid(Hyperbolic, Framed):
         offsets = pairwise_length(xs, ys, self._exact_c(xs))
         return self._dist(offsets * ops.sqrt(x_factor) * transpose(ops.sqrt(y_factor)) / 2)
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The spatial part of `u` after parallel transport to the origin."""
+        return self._down(_space(x), _space(u))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """Parallel transport of `(0, c)` from the origin to `x`."""
+        return self._up(_space(x), c)
+
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
         """Drawn at the origin: projected noise would be nearly all radial."""
         return self.ptransp0(x, super().random_tangent(self.projx(ops.zeros_like(x)), seed))

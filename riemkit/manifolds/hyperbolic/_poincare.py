@@ -118,6 +118,14 @@ class Poincare(Hyperbolic):
         offsets = pairwise_length(xs, ys, self._exact_c(xs))
         return self._dist(offsets * ops.rsqrt(self._gap(xs) * transpose(self._gap(ys))))
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """`λ u`, where `λ` is the conformal factor at `x`."""
+        return 2 / self._gap(x) * u
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`c / λ`, where `λ` is the conformal factor at `x`."""
+        return self._gap(x) / 2 * c
+
     @validated("p", gives_point=True)
     def exp0(self, u: Tensor) -> Tensor:
         """`exp` at the origin: tanh(√c|u|) u / (√c|u|)."""
@@ -218,9 +226,8 @@ class _BallKernel(FusedKernel):
         # From far outside, or from long terms that cancel, rounding could cross the margin.
         is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < LONGEST_TERM**2)
         gap = nan_where(is_far, gap)
-        is_out = gap < least - 2 * slack(
-            "float32"
-        )  # Twice, as a gap goes by the square of a length.
+        # Twice the slack, as a gap goes by the square of a length.
+        is_out = gap < least - 2 * slack("float32")
         excess = ops.where(is_out, (least - gap) / (1 - gap), 0)
         cut = -excess / (1 + ops.sqrt(1 - excess))  # The factor that saturates, less 1.
         ratio = ops.where(is_out, least, gap) / self.gap

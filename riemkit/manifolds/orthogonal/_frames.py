@@ -9,6 +9,7 @@ from riemkit.manifolds._manifold import Manifold
 from riemkit.manifolds._validation import given_shape
 from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._norms import every
+from riemkit.numerics.linalg._householder import Complement
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
 
@@ -39,6 +40,18 @@ class Frames(Manifold):
 def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:
     """The nearest change of `x` to `u` that keeps its columns orthonormal."""
     return u - matmul(x, sym(tmatmul(x, u)))
+
+
+def normal_coordinates(x: Tensor, u: Tensor) -> Tensor:
+    """The `(n − p) p` orthonormal coordinates of the part of `u` that is orthogonal to `x`."""
+    n, p = x.shape[-2:]
+    return ops.reshape(Complement(x).coordinates(u), (*ops.shape(u)[:-2], (n - p) * p))
+
+
+def normal_part(x: Tensor, c: Tensor) -> Tensor:
+    """The inverse of `normal_coordinates`."""
+    n, p = x.shape[-2:]
+    return Complement(x).combination(ops.reshape(c, (*ops.shape(c)[:-1], n - p, p)))
 
 
 def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
-from riemkit.manifolds.orthogonal._frames import Frames, sweep
+from riemkit.manifolds.orthogonal._frames import Frames, normal_coordinates, normal_part, sweep
 from riemkit.numerics._batches import max_weight_entry
 from riemkit.numerics._matrix import (
     identity,
@@ -88,6 +88,18 @@ class Grassmannian(Frames):
         sin2 = identity(cos) - matmul(cos, cos)
         noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
         return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The entries of `qᵀu`, for an orthonormal basis `q` of the complement of `x`."""
+        return normal_coordinates(x, u)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`q` times `c` as an `(n − p) x p` matrix."""
+        return normal_part(x, c)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        n, p = shape
+        return (n - p) * p
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         """In the basis nearest to that of the heaviest point, as are the bases it starts from."""

@@ -1,13 +1,20 @@
 """The Stiefel manifold of orthonormal frames."""
 
 import dataclasses
+import math
 
 import keras
 from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds.orthogonal._frames import Frames, stiefel_tangent, sweep
+from riemkit.manifolds.orthogonal._frames import (
+    Frames,
+    normal_coordinates,
+    normal_part,
+    stiefel_tangent,
+    sweep,
+)
 from riemkit.manifolds.orthogonal._stiefel_log import logarithm
 from riemkit.numerics._matrix import (
     expm,
@@ -22,6 +29,7 @@ from riemkit.numerics._norms import clip_angle, clip_length, dot
 from riemkit.numerics._scalar import nan_where, safe_sqrt
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
+from riemkit.numerics.linalg._rotations import hat, vee
 from riemkit.numerics.linalg._spectral import sqrtm
 
 _CHOICES = {"metric": ("euclidean", "canonical"), "retraction": ("polar", "qr", "cayley")}
@@ -109,6 +117,25 @@ class Stiefel(Frames):
             rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
             xs, ys = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
         return safe_sqrt(self.dist2(xs, ys), 8 * p * epsilon(dtype_of(xs)))
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """Those of the skew matrix `xᵀu`, and then those of the part of `u` orthogonal to `x`."""
+        turn = vee(tmatmul(x, u)) * self._turn_scale(x)
+        return ops.concatenate([turn, normal_coordinates(x, u)], axis=-1)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`x` times a skew matrix, plus a matrix that is orthogonal to `x`."""
+        p = x.shape[-1]
+        turn = hat(c[..., : math.comb(p, 2)] / self._turn_scale(x))
+        return matmul(x, turn) + normal_part(x, c[..., math.comb(p, 2) :])
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        n, p = shape
+        return math.comb(p, 2) + (n - p) * p
+
+    def _turn_scale(self, like: Tensor) -> Tensor:
+        """The length of the tangent `x hat(w)`, for a unit vector `w`."""
+        return constant(math.sqrt(2) if self.metric == "euclidean" else 1.0, like)
 
 
 def _split(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,3 +40,6 @@ class DoublyStochastic(Fisher, Square):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x * (α1ᵀ + 1βᵀ)`, with the α and β that make rows and columns sum to 0."""
         return without_sums(x, u)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return (shape[0] - 1) ** 2

@@ -14,6 +14,8 @@ from riemkit.numerics._arc import Arc
 from riemkit.numerics._norms import dot, total
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
+_SPHERE = Sphere().unchecked()
+
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +47,7 @@ class Simplex(Fisher):
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the great circle through `√x`, and square the end."""
         root = ops.sqrt(x)
-        return self.projx(ops.square(Sphere().exp(root, u / (2 * root))))
+        return self.projx(ops.square(_SPHERE.exp(root, u / (2 * root))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """The tangent along the great circle from `√x` to `√y`, of length `dist(x, y)`."""
@@ -71,12 +73,23 @@ class Simplex(Fisher):
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances, from one matrix product."""
-        return 2 * Sphere().pairwise_dist(safe_sqrt(xs), safe_sqrt(ys))
+        return 2 * _SPHERE.pairwise_dist(safe_sqrt(xs), safe_sqrt(ys))
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The sphere's coordinates of `u / √x` at `√x`."""
+        return _SPHERE.to_coordinates(ops.sqrt(x), u / ops.sqrt(x))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`√x` times the sphere's tangent at `√x` with these coordinates."""
+        return ops.sqrt(x) * _SPHERE.from_coordinates(ops.sqrt(x), c)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return shape[0] - 1
 
 
 def _arc(x: Tensor, y: Tensor) -> Arc:
     """The arc from √x to √y, whose offset comes from `y − x` and so keeps its accuracy."""
     start, end = safe_sqrt(x), safe_sqrt(y)
     offset = (y - x) / nonzero(start + end, ops.equal(start + end, 0))
-    across = Sphere().proju(start, Sphere().proju(start, offset))
+    across = _SPHERE.proju(start, _SPHERE.proju(start, offset))
     return Arc(across, dot(start, end))

@@ -1,17 +1,19 @@
 """Cholesky factors."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import keras
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._composite import Composite, Part
+from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds._positive import Positive
 from riemkit.numerics._matrix import diagonal, identity
 from riemkit.numerics.linalg._cholesky import below
+from riemkit.numerics.linalg._triangles import pack_lower, unpack_lower
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -26,6 +28,23 @@ class Cholesky(Square, Composite):
         >>> round(float(Cholesky().pairmean([[1.0, 0.0], [2.0, 9.0]], keras.ops.eye(2))[1, 1]), 4)
         3.0
     """
+
+    # The Euclidean part is 0 from the diagonal up, so the parts' own coordinates are too many.
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The lower triangle of `u`, row by row, with its diagonal divided by that of `x`."""
+        return pack_lower(self._join([u, diagonal(u) / diagonal(x)]))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The lower triangular matrix of `c`, with its diagonal multiplied by that of `x`."""
+        lower = unpack_lower(c, x.shape[-1])
+        return self._join([lower, diagonal(lower) * diagonal(x)])
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return math.comb(shape[0] + 1, 2)
+
+    def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
+        return [shape, (1, shape[0])]
 
     @property
     def _parts(self) -> Sequence[Part]:
