@@ -76,7 +76,13 @@ plugins:
             docstring_section_style: list
             heading_level: 3
             line_length: 88
-            filters: ["!^_"]
+            # The manifold protocol is for riemkit's own folders: see docs/architecture.md.
+            filters:
+              - "!^_"
+              - "!^(is_builtin|implements|unchecked|shape_requirement|require_shape)$"
+              - "!^(check_each_point|ensure_on_manifold|cast_point|origin_like|recenter)$"
+              - "!^(factor_shape|map_factors|fused_kernel|has_tensor_parameters)$"
+              - "!^(static_config|array_parameters|with_array_parameters)$"
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -17,11 +17,11 @@ def constructor_arguments(cls: type) -> tuple[str, ...]:
 
 
 def config_of(instance: Any, names: Iterable[str]) -> dict[str, Any]:
-    """The attributes `names` of `instance`, with Keras objects and NumPy arrays serialized."""
+    """The attributes `names` of `instance`, with Keras objects, functions and arrays serialized."""
     return {name: keras.tree.map_structure(_serialize, getattr(instance, name)) for name in names}
 
 
 def _serialize(value: Any) -> Any:
-    if hasattr(value, "get_config") or isinstance(value, np.ndarray):
+    if hasattr(value, "get_config") or inspect.isfunction(value) or isinstance(value, np.ndarray):
         return keras.saving.serialize_keras_object(value)
     return value

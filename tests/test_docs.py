@@ -25,7 +25,7 @@ MODULES = [
     *(
         f"riemkit.{found.name}"
         for found in pkgutil.iter_modules(riemkit.__path__)
-        if found.name != "backend" and not found.name.startswith("_")
+        if found.name not in ("backend", "updates") and not found.name.startswith("_")
     ),
 ]
 

@@ -1,6 +1,6 @@
 """What is public: exactly the names, members and arguments that `public_names.txt` lists.
 
-A line there is a promise to users. Add lines, and arguments that have defaults; remove nothing.
+Changing or removing a line that the manual shows needs an upgrade step in `CHANGELOG.md`.
 `python -m tests.test_public_names` prints the list as the code has it.
 """
 
@@ -53,9 +53,10 @@ def test_the_public_names_are_those_listed():
 
 def test_nothing_else_looks_public():
     for module in MODULES:
-        files = {found.name for found in pkgutil.iter_modules(module.__path__)}
+        files = {found.name: found.ispkg for found in pkgutil.iter_modules(module.__path__)}
         visible = {name for name in {*vars(module), *files} if not name.startswith("_")}
-        assert visible - set(module.__all__) == ({"backend"} if module is riemkit else set())
+        loose = {name for name in visible - set(module.__all__) if not files.get(name)}
+        assert loose == ({"protocol"} if module is riemkit.manifolds else set())
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from riemkit._config import config_of, constructor_arguments
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
 from riemkit.backend.keras_internals import Computed
@@ -22,9 +23,6 @@ ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
 class GeometricLayer(keras.layers.Layer):
     """A layer that stores and computes in float32 or float64, whatever the dtype policy."""
 
-    # The constructor's arguments, which the attributes of their names hold, for the config.
-    _arguments: tuple[str, ...] = ()
-
     def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, dtype=self._full_precision(dtype), **kwargs)
         self.supports_masking = True
@@ -37,7 +35,7 @@ class GeometricLayer(keras.layers.Layer):
 
     @property
     def dtype_policy(self) -> keras.DTypePolicy:
-        """Never a 16-bit one, whose rounding would take points off their manifolds."""
+        """The layer's policy. It is never 16-bit, as that rounding moves points off manifolds."""
         return super().dtype_policy
 
     @dtype_policy.setter
@@ -50,8 +48,10 @@ class GeometricLayer(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this layer."""
-        own = {name: _serialized(name, getattr(self, name)) for name in self._arguments}
-        return super().get_config() | own
+        # A user's subclass adds its own arguments, as it does to any Keras layer.
+        own = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("riemkit."))
+        config = super().get_config()
+        return config | config_of(self, (n for n in constructor_arguments(own) if n not in config))
 
     def _full_precision(self, dtype_or_policy: Any) -> str:
         policy = keras.dtype_policies.get(dtype_or_policy)
@@ -78,7 +78,14 @@ class GeometricLayer(keras.layers.Layer):
             return super().add_weight(**options)
 
     def _expect(self, input_shape: Any, wanted: str, *, rank: int, known: int) -> Shape:
-        """The input's shape, which has `rank` axes or more, and whose last `known` sizes stay."""
+        """Check the input's shape, set `input_spec` from it, and return it.
+
+        Args:
+            input_shape: What Keras gave to `build`.
+            wanted: The accepted shapes in words, for the error.
+            rank: The least number of axes.
+            known: How many of the last sizes must be known, and the same in every call.
+        """
         sizes = [] if input_shape is None else list(input_shape)
         if len(sizes) < rank or not all(n is None or is_integer(n, least=0) for n in sizes):
             self._refuse(input_shape, wanted)
@@ -108,7 +115,7 @@ class ManifoldLayer(GeometricLayer):
             )
 
     def _expect_points(self, input_shape: Any, leading: Sequence[str] = ("batch",)) -> Shape:
-        """The shape of an input that holds points of the manifold, after these axes at least."""
+        """`_expect` for an input that holds points, after at least the axes named `leading`."""
         manifold, ndims = self.manifold, self.manifold.ndims
         wanted = f"({', '.join([*leading, '...', *_POINT_AXES.get(ndims, ['*point'])])})"
         shape = self._expect(input_shape, wanted, rank=len(leading) + ndims, known=ndims)
@@ -126,9 +133,3 @@ class ManifoldLayer(GeometricLayer):
 
 _NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."
 _POINT_AXES = {0: [], 1: ["coordinates"], 2: ["rows", "columns"]}
-
-
-def _serialized(name: str, value: Any) -> Any:
-    if name == "activation":
-        return keras.activations.serialize(value)
-    return keras.saving.serialize_keras_object(value)

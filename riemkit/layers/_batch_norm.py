@@ -16,8 +16,6 @@ from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_m
 from riemkit.numerics._batches import expand_like, masked, ones_for, weighted_sum
 from riemkit.numerics._norms import every
 
-_OPTIONS = ("axis", "momentum", "center", "scale", "epsilon")
-
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class ManifoldBatchNorm(ManifoldLayer):
@@ -45,8 +43,6 @@ class ManifoldBatchNorm(ManifoldLayer):
         [-0.5, 0.5]
     """
 
-    _arguments: tuple[str, ...] = ("manifold", *_OPTIONS)
-
     def __init__(
         self,
         manifold: ManifoldOrConfig,
@@ -68,11 +64,11 @@ class ManifoldBatchNorm(ManifoldLayer):
     def build(self, input_shape: InputShape) -> None:
         """Add `beta` if `center`, `moving_mean`, and `gamma` and `moving_variance` if `scale`."""
         shape = self._expect_points(input_shape)
-        place = self._channel_axis(shape)
-        channels = () if place is None else (shape[place],)
-        if place is not None:
+        axis_index = self._channel_axis(shape)
+        channels = () if axis_index is None else (shape[axis_index],)
+        if axis_index is not None:
             self.input_spec = keras.InputSpec(
-                ndim=len(shape), axes=self.input_spec.axes | {place: shape[place]}
+                ndim=len(shape), axes=self.input_spec.axes | {axis_index: shape[axis_index]}
             )
         points = (*channels, *shape[len(shape) - self.manifold.ndims :])
         add_points = functools.partial(
@@ -88,13 +84,13 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         """Points of the input's shape. In training it also moves the running statistics."""
-        manifold, place = self.manifold, self._channel_axis(shape_of(inputs))
+        manifold, axis_index = self.manifold, self._channel_axis(shape_of(inputs))
         mask = full_mask(mask, inputs, manifold.ndims)
         x, last = self._projected(inputs, mask), len(inputs.shape) - manifold.ndims - 1
-        if place is not None:  # The channels go last, where they broadcast with the weights.
-            x, mask = (None if z is None else ops.moveaxis(z, place, last) for z in (x, mask))
+        if axis_index is not None:  # The channels go last, where they broadcast with the weights.
+            x, mask = (None if z is None else ops.moveaxis(z, axis_index, last) for z in (x, mask))
         if training and self.trainable:
-            mean, variance = self._learn_statistics(x, mask)
+            mean, variance = self._batch_statistics(x, mask)
         else:
             mean = self._floats(self.moving_mean)
             variance = self._floats(self.moving_variance) if self.scale else None
@@ -105,18 +101,18 @@ class ManifoldBatchNorm(ManifoldLayer):
             factor = expand_like(self._floats(self.gamma) / spread, mean)
         centre = self._floats(self.beta) if self.center else manifold.origin_like(mean)
         outputs = manifold.recenter(x, mean, centre, factor)
-        return outputs if place is None else ops.moveaxis(outputs, last, place)
+        return outputs if axis_index is None else ops.moveaxis(outputs, last, axis_index)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """The input's shape."""
         return tuple(input_shape)
 
     def _at_origin(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        """An initializer."""
+        """An initializer that puts every point at the manifold's origin."""
         return self.manifold.origin_like(ops.zeros(shape, dtype))
 
-    def _learn_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """The batch's mean and variance. If it has none, the running ones stay as they are."""
+    def _batch_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Return the batch's mean and variance, and move the running ones towards them."""
         manifold, shape = self.manifold, tuple(self.moving_mean.shape)
         x = native.replicas.joined(ops.reshape(x, (-1, *shape)))
         weights = ones_for(x, manifold.ndims)
@@ -125,7 +121,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             weights = native.replicas.joined(ops.cast(mask, dtype_of(x)))
             mask = weights > 0
         mean, count = masked_mean(manifold, x, mask), ops.sum(weights, axis=0)
-        self._follow_mean(ops.stop_gradient(mean), count > 0)
+        self._update_moving_mean(ops.stop_gradient(mean), count > 0)
         if not self.scale:
             return mean, None
         x = masked(x, mask, mean)
@@ -136,7 +132,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         self.moving_variance.assign(ops.where(ops.isfinite(new), new, old))
         return mean, variance
 
-    def _follow_mean(self, mean: Tensor, has_points: Tensor) -> None:
+    def _update_moving_mean(self, mean: Tensor, has_points: Tensor) -> None:
         manifold, old = self.manifold, self._floats(self.moving_mean)
 
         def finite_or(fallback: Tensor, x: Tensor) -> Tensor:
@@ -152,14 +148,14 @@ class ManifoldBatchNorm(ManifoldLayer):
         axis = -1 if self.axis is None and not ndims and len(shape) > 1 else self.axis
         if axis is None:
             return None
-        place = batch_axis(axis, len(shape), ndims)
-        if not place or not shape[place]:
+        axis_index = batch_axis(axis, len(shape), ndims)
+        if not axis_index or not shape[axis_index]:
             self._refuse(
                 shape,
                 f"(batch, ..., *point), with a known number of channels on axis {axis}, between "
                 f"the batch and the last {ndims} axes",
             )
-        return place
+        return axis_index
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -184,8 +180,6 @@ class SPDBatchNorm(ManifoldBatchNorm):
         >>> [round(float(x), 4) for x in centred[:, 0, 0]]
         [0.25, 4.0]
     """
-
-    _arguments = _OPTIONS
 
     def __init__(
         self,

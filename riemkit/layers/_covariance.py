@@ -33,8 +33,6 @@ class Covariance(GeometricLayer):
         2.0
     """
 
-    _arguments = ("shrinkage", "center")
-
     def __init__(self, shrinkage: float = 0.01, *, center: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shrinkage = checked_fraction("shrinkage", shrinkage)

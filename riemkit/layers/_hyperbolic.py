@@ -20,7 +20,6 @@ class HyperbolicLayer(ManifoldLayer):
     """A layer on a model of hyperbolic space."""
 
     manifold: Hyperbolic
-    _arguments: tuple[str, ...] = ("manifold",)
 
     def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
         super().__init__(manifold, **kwargs)
@@ -31,7 +30,7 @@ class HyperbolicLayer(ManifoldLayer):
             )
 
     def _dimensions(self, input_shape: InputShape) -> int | None:
-        """Of the space whose points the input must hold."""
+        """Check that the input holds points, and return the dimension of their space."""
         return _widened(self._expect_points(input_shape), -self.manifold.time_coordinates)[-1]
 
     def _exp0(self, features: Tensor) -> Tensor:
@@ -121,11 +120,6 @@ class HyperbolicDense(HyperbolicLayer):
         (4, 3)
     """
 
-    _arguments = (
-        *("units", "manifold", "activation", "use_bias"),
-        *("kernel_initializer", "bias_initializer", "kernel_regularizer", "kernel_constraint"),
-    )
-
     def __init__(
         self,
         units: int,
@@ -179,6 +173,10 @@ class HyperbolicDense(HyperbolicLayer):
         """`[..., units]` in the ball, and `[..., units + 1]` on the hyperboloid."""
         return (*input_shape[:-1], self.units + self.manifold.time_coordinates)
 
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this layer."""
+        return super().get_config() | {"activation": keras.activations.serialize(self.activation)}
+
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class HyperbolicMLR(HyperbolicLayer):
@@ -200,11 +198,6 @@ class HyperbolicMLR(HyperbolicLayer):
         >>> tuple(HyperbolicMLR(10, Poincare())(ops.zeros((4, 2))).shape)
         (4, 10)
     """
-
-    _arguments = (
-        *("classes", "manifold"),
-        *("kernel_initializer", "offsets_initializer", "kernel_regularizer"),
-    )
 
     def __init__(
         self,
@@ -251,4 +244,5 @@ class HyperbolicMLR(HyperbolicLayer):
 
 
 def _widened(shape: InputShape, more: int) -> Shape:
+    """`shape` with `more` added to its last size, if that is known."""
     return (*shape[:-1], shape[-1] and shape[-1] + more)

@@ -14,7 +14,7 @@ from riemkit.manifolds.protocol import Shape
 
 
 class Orthogonal(GeometricLayer):
-    """Comes before a Keras layer among the bases, and puts one of its weights on a manifold."""
+    """A mixin that makes one weight of a Keras layer orthonormal. List it before that layer."""
 
     _weight = "kernel"
     _option_prefix = "kernel"  # Of that weight's `*_initializer` and `*_constraint`.

@@ -30,8 +30,6 @@ class FrechetPooling(ManifoldLayer):
         0.5
     """
 
-    _arguments = ("manifold", "axis")
-
     def __init__(self, manifold: ManifoldOrConfig, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(manifold, **kwargs)
         require_mean(self.manifold, type(self).__name__)
@@ -39,32 +37,32 @@ class FrechetPooling(ManifoldLayer):
 
     def build(self, input_shape: InputShape) -> None:
         """Check the input's shape. There are no weights."""
-        self._place(self._expect_points(input_shape, ("batch", "steps")))
+        self._pooled_axis(self._expect_points(input_shape, ("batch", "steps")))
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean over `axis` of the points that `mask` keeps."""
-        place, mask = self._place(inputs.shape), full_mask(mask, inputs, self.manifold.ndims)
-        points = ops.moveaxis(self._projected(inputs, mask), place, 0)
+        axis, mask = self._pooled_axis(inputs.shape), full_mask(mask, inputs, self.manifold.ndims)
+        points = ops.moveaxis(self._projected(inputs, mask), axis, 0)
         return masked_mean(
-            self.manifold, points, None if mask is None else ops.moveaxis(mask, place, 0)
+            self.manifold, points, None if mask is None else ops.moveaxis(mask, axis, 0)
         )
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """The input's shape without `axis`."""
-        place = self._place(input_shape)
-        return (*input_shape[:place], *input_shape[place + 1 :])
+        axis = self._pooled_axis(input_shape)
+        return (*input_shape[:axis], *input_shape[axis + 1 :])
 
     def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
         """The mask without `axis`."""
         mask = point_mask(mask, len(inputs.shape) - self.manifold.ndims)
-        return mask_without(mask, self._place(inputs.shape))
+        return mask_without(mask, self._pooled_axis(inputs.shape))
 
-    def _place(self, shape: InputShape) -> int:
-        place = batch_axis(self.axis, len(shape), self.manifold.ndims)
-        if not place or shape[place] == 0:
+    def _pooled_axis(self, shape: InputShape) -> int:
+        axis = batch_axis(self.axis, len(shape), self.manifold.ndims)
+        if not axis or shape[axis] == 0:
             self._refuse(
                 tuple(shape),
                 f"(batch, ..., *point), with steps to pool on axis {self.axis}, between the batch "
                 f"and the last {self.manifold.ndims} axes",
             )
-        return place
+        return axis

@@ -35,8 +35,6 @@ class ManifoldPrototypes(ManifoldLayer):
         (1, 5)
     """
 
-    _arguments = ("classes", "manifold", "temperature", "squared", "prototypes_initializer")
-
     def __init__(
         self,
         classes: int,

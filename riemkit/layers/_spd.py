@@ -53,8 +53,6 @@ class BiMap(MatrixLayer):
         (1, 2, 2)
     """
 
-    _arguments = ("units", "kernel_initializer")
-
     def __init__(self, units: int, *, kernel_initializer: Any = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.units = checked_size("units", units)
@@ -93,8 +91,6 @@ class ReEig(MatrixLayer):
         >>> round(float(ReEig(epsilon=0.5)(ops.zeros((1, 2, 2)))[0, 0, 0]), 4)
         0.5
     """
-
-    _arguments = ("epsilon",)
 
     def __init__(self, epsilon: float = 1e-4, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 
 class Composite(Manifold):
-    """Does each operation part by part. A subclass says how to split a point, and to join it."""
+    """A manifold that applies each method part by part. Subclasses split and join points."""
 
     @property
     @abc.abstractmethod
@@ -51,60 +51,60 @@ class Composite(Manifold):
 
     def projx(self, x: Tensor) -> Tensor:
         """Each part of `x`, projected on its own manifold."""
-        return self._join_point(self._each("projx", x))
+        return self._join_point(self._map_parts("projx", x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """Each part of `u`, projected on its own tangent space."""
-        return self._join(self._each("proju", x, u))
+        return self._join(self._map_parts("proju", x, u))
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """The Riemannian gradient of each part."""
-        return self._join(self._each("egrad2rgrad", x, g))
+        return self._join(self._map_parts("egrad2rgrad", x, g))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """The sum of the parts' inner products."""
-        return self._sum(self._each("inner", x, u, v), keepdims)
+        return self._sum(self._map_parts("inner", x, u, v), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
         """The root of the sum of the parts' squared norms."""
-        return self._root_sum(self._each("norm", x, u), keepdims)
+        return self._root_sum(self._map_parts("norm", x, u), keepdims)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """Each part's own retraction."""
-        return self._join_point(self._each("retr", x, u))
+        return self._join_point(self._map_parts("retr", x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Each part's own cheap transport."""
-        return self._join(self._each("transp", x, y, v))
+        return self._join(self._map_parts("transp", x, y, v))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """`y = retr(x, u)` and `transp(x, y, v)`, sharing their work in each part."""
-        points, tangents = zip(*self._each("retr_transp", x, u, v), strict=True)
+        points, tangents = zip(*self._map_parts("retr_transp", x, u, v), strict=True)
         return self._join_point(points), self._join(tangents)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """Each part follows its own geodesic."""
-        return self._join_point(self._each("exp", x, u))
+        return self._join_point(self._map_parts("exp", x, u))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """Each part's own logarithm."""
-        return self._join(self._each("log", x, y))
+        return self._join(self._map_parts("log", x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Each part's own parallel transport."""
-        return self._join(self._each("ptransp", x, y, v))
+        return self._join(self._map_parts("ptransp", x, y, v))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """The midpoint of each part."""
-        return self._join_point(self._each("pairmean", x, y))
+        return self._join_point(self._map_parts("pairmean", x, y))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The root of the sum of the parts' squared distances."""
-        return self._root_sum(self._each("dist", x, y), keepdims)
+        return self._root_sum(self._map_parts("dist", x, y), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The sum of the parts' squared distances."""
-        return self._sum(self._each("dist2", x, y), keepdims)
+        return self._sum(self._map_parts("dist2", x, y), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances, from the tables of the parts."""
@@ -114,7 +114,7 @@ class Composite(Manifold):
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The coordinates of the parts, one after another."""
         shapes = self._coordinate_shapes(self._point_shape(x))
-        return ravel(self._each("to_coordinates", x, u), shapes)
+        return ravel(self._map_parts("to_coordinates", x, u), shapes)
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The tangent whose parts have these coordinates."""
@@ -151,43 +151,51 @@ class Composite(Manifold):
         return self._join_point(means)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
-        return self._join_point(self._each("_from_noise", noise))
+        return self._join_point(self._map_parts("_from_noise", noise))
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         whole = ops.abs(self._join_point(self._split(x)) - x) <= atol + rtol
-        return self._all(whole, self._each("_contains", x, atol=atol, rtol=rtol))
+        return self._all(whole, self._map_parts("_contains", x, atol=atol, rtol=rtol))
 
     def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
         whole = self._close(self._join(self._split(u)), u, atol, rtol)
-        return self._all(whole, self._each("_is_tangent", x, u, atol=atol, rtol=rtol))
+        return self._all(whole, self._map_parts("_is_tangent", x, u, atol=atol, rtol=rtol))
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         if dtype == dtype_of(x):
             return x
-        parts = [ops.cast(part, dtype_of(x)) for part in self._each("cast_point", x, dtype=dtype)]
+        parts = [
+            ops.cast(part, dtype_of(x)) for part in self._map_parts("cast_point", x, dtype=dtype)
+        ]
         return ops.cast(self._join_point(parts), dtype)
 
-    def _each(self, method: str, *tensors: Tensor, **options: Any) -> list[Any]:
+    def _map_parts(self, method: str, *tensors: Tensor, **options: Any) -> list[Any]:
         pieces = zip(self._parts, *map(self._split, tensors), strict=True)
         return [getattr(p.manifold.unchecked(), method)(*args, **options) for p, *args in pieces]
 
     def _sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
         pairs = zip(self._parts, values, strict=True)
-        sums = [_dropped(total(value, part.copy_axes), part.copy_axes) for part, value in pairs]
-        return self._kept(sum(sums[1:], sums[0]), keepdims)
+        sums = [
+            _squeeze_last(total(value, part.copy_axes), part.copy_axes) for part, value in pairs
+        ]
+        return self._with_point_axes(sum(sums[1:], sums[0]), keepdims)
 
     def _root_sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
         pairs = zip(self._parts, values, strict=True)
-        return self._kept(_hypot([_over_copies(value, part) for part, value in pairs]), keepdims)
+        return self._with_point_axes(
+            _hypot([_norm_over_copies(value, part) for part, value in pairs]), keepdims
+        )
 
     def _all(self, whole: Tensor, conditions: list[Tensor]) -> Tensor:
         result = every(whole, self.ndims)
         for part, condition in zip(self._parts, conditions, strict=True):
             axes = part.copy_axes + part.manifold.ndims
-            result = result & self._kept(_dropped(every(condition, axes), axes), keepdims=True)
+            result = result & self._with_point_axes(
+                _squeeze_last(every(condition, axes), axes), keepdims=True
+            )
         return result
 
-    def _kept(self, values: Tensor, keepdims: bool) -> Tensor:
+    def _with_point_axes(self, values: Tensor, keepdims: bool) -> Tensor:
         return values[(..., *[None] * self.ndims)] if keepdims else values
 
 
@@ -199,11 +207,15 @@ def _pairwise(part: Part, xs: Tensor, ys: Tensor) -> Tensor:
     # The copies become batch axes of the table, and then go last.
     xs, ys = (ops.moveaxis(z, -axes - 1, -manifold.ndims - 1) for z in (xs, ys))
     tables = ops.moveaxis(manifold.pairwise_dist(xs, ys), [-2, -1], [-copies - 2, -copies - 1])
-    return _over_copies(tables, part)
+    return _norm_over_copies(tables, part)
 
 
-def _over_copies(lengths: Tensor, part: Part) -> Tensor:
-    return _dropped(length(lengths, part.copy_axes), part.copy_axes) if part.copy_axes else lengths
+def _norm_over_copies(lengths: Tensor, part: Part) -> Tensor:
+    return (
+        _squeeze_last(length(lengths, part.copy_axes), part.copy_axes)
+        if part.copy_axes
+        else lengths
+    )
 
 
 def _hypot(lengths: list[Tensor]) -> Tensor:
@@ -212,12 +224,12 @@ def _hypot(lengths: list[Tensor]) -> Tensor:
     return length(ops.stack(broadcast(*lengths), axis=-1))[..., 0]
 
 
-def _dropped(kept: Tensor, axes: int) -> Tensor:
+def _squeeze_last(kept: Tensor, axes: int) -> Tensor:
     return kept[(..., *[0] * axes)] if axes else kept
 
 
 def as_shape(shape: Any, owner: str) -> tuple[int, ...]:
-    """The argument `shape` of a constructor."""
+    """A constructor's argument `shape` as a tuple. `owner` names the class in an error."""
     sizes = tuple(shape) if np.iterable(shape) else (shape,)
     if not all(is_integer(size, least=1) for size in sizes):
         raise ValueError(f"{owner}: `shape` must be positive integers; got {shape!r}.")

@@ -1,4 +1,6 @@
-"""Short steps on the sphere, the ball and the hyperboloid, from the dot products of three vectors.
+"""Fused kernels: a whole optimizer step on a table, from a few dot products of each row.
+
+The sphere, the ball and the hyperboloid each have one, beside their formulas.
 
 A point `x`, its gradient `g` and a tangent `v` span a space that no step and no transport of these
 geometries leaves. So a table is read once for its dot products, the geometry is done on a few
@@ -27,14 +29,17 @@ LONGEST_TERM, _MOST_NORMAL = 4, 64
 
 
 class TangentCoefficients(NamedTuple):
-    """Two factors: `r` of the Riemannian gradient, and `v` of the given tangent."""
+    """The tangent `r · (the Riemannian gradient) + v · (the tangent to transport)`."""
 
     r: Tensor
     v: Tensor
 
 
 class LinearCombination(NamedTuple):
-    """Factors of the given rows, where None is 0. `first` replaces the first coordinate."""
+    """The coefficients of the point `x`, the gradient `g` and the tangent `v` in each row.
+
+    None stands for 0. `first`, if not None, is the value of the result's first coordinate.
+    """
 
     x: Tensor
     g: Tensor
@@ -42,14 +47,14 @@ class LinearCombination(NamedTuple):
     first: Tensor | None = None
 
     def of(self, x: Tensor, g: Tensor, v: Tensor | None) -> Tensor:
-        """The sum, before `first` is put in."""
+        """The combination of these rows. It is for the caller to write `first` into it."""
         pairs = (self.x, x), (self.g, g), (self.v, v)
         terms = (factor * row for factor, row in pairs if not (factor is None or row is None))
         return functools.reduce(operator.add, terms)
 
 
 class FusedKernel(abc.ABC):
-    """The geometry of each row. Without a tangent, `v` is None and counts as zero."""
+    """A geometry's operations on `TangentCoefficients`, for one table. A missing `v` is zero."""
 
     # Set by a subclass: the Riemannian gradient is `scale g + along x`, and `rr`, `rv` and `vv`
     # are the inner products of it and `v`.
@@ -63,15 +68,26 @@ class FusedKernel(abc.ABC):
     def retr_transp(
         self, u: TangentCoefficients, w: TangentCoefficients
     ) -> tuple[LinearCombination, LinearCombination]:
-        """`retr(x, u) − x`, and `w` at the new point. `first` is a coordinate, not its change."""
+        """The change of the point, `retr(x, u) − x`, and `w` transported to the new point.
+
+        A `first` in the change is the new coordinate itself, not a difference.
+        """
 
     def inner(self, a: TangentCoefficients, b: TangentCoefficients) -> Tensor:
+        """The inner product of two tangents, for each row."""
         return a.r * (b.r * self.rr + b.v * self.rv) + a.v * (b.r * self.rv + b.v * self.vv)
 
     def _length2(
         self, u: TangentCoefficients, w: TangentCoefficients, normal: Tensor, longest: float
     ) -> Tensor:
-        """⟨u, u⟩, or NaN if the terms of `u` or `w` are too long. `g` has the `normal` part."""
+        """⟨u, u⟩, or NaN for a row whose terms are so long that they might cancel.
+
+        Args:
+            u: The step.
+            w: The tangent to transport.
+            normal: The size of the part of `g` that is normal to the manifold.
+            longest: The longest step for which the kernel is accurate.
+        """
         r_size, v_size = ops.sqrt(self.rr) + _SHORTEST, ops.sqrt(self.vv) + _SHORTEST
         u_size, w_size = (ops.abs(t.r) * r_size + ops.abs(t.v) * v_size for t in (u, w))
         reach = u_size + ops.abs(u.r * normal) / LONGEST_TERM
@@ -87,5 +103,5 @@ class FusedKernel(abc.ABC):
 
 
 def row_dot(a: Tensor, b: Tensor | None) -> Tensor:
-    """Stored, as XLA's kernel for sums is slow at any arithmetic on columns that it takes in."""
+    """The dot product of each row. XLA's sums are slow if fused with their consumers."""
     return ops.zeros_like(a[..., :1]) if b is None else native.fusion_barrier(dot(a, b))

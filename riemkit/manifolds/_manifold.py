@@ -18,8 +18,8 @@ from riemkit.manifolds._tangent_basis import orthonormal_basis, projection_rank
 from riemkit.manifolds._validation import (
     Shape,
     add_validation,
+    as_static_shape,
     convert,
-    given_shape,
     require_compatible,
     shape_of,
     static_shape,
@@ -125,15 +125,17 @@ class Manifold(Value, abc.ABC):
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic that leaves `x` with velocity `u`."""
-        self._lacks("exp", "retr(x, u)")
+        self._not_implemented("exp", "retr(x, u)")
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """A shortest tangent that `exp` takes from `x` to `y`."""
-        self._lacks("log, nor for dist and pairmean, which need it", "proju(x, y - x) for near y")
+        self._not_implemented(
+            "log, nor for dist and pairmean, which need it", "proju(x, y - x) for near y"
+        )
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport of `v` along the geodesic of `log(x, y)`."""
-        self._lacks("ptransp", "transp(x, y, v)")
+        self._not_implemented("ptransp", "transp(x, y, v)")
 
     def geodesic(self, x: Tensor, u: Tensor, t: Tensor) -> Tensor:
         """`exp(x, t * u)`, where `t` is a number or a batch of numbers."""
@@ -247,7 +249,7 @@ class Manifold(Value, abc.ABC):
         Args:
             shape_or_tensor: A tensor or array, or a shape, in which None is an unknown size.
         """
-        shape = given_shape(shape_or_tensor)
+        shape = as_static_shape(shape_or_tensor)
         return len(shape) >= self.ndims and 0 not in shape[len(shape) - self.ndims :]
 
     @native.no_autograph
@@ -456,7 +458,7 @@ class Manifold(Value, abc.ABC):
             return values
         return values[(..., *[0] * self.ndims)]
 
-    def _lacks(self, operation: str, alternative: str) -> NoReturn:
+    def _not_implemented(self, operation: str, alternative: str) -> NoReturn:
         raise NotImplementedError(f"{self!r} has no algorithm for {operation}. Use {alternative}.")
 
 

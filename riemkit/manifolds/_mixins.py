@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from riemkit.backend import Tensor
 from riemkit.manifolds._manifold import Manifold
-from riemkit.manifolds._validation import given_shape
+from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._norms import dot, length
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
@@ -25,7 +25,7 @@ class Square(Manifold):
         """Whether the last two axes hold a square matrix of a size that the manifold has."""
         if not super().check_shape(shape_or_tensor):
             return False
-        sizes = set(given_shape(shape_or_tensor)[-2:]) - {None}
+        sizes = set(as_static_shape(shape_or_tensor)[-2:]) - {None}
         return len(sizes) <= 1 and all(n and n >= self._least_size for n in sizes)
 
     @property

@@ -13,8 +13,8 @@ from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends
 from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.manifolds._validation import (
+    as_static_shape,
     convert,
-    given_shape,
     require_compatible,
     shape_of,
     validated,
@@ -80,7 +80,7 @@ class Product(Composite):
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the last axis has the size of all the factors together."""
-        return ends_in(given_shape(shape_or_tensor), (_size(self._shapes),))
+        return ends_in(as_static_shape(shape_or_tensor), (_size(self._shapes),))
 
     def get_config(self) -> dict[str, Any]:
         """`factors`, as a list of pairs of a serialized manifold and a shape."""

@@ -11,7 +11,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends_in
 from riemkit.manifolds._manifold import Manifold, as_manifold
-from riemkit.manifolds._validation import given_shape
+from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics import _matrix
 
 
@@ -50,7 +50,7 @@ class Reshaped(Composite):
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the shape ends in `shape`."""
-        return ends_in(given_shape(shape_or_tensor), self.shape)
+        return ends_in(as_static_shape(shape_or_tensor), self.shape)
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this object, with `manifold` serialized."""

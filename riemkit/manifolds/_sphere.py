@@ -47,7 +47,7 @@ class Sphere(Manifold):
         return self._arc(x, y).log(default=self._any_direction(x))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """Turn the part of `v` along the great circle; unlike 1 / (1 + x·y), sound at `y = −x`."""
+        """Rotate the part of `v` that lies along the great circle. It holds at `y = −x` too."""
         u = self.log(x, y)
         angle2 = dot(u, u)
         return v - dot(u, v) * (versinc_sqrt(angle2) * u + sinc_sqrt(angle2) * x)
@@ -110,6 +110,8 @@ def _reflect(x: Tensor, u: Tensor) -> Tensor:
 
 
 class _SphereKernel(FusedKernel):
+    """The sphere's fused kernel. `r` is the Riemannian gradient, and `xv` is `x·v`, and so on."""
+
     def __init__(self, x: Tensor, g: Tensor, v: Tensor | None) -> None:
         def products(x: Tensor, g: Tensor, v: Tensor | None) -> tuple[Tensor, ...]:
             xg = row_dot(x, g)
@@ -133,5 +135,5 @@ class _SphereKernel(FusedKernel):
         xu, xw = (t.r * self.xr + t.v * self.xv for t in (u, w))
         length2 = self.xx + 2 * xu + self._length2(u, w, self.along, longest=1)
         length2 = nan_where(length2 < 0.5, length2)  # A `v` that is not tangent cancels `x`.
-        shrink, lean = 1 / ops.sqrt(length2), -(xw + self.inner(u, w)) / length2
-        return self._sum(shrink - 1, (shrink, u)), self._sum(lean, (1, w), (lean, u))
+        shrink, normal_part = 1 / ops.sqrt(length2), -(xw + self.inner(u, w)) / length2
+        return self._sum(shrink - 1, (shrink, u)), self._sum(normal_part, (1, w), (normal_part, u))

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from riemkit._config import config_of
 from riemkit.backend import native
 
 
@@ -23,8 +24,7 @@ class ManifoldOperation(keras.Operation):
         return getattr(self.manifold, self.method)(*args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        manifold = keras.saving.serialize_keras_object(self.manifold)
-        return {"manifold": manifold, "method": self.method, "name": self.name}
+        return config_of(self, ["manifold", "method", "name"])
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ManifoldOperation":
@@ -33,11 +33,12 @@ class ManifoldOperation(keras.Operation):
 
 
 def is_symbolic(args: Sequence[Any]) -> bool:
+    """Whether any of `args` is a `KerasTensor`, as while a functional model is being built."""
     return any(isinstance(value, keras.KerasTensor) for value in args)
 
 
 def record(manifold: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    """The symbolic result of a method."""
+    """Add a call of `method` to the functional model, and return its symbolic result."""
     if manifold.has_tensor_parameters or any(map(native.is_variable, args)):
         raise TypeError(
             f"{manifold!r}: a model would not track a variable that is given to `{method}`, or "

@@ -62,9 +62,10 @@ class validated:
     def _align(
         self, manifold: Any, names: list[str], tensors: list[Tensor]
     ) -> tuple[Any, list[Tensor]]:
+        """Check the shapes. Return the manifold to run on, and the arguments as it wants them."""
         ndims = manifold.ndims
         tensors = [
-            _for_each_point(tensor, ndims) if kind == "n" else tensor
+            _with_point_axes(tensor, ndims) if kind == "n" else tensor
             for kind, tensor in zip(self.takes, tensors, strict=True)
         ]
         shapes = dict(zip(names, map(shape_of, tensors), strict=True))
@@ -80,6 +81,7 @@ class validated:
         return manifold._bind(dict(zip(names, tensors, strict=True)), self.takes)
 
     def _narrow(self, manifold: Any, result: Any, dtype: str) -> Any:
+        """Cast a result that was computed in float32 to the caller's 16-bit `dtype`."""
         parts = [ops.cast(part, dtype) for part in keras.tree.flatten(result)]
         if self.gives_point:
             parts[0] = manifold.cast_point(keras.tree.flatten(result)[0], dtype)
@@ -142,6 +144,7 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
 
 
 def shape_of(tensor: Tensor) -> Shape:
+    """The shape of a tensor, with None for each size that is not known yet."""
     return static_shape(tensor.shape)
 
 
@@ -150,8 +153,8 @@ def static_shape(sizes: Iterable[Any]) -> Shape:
     return tuple(int(size) if isinstance(size, int | np.integer) else None for size in sizes)
 
 
-def given_shape(shape_or_tensor: Any) -> Shape:
-    """The argument of `check_shape`: integers are a shape, and other lists are data."""
+def as_static_shape(shape_or_tensor: Any) -> Shape:
+    """The shape of a tensor or of nested lists. A list of integers is itself the shape."""
     if hasattr(shape_or_tensor, "shape"):
         return shape_of(shape_or_tensor)
     if np.iterable(shape_or_tensor) and all(
@@ -195,6 +198,7 @@ def _require_dim(manifold: Any, x_shape: Shape, c_shape: Shape) -> None:
 
 
 def _disagree(shapes: Sequence[Shape], ignore: set[int | None]) -> bool:
+    """Whether an axis, counted from the end, has two different sizes outside `ignore`."""
     axes = itertools.zip_longest(*map(reversed, shapes))
     return any(len(set(sizes) - ignore) > 1 for sizes in axes)
 
@@ -205,7 +209,7 @@ def _covers(shape: Shape, other: Shape) -> bool:
     return len(shape) >= len(other) and all(b == 1 or a not in (None, 1) for a, b in pairs)
 
 
-def _for_each_point(numbers: Tensor, ndims: int) -> Tensor:
+def _with_point_axes(numbers: Tensor, ndims: int) -> Tensor:
     """Give a batch of numbers the axes of a point, unless it ends in such axes of size 1."""
     shape = shape_of(numbers)
     if shape[len(shape) - ndims :] == (1,) * ndims:

@@ -106,11 +106,11 @@ class Hyperbolic(Curved):
     def _dist2(self, chord2: Tensor) -> Tensor:
         return 4 * chord2 * ops.square(asinhc_sqrt(self._c(chord2) * chord2))
 
-    def _spread(self, noise: Tensor) -> Tensor:
+    def _noise_scale(self, noise: Tensor) -> Tensor:
         """The factor that makes standard normal vectors short steps from the origin."""
         return ops.minimum(self._radius(noise), 1) / constant(4 * math.sqrt(noise.shape[-1]), noise)
 
-    def _times(self, m: Tensor, u: Tensor) -> Tensor:
+    def _matvec(self, m: Tensor, u: Tensor) -> Tensor:
         """`m u`, for a batch of matrices and one of vectors."""
         if m.shape[-1] != u.shape[-1]:
             raise ValueError(

@@ -11,7 +11,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import Seed
 from riemkit.manifolds._mixins import Framed, Linear
-from riemkit.manifolds._validation import given_shape, validated
+from riemkit.manifolds._validation import as_static_shape, validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._saturation import DEEPEST, FARTHEST, inside_rim, slack, within
 from riemkit.numerics._ball import pairwise_length
@@ -46,41 +46,41 @@ class Hyperboloid(Hyperbolic, Framed):
 
     def projx(self, x: Tensor) -> Tensor:
         """Keep the spatial part, and put the time right."""
-        return self._point(_space(x))
+        return self._point(_spatial(x))
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """u + c⟨x, u⟩x. A product within its rounding counts as 0, as `x` would amplify it."""
-        s, along = _space(x), _space(x) * _space(u)
+        s, along = _spatial(x), _spatial(x) * _spatial(u)
         timelike = self._tau(s) * self._radius(s) * u[..., :1]
         product = total(along) - timelike
         noise = 8 * epsilon(dtype_of(x)) * (total(ops.abs(along)) + ops.abs(timelike))
         product = refined(product, ops.where(ops.abs(product) < noise, 0 * product, product))
-        return self._tangent(s, _space(u) + self._c(s) * product * s)
+        return self._tangent(s, _spatial(u) + self._c(s) * product * s)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`proju` of `g` with the sign of its time changed."""
-        s = _space(x)
-        g = _space(g) + g[..., :1] * self._time_gradient(s)
+        s = _spatial(x)
+        g = _spatial(g) + g[..., :1] * self._time_gradient(s)
         return self._tangent(s, g + self._c_dot(s, g) * s)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp`, but a point does not move out beyond the depth that the dtype resolves."""
-        s = _space(x)
+        s = _spatial(x)
         deepest = constant(DEEPEST[dtype_of(x)], x) * self._radius(s)
         limit = ops.maximum(deepest, ops.stop_gradient(length(s)))
-        return self._point(within(self._exp(s, _space(u)), limit))
+        return self._point(within(self._exp(s, _spatial(u)), limit))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport by way of the origin."""
-        return self._up(_space(y), self._down(_space(x), _space(v)))
+        return self._from_origin(_spatial(y), self._to_origin(_spatial(x), _spatial(v)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """`cosh(θ) x + sinh(θ) u / θ`, where `θ = √c norm(x, u)`."""
-        return self._point(self._exp(_space(x), _space(u)))
+        return self._point(self._exp(_spatial(x), _spatial(u)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`(y − x cosh θ) θ / sinh θ`, where `θ = √c dist(x, y)`."""
-        s, z = _space(x), _space(y)
+        s, z = _spatial(x), _spatial(y)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)  # Of half the distance.
         ratio = asinhc_sqrt(sinh2) * ops.rsqrt(1 + sinh2)
@@ -89,24 +89,24 @@ class Hyperboloid(Hyperbolic, Framed):
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`v + c⟨y, v⟩(x + y) / (1 + cosh θ)`, where `θ = √c dist(x, y)`."""
         # The product is taken at the origin.
-        s, z, v = _space(x), _space(y), _space(v)
+        s, z, v = _spatial(x), _spatial(y), _spatial(v)
         chord = self._chord(s, z)
         sinh2 = self._c_dot(chord, chord)
         toward = (self._offset(s, z) - 2 * sinh2 * (s / self._tau(s))) / (2 + 2 * sinh2)
-        return self._tangent(z, v + self._c_dot(toward, self._down(s, v)) * (s + z))
+        return self._tangent(z, v + self._c_dot(toward, self._to_origin(s, v)) * (s + z))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """`x + y`, scaled to the sheet."""
-        chord = self._chord(_space(x), _space(y))
-        return self._point(_space(x + y) * ops.rsqrt(4 + 4 * self._c_dot(chord, chord)))
+        chord = self._chord(_spatial(x), _spatial(y))
+        return self._point(_spatial(x + y) * ops.rsqrt(4 + 4 * self._c_dot(chord, chord)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """`acosh(−c⟨x, y⟩) / √c`, in a form that stays accurate for close and for deep points."""
-        return self._per_point(self._dist(length(self._chord(_space(x), _space(y)))), keepdims)
+        return self._per_point(self._dist(length(self._chord(_spatial(x), _spatial(y)))), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        chord = self._chord(_space(x), _space(y))
+        chord = self._chord(_spatial(x), _spatial(y))
         return self._per_point(self._dist2(dot(chord, chord)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
@@ -118,51 +118,51 @@ class Hyperboloid(Hyperbolic, Framed):
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The spatial part of `u` after parallel transport to the origin."""
-        return self._down(_space(x), _space(u))
+        return self._to_origin(_spatial(x), _spatial(u))
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """Parallel transport of `(0, c)` from the origin to `x`."""
-        return self._up(_space(x), c)
+        return self._from_origin(_spatial(x), c)
 
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
-        """Drawn at the origin: projected noise would be nearly all radial."""
+        """A unit tangent, drawn at the origin: projected noise would be nearly all radial."""
         return self.ptransp0(x, super().random_tangent(self.projx(ops.zeros_like(x)), seed))
 
     @validated("p", gives_point=True)
     def exp0(self, u: Tensor) -> Tensor:
         """`exp` at the origin `(1/√c, 0, …)`, whose tangents have time 0."""
-        return self._point(self._exp0(_space(u)))
+        return self._point(self._exp0(_spatial(u)))
 
     @validated("p")
     def log0(self, y: Tensor) -> Tensor:
         """`log` at the origin."""
-        s = _space(y)
+        s = _spatial(y)
         return self.from_spatial(asinhc_sqrt(self._c_dot(s, s)) * s)
 
     @validated("pp")
     def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport of `v` from the origin to `y`."""
-        return self._up(_space(y), _space(v))
+        return self._from_origin(_spatial(y), _spatial(v))
 
     @validated("pp", gives_point=True)
     def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
         """x ⊕ y: the image of `y` under the boost that takes the origin to `x`."""
-        return self._point(self._add(_space(x), _space(y)))
+        return self._point(self._add(_spatial(x), _spatial(y)))
 
     @validated("mp", gives_point=True)
     def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
         """m ⊗ x = exp0(m log0(x)), where `m`, `[..., outputs, inputs]`, acts on spatial parts."""
-        return self._point(self._exp0(self._times(m, _space(self.log0(x)))))
+        return self._point(self._exp0(self._matvec(m, _spatial(self.log0(x)))))
 
     @validated("p")
     def to_poincare(self, x: Tensor) -> Tensor:
         """The same point in the ball of the same curvature, which saturates at its own bound."""
-        s = _space(x)
+        s = _spatial(x)
         return inside_rim(s / (1 + self._tau(s)), self._radius(s), dtype_of(x))
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the last axis has the time and at least one spatial coordinate."""
-        return super().check_shape(shape_or_tensor) and given_shape(shape_or_tensor)[-1] != 1
+        return super().check_shape(shape_or_tensor) and as_static_shape(shape_or_tensor)[-1] != 1
 
     @property
     def shape_requirement(self) -> str:
@@ -176,43 +176,48 @@ class Hyperboloid(Hyperbolic, Framed):
 
     @memoized
     def _tau(self, s: Tensor) -> Tensor:
+        """τ = √(1 + c|s|²): the time coordinate, in radii."""
         return ops.sqrt(1 + self._c_dot(s, s))
 
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        factor = 1 + self._tau(_space(x))
-        return _space(x) / factor, factor
+        factor = 1 + self._tau(_spatial(x))
+        return _spatial(x) / factor, factor
 
     def _time_gradient(self, s: Tensor) -> Tensor:
+        """The gradient of the time coordinate in the spatial part `s`."""
         return s / (self._tau(s) * self._radius(s))
 
     def _point(self, s: Tensor) -> Tensor:
+        """The point with the spatial part `s`, saturated."""
         s = within(s, constant(FARTHEST[dtype_of(s)], s) * self._radius(s))
         return ops.concatenate([self._tau(s) * self._radius(s), s], axis=-1)
 
     def _tangent(self, s: Tensor, u: Tensor) -> Tensor:
+        """The tangent with the spatial part `u`, at the point with the spatial part `s`."""
         time = dot(self._time_gradient(s), u)
         return ops.concatenate([time, u + ops.zeros_like(time)], axis=-1)
 
     # The geometry of spatial parts
 
     def _frame(self, x: Tensor) -> Linear:
-        return lambda u: self._down(_space(x), _space(u))
+        return lambda u: self._to_origin(_spatial(x), _spatial(u))
 
-    def _down(self, s: Tensor, u: Tensor) -> Tensor:
+    def _to_origin(self, s: Tensor, u: Tensor) -> Tensor:
         """Parallel transport to the origin, which divides the part of `u` along `s` by τ."""
         tau, (head, tail) = self._tau(s), split_mantissa(s)
         # That part may be τ times the rest. Most of it is taken out by exact products.
-        share = split_mantissa(self._c_dot(s, u) / (tau * tau))[0]
-        rest = (u - share * head) - share * tail
-        return rest + (share - self._c_dot(s, rest) / (1 + tau)) * (s / tau)
+        radial = split_mantissa(self._c_dot(s, u) / (tau * tau))[0]
+        rest = (u - radial * head) - radial * tail
+        return rest + (radial - self._c_dot(s, rest) / (1 + tau)) * (s / tau)
 
-    def _up(self, s: Tensor, w: Tensor) -> Tensor:
+    def _from_origin(self, s: Tensor, w: Tensor) -> Tensor:
+        """Parallel transport of `(0, w)` from the origin, as a whole tangent."""
         return self._tangent(s, w + self._c_dot(s / (1 + self._tau(s)), w) * s)
 
     def _offset(self, s: Tensor, z: Tensor) -> Tensor:
-        """`_down(s, z − s)`, without that subtraction where it would round."""
+        """`_to_origin(s, z − s)`, without that subtraction where it would round."""
         near = 16 * dot(z - s, z - s) <= dot(s, s)
-        moved = self._down(s, ops.where(near, z - s, z))
+        moved = self._to_origin(s, ops.where(near, z - s, z))
         return ops.where(near, moved, moved - s / self._tau(s))
 
     def _chord(self, s: Tensor, z: Tensor) -> Tensor:
@@ -238,7 +243,7 @@ class Hyperboloid(Hyperbolic, Framed):
 
     def _exp(self, s: Tensor, u: Tensor) -> Tensor:
         u = clip_length(u, constant(FARTHEST[dtype_of(u)] * 1e3, u) * self._radius(s))
-        w = self._down(s, u)
+        w = self._to_origin(s, u)
         angle2 = self._c_dot(w, w)
         long = angle2 > 1  # On the way back in, cosh · s and sinh · u cancel.
         angle2 = nonzero(angle2, long)
@@ -256,43 +261,46 @@ class Hyperboloid(Hyperbolic, Framed):
 
         The flat average lies as far out as they do, where a search could not resolve its steps.
         """
-        s = _space(points) / self._radius(points)
-        tau, space = self._tau(_space(points)), weighted_sum(weights, s)
+        s = _spatial(points) / self._radius(points)
+        tau, space = self._tau(_spatial(points)), weighted_sum(weights, s)
         axis = normalize(space, default=space)
         along = dot(s, axis)
         across = s - along * axis
         # τ − along, which would cancel for a point that is near the axis.
-        lags = ops.where(along > 0, (1 + dot(across, across)) / (tau + ops.abs(along)), tau - along)
-        size2 = weighted_sum(weights, lags) * weighted_sum(weights, tau + along)
+        deficits = ops.where(
+            along > 0, (1 + dot(across, across)) / (tau + ops.abs(along)), tau - along
+        )
+        size2 = weighted_sum(weights, deficits) * weighted_sum(weights, tau + along)
         depth = weighted_sum(weights, ops.arcsinh(length(s)))
         return self._point(clip_length(space * ops.rsqrt(size2), ops.sinh(depth)) * self._radius(s))
 
     def _from_noise(self, noise: Tensor) -> Tensor:
-        return self.exp0(noise * self._spread(_space(noise)))
+        return self.exp0(noise * self._noise_scale(_spatial(noise)))
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
-        s = _space(x)
+        s = _spatial(x)
         time = length(ops.concatenate([ops.zeros_like(s[..., :1]) + self._radius(s), s], axis=-1))
         return (ops.abs(x[..., :1] - time) <= atol + rtol * time) & every(ops.isfinite(x))
 
     def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
-        return self._close(self._tangent(_space(x), _space(u)), u, atol, rtol)
+        return self._close(self._tangent(_spatial(x), _spatial(u)), u, atol, rtol)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         if dtype != "float16":
             return ops.cast(x, dtype)
-        return ops.cast(self._point(clip_length(_space(x), constant(1e4, x))), dtype)
+        return ops.cast(self._point(clip_length(_spatial(x), constant(1e4, x))), dtype)
 
 
 @memoized
-def _space(x: Tensor) -> Tensor:
+def _spatial(x: Tensor) -> Tensor:
     return x[..., 1:]
 
 
 class _HyperboloidKernel(FusedKernel):
-    """A tangent with the spatial part `u` is `share · s + rest`, where `share = c s·u / τ²`.
+    """The hyperboloid's fused kernel, which splits each tangent into two parts.
 
-    Then `⟨u, u′⟩ = rest·rest′ + share · share′ / c`, which cancels at no depth.
+    The spatial part `u` is `radial · s + rest`, where `radial = c s·u / τ²`.
+    Then `⟨u, u′⟩ = rest·rest′ + radial · radial′ / c`, which cancels at no depth.
     """
 
     def __init__(self, c: float, x: Tensor, g: Tensor, v: Tensor | None) -> None:
@@ -304,43 +312,43 @@ class _HyperboloidKernel(FusedKernel):
             tau2 = 1 + c * ops.relu(row_dot(x, x) - t * t)
             tau = ops.sqrt(nan_where(c * t * t > 2 * tau2, tau2))  # A wrong time swamps |s|².
             along = c * row_dot(x, g) + g0 * (root * tau - c * t)
-            pull = g0 * root / tau
-            rest = (g + pull * x) * ops.cast(ops.arange(x.shape[-1]) > 0, "float32")
-            found = tau, along, g0, along - pull, row_dot(rest, rest)
+            time_term = g0 * root / tau
+            rest = (g + time_term * x) * ops.cast(ops.arange(x.shape[-1]) > 0, "float32")
+            found = tau, along, g0, along - time_term, row_dot(rest, rest)
             if v is None:
                 return *found, *[ops.zeros_like(t)] * 3
-            share = c * (row_dot(x, v) - t * v[..., :1]) / tau2
-            rest = v - share * x  # Its time is 0 but for rounding.
-            rest2 = ops.relu(row_dot(rest, rest) - ops.square(v[..., :1] - share * t))
-            return *found, share, rest2, row_dot(g, v) + g0 * (share * tau / root - v[..., :1])
+            radial = c * (row_dot(x, v) - t * v[..., :1]) / tau2
+            rest = v - radial * x  # Its time is 0 but for rounding.
+            rest2 = ops.relu(row_dot(rest, rest) - ops.square(v[..., :1] - radial * t))
+            return *found, radial, rest2, row_dot(g, v) + g0 * (radial * tau / root - v[..., :1])
 
         found = native.map_rows(products, x, g, v)
-        self.tau, self.along, self.normal, self.r_share, r2, self.v_share, v2, self.rv = found
-        self.rr, self.vv = r2 + ops.square(self.r_share) / c, v2 + ops.square(self.v_share) / c
+        self.tau, self.along, self.normal, self.r_radial, r2, self.v_radial, v2, self.rv = found
+        self.rr, self.vv = r2 + ops.square(self.r_radial) / c, v2 + ops.square(self.v_radial) / c
 
     def retr_transp(
         self, u: TangentCoefficients, w: TangentCoefficients
     ) -> tuple[LinearCombination, LinearCombination]:
         c, tau = self.c, self.tau
-        u_share, w_share = (
-            native.fusion_barrier(t.r * self.r_share + t.v * self.v_share) for t in (u, w)
+        u_radial, w_radial = (
+            native.fusion_barrier(t.r * self.r_radial + t.v * self.v_radial) for t in (u, w)
         )
         # Inwards, a longer step cancels the point or its tangent.
         angle2 = c * self._length2(u, w, self.normal, longest=0.5 / c**0.5)
         # For an angle up to 1/2, the first terms left out are below rounding.
         sinhc = native.fusion_barrier(1 + angle2 / 6 * (1 + angle2 / 20 * (1 + angle2 / 42)))
         cosh_less_1 = angle2 / 2 * (1 + angle2 / 12 * (1 + angle2 / 30 * (1 + angle2 / 56)))
-        reached = tau * (1 + cosh_less_1 + sinhc * u_share)
+        reached = tau * (1 + cosh_less_1 + sinhc * u_radial)
         # So far out, τ is the length of the spatial part in radii.
         limit = ops.maximum(tau, DEEPEST["float32"])
         end_tau = ops.where(reached > limit * (1 + slack("float32")), limit, reached)
         kept = end_tau / reached
-        growth, stride = (kept - 1) + kept * cosh_less_1, kept * sinhc
+        growth, step_scale = (kept - 1) + kept * cosh_less_1, kept * sinhc
         # Down to the origin, which takes `drop · s` from `w`, and up to the new point.
-        drop = w_share * tau / (1 + tau)
-        turn = c * self.inner(u, w) + u_share * drop * tau
-        height = (1 + growth) * w_share * tau + stride * turn
+        drop = w_radial * tau / (1 + tau)
+        turn = c * self.inner(u, w) + u_radial * drop * tau
+        height = (1 + growth) * w_radial * tau + step_scale * turn
         lift = height / (1 + end_tau)
-        change = self._sum(growth, (stride, u))
-        carried = self._sum(lift * (1 + growth) - drop, (1, w), (lift * stride, u))
-        return change._replace(first=end_tau / c**0.5), carried._replace(first=height / c**0.5)
+        change = self._sum(growth, (step_scale, u))
+        transported = self._sum(lift * (1 + growth) - drop, (1, w), (lift * step_scale, u))
+        return change._replace(first=end_tau / c**0.5), transported._replace(first=height / c**0.5)

@@ -150,7 +150,7 @@ class Poincare(Hyperbolic):
     @validated("mp", gives_point=True)
     def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
         """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
-        return self.exp0(self._times(m, self.log0(x)))
+        return self.exp0(self._matvec(m, self.log0(x)))
 
     @validated("p")
     def to_hyperboloid(self, x: Tensor) -> Tensor:
@@ -185,7 +185,7 @@ class Poincare(Hyperbolic):
         return self.projx(x + change)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
-        return self.exp0(noise * self._spread(noise) / 2)
+        return self.exp0(noise * self._noise_scale(noise) / 2)
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
@@ -195,7 +195,11 @@ class Poincare(Hyperbolic):
 
 
 class _BallKernel(FusedKernel):
-    """The new point's gap is measured, in fewer passes than the products with `v` would take."""
+    """The ball's fused kernel.
+
+    It measures the new point's `1 − c|x|²` in a pass over the rows: deriving that from dot
+    products would take more passes.
+    """
 
     def __init__(self, c: float, x: Tensor, g: Tensor, v: Tensor | None) -> None:
         self.c, self.rows = c, (x, g, v)

@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.manifolds._manifold import Manifold
-from riemkit.manifolds._validation import given_shape
+from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._norms import every
 from riemkit.numerics.linalg._householder import Complement
@@ -26,7 +26,7 @@ class Frames(Manifold):
         """Whether the shape is `[..., n, p]` with `n >= p >= 1`."""
         if not super().check_shape(shape_or_tensor):
             return False
-        n, p = given_shape(shape_or_tensor)[-2:]
+        n, p = as_static_shape(shape_or_tensor)[-2:]
         return n is None or p is None or n >= p
 
     @property
@@ -54,7 +54,7 @@ def normal_part(x: Tensor, c: Tensor) -> Tensor:
     return Complement(x).combination(ops.reshape(c, (*ops.shape(c)[:-1], n - p, p)))
 
 
-def sweep(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
+def geodesic_flow(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
     """The frame `[x q] expm([[turn, −bᵀ], [b, 0]]) [I; 0]`, where `across = q b`.
 
     `turn` is skew and `across` is orthogonal to `x`. The factor `q` has no derivative where

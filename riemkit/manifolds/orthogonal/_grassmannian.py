@@ -9,7 +9,12 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
-from riemkit.manifolds.orthogonal._frames import Frames, normal_coordinates, normal_part, sweep
+from riemkit.manifolds.orthogonal._frames import (
+    Frames,
+    geodesic_flow,
+    normal_coordinates,
+    normal_part,
+)
 from riemkit.numerics._batches import max_weight_entry
 from riemkit.numerics._matrix import (
     identity,
@@ -54,7 +59,7 @@ class Grassmannian(Frames):
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """`(x b cos θ + a sin θ) bᵀ`, for the singular value decomposition `u = a θ bᵀ`."""
         u = self.proju(x, clip_angle(u, 2))
-        return polar_factor(sweep(x, ops.zeros_like(tmatmul(x, u)), u))
+        return polar_factor(geodesic_flow(x, ops.zeros_like(tmatmul(x, u)), u))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """A shortest tangent to the subspace of `y`. `exp` of it may be another basis of that."""

@@ -10,10 +10,10 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
+    geodesic_flow,
     normal_coordinates,
     normal_part,
     stiefel_tangent,
-    sweep,
 )
 from riemkit.manifolds.orthogonal._stiefel_log import logarithm
 from riemkit.numerics._matrix import (
@@ -90,23 +90,23 @@ class Stiefel(Frames):
         """The end of the geodesic of `metric` that leaves `x` with velocity `u`."""
         turn, across = _split(x, clip_angle(u, 2))
         if self.metric == "canonical":
-            return polar_factor(sweep(x, turn, across))
-        return polar_factor(matmul(sweep(x, 2 * turn, across), expm(-turn)))
+            return polar_factor(geodesic_flow(x, turn, across))
+        return polar_factor(matmul(geodesic_flow(x, 2 * turn, across), expm(-turn)))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """The velocity of a geodesic to `y`, by iteration. NaN where that does not converge."""
-        u, lost = logarithm(x, y, self.metric)
-        return nan_where(lost, u)
+        u, failed = logarithm(x, y, self.metric)
+        return nan_where(failed, u)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The length of `log(x, y)`, and NaN where that is."""
-        u, lost = logarithm(x, y, self.metric, for_length=True)
-        return self._per_point(nan_where(lost, self.norm(x, u, keepdims=True)), keepdims)
+        u, failed = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(failed, self.norm(x, u, keepdims=True)), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        u, lost = logarithm(x, y, self.metric, for_length=True)
-        return self._per_point(nan_where(lost, self.inner(x, u, u, keepdims=True)), keepdims)
+        u, failed = logarithm(x, y, self.metric, for_length=True)
+        return self._per_point(nan_where(failed, self.inner(x, u, u, keepdims=True)), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances. It takes an iteration for each pair."""

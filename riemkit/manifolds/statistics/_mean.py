@@ -61,15 +61,19 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
             f"frechet_mean: `axis` must be a batch axis of `points` that is not empty; got "
             f"{axis!r} for the shape {shape}, whose last {manifold.ndims} axes hold one point."
         )
-    shares = ones_for(points, manifold.ndims)
+    all_weights = ones_for(points, manifold.ndims)
     if weights is not None:
-        shares = shares * _checked_weights(weights, shares, place)
-    points, shares = ops.moveaxis(points, place, 0), ops.moveaxis(shares, place, 0)
+        all_weights = all_weights * _checked_weights(weights, all_weights, place)
+    points, all_weights = ops.moveaxis(points, place, 0), ops.moveaxis(all_weights, place, 0)
     if weights is not None:
         # A true point of weight 0 stays, as the derivative in that weight depends on it.
-        is_padding = expand_like(ops.equal(shares, 0), points) & ~manifold.check_each_point(points)
-        points = ops.where(is_padding, ops.stop_gradient(max_weight_entry(shares, points)), points)
-    return manifold.cast_point(_weighted_mean(manifold, points, shares), dtype)
+        is_padding = expand_like(ops.equal(all_weights, 0), points) & ~manifold.check_each_point(
+            points
+        )
+        points = ops.where(
+            is_padding, ops.stop_gradient(max_weight_entry(all_weights, points)), points
+        )
+    return manifold.cast_point(_weighted_mean(manifold, points, all_weights), dtype)
 
 
 def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tensor:
@@ -89,10 +93,11 @@ def _weighted_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tenso
     return manifold.unchecked()._mean(points, weights / ops.sum(weights, axis=0), iterative_mean)
 
 
-def require_mean(manifold: Manifold, user: str) -> None:
+def require_mean(manifold: Manifold, caller: str) -> None:
+    """Raise a `NotImplementedError` that names `caller` unless the manifold has `log`."""
     if not manifold.implements("log"):
         raise NotImplementedError(
-            f"{user} needs geodesics, and {manifold!r} has no algorithm for log. Use "
+            f"{caller} needs geodesics, and {manifold!r} has no algorithm for log. Use "
             f"Euclidean({manifold.ndims}) for the space around it, and projx to come back."
         )
 
