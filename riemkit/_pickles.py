@@ -11,6 +11,7 @@ _MOVED = {
         "_special_euclidean _special_orthogonal _stiefel"
     ),
     "riemkit.numerics": "_symmetric",
+    "riemkit.variable": "_stock",
 }
 
 

@@ -1,12 +1,22 @@
 """Every use of a private part of Keras. `tests/backend/test_keras_internals.py` watches each."""
 
+import functools
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
+from keras.src.backend.common import global_state
+from keras.src.models import cloning
+from keras.src.saving import saving_lib, serialization_lib
+from keras.src.trainers.trainer import BaseTrainer
 
 from riemkit.backend._types import Tensor, Variable
 from riemkit.backend.dtypes import constant
+
+# A function that gives JSON data about a layer, or None; and one that applies such data to a layer.
+Record: TypeAlias = Callable[[keras.Layer], dict[str, Any] | None]
+Restore: TypeAlias = Callable[[keras.Layer, dict[str, Any]], None]
 
 
 class Computed(keras.initializers.Initializer):
@@ -43,6 +53,101 @@ def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor])
     """Pass the value that a deferred variable will start with through `function`."""
     start = variable._initializer
     variable._initializer = Computed(lambda shape, dtype: function(start(shape, dtype=dtype)))
+
+
+def set_embedding_table(layer: keras.layers.Embedding, table: Variable) -> None:
+    """Make `table` the weight that `layer.embeddings` returns and that the layer saves."""
+    layer._embeddings = table
+
+
+def extend_layer_configs(key: str, record: Record, restore: Restore) -> None:
+    """Make Keras serialize `record(layer)` under `key`, and call `restore` when it deserializes.
+
+    `restore` runs after the layer is built and before it is compiled. A layer whose record is
+    None is saved and loaded exactly as Keras does it. Keras has no public hook for this.
+    """
+    add_configs = serialization_lib.get_build_and_compile_config
+    deserialize = serialization_lib.deserialize_keras_object
+
+    def add_configs_and_record(obj: Any, config: dict[str, Any]) -> None:
+        add_configs(obj, config)
+        if isinstance(obj, keras.Layer) and (data := record(obj)):
+            config[key] = data
+
+    @functools.wraps(deserialize)
+    def deserialize_and_restore(
+        config: Any, custom_objects: Any = None, safe_mode: bool = True, **kwargs: Any
+    ) -> Any:
+        if not (isinstance(config, dict) and key in config):
+            return deserialize(config, custom_objects, safe_mode, **kwargs)
+        layer = deserialize(config | {"compile_config": None}, custom_objects, safe_mode, **kwargs)
+
+        def restore_and_compile(data: dict[str, Any]) -> None:
+            restore(layer, data)
+            if config.get("compile_config"):
+                layer.compile_from_config(config["compile_config"])
+
+        # As Keras does, let the scopes of an enclosing call take precedence over the arguments.
+        outer_objects = global_state.get_global_attribute("custom_objects_scope_dict", {})
+        outer_mode = serialization_lib.in_safe_mode()
+        with (
+            keras.saving.custom_object_scope({**(custom_objects or {}), **outer_objects}),
+            serialization_lib.SafeModeScope(safe_mode if outer_mode is None else outer_mode),
+            serialization_lib.DeferredBuildScope() as queue,
+        ):
+            # Keras builds and compiles nested layers in order, once the outermost one exists.
+            step = types.SimpleNamespace(compile_from_config=restore_and_compile)
+            queue.defer_build(step, None, config[key])
+        return layer
+
+    serialization_lib.get_build_and_compile_config = add_configs_and_record
+    for module in (serialization_lib, saving_lib, keras.saving, keras.utils):
+        module.deserialize_keras_object = deserialize_and_restore
+
+
+def extend_cloning(record: Record, restore: Restore) -> None:
+    """Make `keras.models.clone_model` restore each layer's record on its clone.
+
+    Sequential and functional models are cloned layer by layer, without being serialized.
+    """
+
+    def extended(clone_model: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
+        def clone_and_restore(model: keras.Model, clone_function: Any, **kwargs: Any) -> Any:
+            pending = []
+
+            def clone_layer(layer: Any) -> Any:
+                clone = clone_function(layer)
+                is_new = clone is not layer and isinstance(clone, keras.Layer)
+                if is_new and isinstance(layer, keras.Layer) and (data := record(layer)):
+                    pending.append((clone, data))
+                return clone
+
+            cloned = clone_model(model, clone_layer, **kwargs)
+            for clone, data in pending:
+                restore(clone, data)
+            if pending and model.compiled:  # Keras built the optimizer before `restore` could run.
+                cloned.compile_from_config(model.get_compile_config())
+            return cloned
+
+        return clone_and_restore
+
+    cloning._clone_sequential_model = extended(cloning._clone_sequential_model)
+    cloning._clone_functional_model = extended(cloning._clone_functional_model)
+
+
+def check_before_training(check: Callable[[Any], None]) -> None:
+    """Make `fit` and `train_on_batch` call `check(model.optimizer)` before they start.
+
+    Once Keras has compiled a model's training step, it runs none of the optimizer's Python code.
+    """
+    require_compiled = BaseTrainer._assert_compile_called
+
+    def require_compiled_and_check(model: keras.Model, method_name: str | None = None) -> None:
+        require_compiled(model, method_name)
+        if method_name in ("fit", "train_on_batch"):
+            check(getattr(model, "optimizer", None))
+
+    BaseTrainer._assert_compile_called = require_compiled_and_check
 
 
 class OptimizerInternals(keras.optimizers.Optimizer):

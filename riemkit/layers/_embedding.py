@@ -9,9 +9,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from riemkit._config import config_of
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float
-from riemkit.backend.keras_internals import Computed
+from riemkit.backend.keras_internals import Computed, set_embedding_table
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable import ManifoldInitializer, OnManifold
@@ -78,7 +79,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         if self.built:
             return
         with native.outside_trace():
-            self._embeddings = self.add_weight(
+            table = self.add_weight(
                 name="embeddings",
                 shape=(self.input_dim, *self._row_shape),
                 initializer=Computed(functools.partial(self._initial_table, self._given_table)),
@@ -86,7 +87,8 @@ class ManifoldEmbedding(keras.layers.Embedding):
                 constraint=OnManifold(self.manifold),
                 autocast=False,
             )
-        mark_table(self._embeddings)
+        mark_table(table)
+        set_embedding_table(self, table)
         self._given_table = None
 
     def call(self, inputs: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
 
     @property
     def dtype_policy(self) -> keras.DTypePolicy:
-        """Always computes in the table's own type: a narrower output would leave the manifold."""
+        """The policy of the table's own dtype, as a 16-bit output would be off the manifold."""
         return super().dtype_policy
 
     @dtype_policy.setter
@@ -107,20 +109,18 @@ class ManifoldEmbedding(keras.layers.Embedding):
         keras.layers.Embedding.dtype_policy.fset(self, _table_dtype(value, self.manifold))
 
     def enable_lora(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused: a low-rank term would leave the manifold."""
+        """Raise ValueError, as a low-rank term would take the table off the manifold."""
         raise ValueError(_refusal("LoRA", self.manifold))
 
     def quantize(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Refused, in the way that makes `model.quantize` skip this layer and say so."""
+        """Raise NotImplementedError, so that `model.quantize` skips this layer with a warning."""
         raise NotImplementedError(_refusal("quantization", self.manifold))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {
-            "manifold": keras.saving.serialize_keras_object(self.manifold)
-        }
+        return super().get_config() | config_of(self, ["manifold"])
 
     def _initial_table(self, table: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
-        # `weights` come this way too: an assignment is lost if Keras is inferring shapes.
+        # `weights` are set here too, because Keras discards assignments while it infers shapes.
         if table is None:
             table = self.embeddings_initializer(shape, dtype=dtype)
         return self.manifold.ensure_on_manifold(as_tensor(table, dtype))
@@ -148,7 +148,7 @@ def _refusal(feature: str, manifold: Manifold) -> str:
 
 
 def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
-    """Unlike another layer's weight, a table may be stored in 16 bits, to halve its memory."""
+    """The dtype of the table. Unlike other weights it may have 16 bits, to halve its memory."""
     policy = keras.dtype_policies.get(dtype_or_policy)
     if policy.quantization_mode:
         raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")

@@ -67,7 +67,7 @@ class Configurable(OptimizerInternals):
     ) -> None:
         untracked = _Untracked(
             _multipliers.checked(lr_multipliers),
-            tags=kwargs.pop("manifolds", None),  # Both are written by `get_config`.
+            tags=kwargs.pop("manifolds", None),  # Only release 0.1 wrote it.
             selections=kwargs.pop("selections", None),
         )
         if isinstance(learning_rate, numbers.Real):
@@ -131,7 +131,7 @@ class Configurable(OptimizerInternals):
         records = {"manifolds": own.tags, "selections": own.selections}
         if self.built:
             variables = self._trained()
-            records["manifolds"] = _saved.record_tags(variables)
+            records["manifolds"] = None  # Release 0.1 wrote it, and `build` has used it.
             records["selections"] = _saved.record_selections(own.matches, own.undecayed, variables)
         return config | {key: record for key, record in records.items() if record}
 

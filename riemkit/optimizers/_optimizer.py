@@ -16,7 +16,7 @@ from riemkit.optimizers._engine import Engine, values_by_id
 from riemkit.optimizers._given import of_all_replicas
 from riemkit.optimizers._plan import Options, Plan, Weight
 from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
-from riemkit.variable._claims import claim
+from riemkit.variable._registry import register, require_same_manifolds
 from riemkit.variable._tags import name_of, other_constraint
 
 
@@ -84,7 +84,7 @@ class RiemannianOptimizer(Configurable):
         # A model must open whatever its keys. Its first step will raise, unless they are changed.
         own.matches = _multipliers.search(own.multipliers, variables, known, warn=own.is_loaded)
         _saved.restore_tags(own.tags, variables)
-        unprojected, existing = claim(self, variables), len(self.variables)
+        unprojected, existing = register(self, variables), len(self.variables)
         super().build(variables)
         excluded = {i for i, variable in enumerate(variables) if not self._decays(variable)}
         own.undecayed = sorted(excluded.union(undecayed))
@@ -189,6 +189,7 @@ class RiemannianOptimizer(Configurable):
 
     def _current_engine(self) -> Engine:
         """The engine, made anew if a setting has changed since its steps were compiled."""
+        require_same_manifolds(self)
         own, plan = self._untracked, self._engine.plan
         settings = (self._options(), list((own.multipliers or {}).items()), self._hyperparameters())
         if settings == own.settings:

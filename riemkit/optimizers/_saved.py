@@ -9,8 +9,6 @@ import re
 import warnings
 from typing import Any, TypeAlias
 
-import keras
-
 from riemkit.backend import Variable
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.optimizers._multipliers import Matches
@@ -22,19 +20,8 @@ Entry: TypeAlias = dict[str, Any]
 Record: TypeAlias = dict[str, Any]
 
 
-def record_tags(variables: list[Variable]) -> Record | None:
-    """The record of the variables that were tagged by hand, if there are any."""
-    names, entries = _roster(variables)
-    tags = [
-        entry | {"manifold": keras.saving.serialize_keras_object(manifold)}
-        for entry, variable in zip(entries, variables, strict=True)
-        if (manifold := assigned_manifold(variable))
-    ]
-    return {"names": names, "tags": tags} if tags else None
-
-
 def restore_tags(saved: Record | None, variables: list[Variable]) -> None:
-    """Tag the recorded variables again, unless they have a newer tag."""
+    """Tag the variables that a config of release 0.1 lists, unless they have a newer tag."""
     if not saved:
         return
     for entry, index in zip(saved["tags"], _find(saved, saved["tags"], variables), strict=True):

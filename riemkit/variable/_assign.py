@@ -1,5 +1,6 @@
-"""Give any variable a manifold, and ask for it."""
+"""Assign a variable to a manifold, and look up its manifold."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -8,13 +9,18 @@ from riemkit.backend import Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
-from riemkit.variable._claims import require_unbuilt
 from riemkit.variable._projection import can_project, project_all
-from riemkit.variable._tags import described, other_constraint, require_fit, tag, tagged_manifold
+from riemkit.variable._registry import invalidate_optimizers
+from riemkit.variable._tags import described, other_constraint, tag, tagged_manifold
 
 
 def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) -> None:
     """Make optimizers keep `var` on `manifold`.
+
+    This gives a Keras variable the constraint `OnManifold(manifold)`, which is saved with the
+    model that owns the variable. Call it before the optimizer's first step. If a Riemannian
+    optimizer has built its state for another manifold, this warns, and that optimizer refuses to
+    train any further.
 
     Args:
         var: A `keras.Variable` or a `tf.Variable`.
@@ -22,8 +28,8 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
         project: Whether to move the points of a float variable that are off the manifold onto it.
 
     Raises:
-        ValueError: If the shape does not fit, the variable has another constraint or a value that
-            is not finite, or a Riemannian optimizer has built its state. Nothing changes then.
+        ValueError: If the shape does not fit, or the variable has another constraint or a value
+            that is not finite. Nothing changes then.
 
     Examples:
         >>> from riemkit.manifolds import Sphere
@@ -34,18 +40,23 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
     """
     _require_variable(var)
     manifold = as_manifold(manifold)
-    require_fit(var, manifold)
-    require_unbuilt(var)
+    manifold.require_shape(tuple(var.shape), described(var))
     if other_constraint(var) and not isinstance(manifold, Euclidean):
         raise ValueError(
-            f"{described(var)} has the constraint {var.constraint!r}, which would take it off "
-            f"{manifold!r}. Remove the constraint first."
+            f"{described(var)} has the constraint {other_constraint(var)!r}, which would take it "
+            f"off {manifold!r}. Remove the constraint first."
         )
     pending = project and keras.backend.is_float_dtype(dtype_of(var))
     if pending and can_project(var):  # If not, the optimizer will.
         project_all([(var, manifold)])
         pending = False
-    tag(var, manifold, settled=not pending)
+    tag(var, manifold, skip_projection=not pending)
+    if invalidate_optimizers(var, manifold):
+        warnings.warn(
+            f"A Riemannian optimizer has already built its state for {described(var)}, and cannot "
+            f"train it on {manifold!r}. If you still use that optimizer, replace it by a new one.",
+            stacklevel=2,
+        )
 
 
 def get_manifold(var: Variable) -> Manifold:

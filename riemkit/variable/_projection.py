@@ -1,4 +1,4 @@
-"""Move variables onto their manifolds, also those that Keras has yet to give a value."""
+"""Project variables onto their manifolds, including those whose initialization Keras defers."""
 
 from collections.abc import Iterable
 
@@ -12,12 +12,16 @@ from riemkit.variable._tags import described
 
 
 def can_project(var: Variable) -> bool:
-    """False while Keras infers shapes, which discards assignments, and before `var` has a value."""
+    """Whether `project_all` can handle `var` now.
+
+    It cannot while Keras infers shapes, which discards assignments, nor for a variable that a
+    `tf.function` is creating. A deferred variable is projected through its initializer.
+    """
     return is_deferred(var) or (not in_stateless_scope() and native.has_value(var))
 
 
 def project_all(pairs: Iterable[tuple[Variable, Manifold]]) -> None:
-    """Move each variable onto its manifold, or none of them if one cannot be moved."""
+    """Project each variable onto its manifold. If one is not finite, raise and change none."""
     with native.outside_trace():
         off = [(var, m) for var, m in pairs if is_deferred(var) or _needs_projection(var, m)]
         for var, manifold in off:

@@ -1,20 +1,27 @@
 """These fail when Keras changes a private part that `riemkit.backend.keras_internals` uses."""
 
+import copy
 import inspect
 
 import keras
 import numpy as np
 import pytest
+from keras.src.models import cloning
+from keras.src.saving import saving_lib, serialization_lib
+from keras.src.trainers.trainer import BaseTrainer
 
 from riemkit.backend.keras_internals import (
     LossScaleInternals,
     OptimizerInternals,
     backing,
+    check_before_training,
+    extend_cloning,
+    extend_layer_configs,
     in_stateless_scope,
     is_deferred,
     map_deferred_value,
+    set_embedding_table,
 )
-from riemkit.layers import ManifoldEmbedding
 from riemkit.optimizers import RiemannianSGD
 from tests.support import assert_close
 
@@ -79,6 +86,65 @@ def test_keras_has_no_optimizer_option_that_the_engine_would_ignore():
 
 
 def test_an_embedding_serves_the_table_that_it_is_given():
-    layer = ManifoldEmbedding(2, 3)
+    class Own(keras.layers.Embedding):
+        def build(self, shape=None):
+            set_embedding_table(self, self.add_weight((2, 3), "ones"))
+
+    layer, store = Own(2, 3), {}
     layer.build()
+    layer.save_own_variables(store)
     assert layer.embeddings is layer.weights[0]
+    assert_close(store["0"], np.ones((2, 3)))
+
+
+@pytest.fixture
+def hooks(monkeypatch):
+    """Undo a test's own hooks. `tests/variable/test_saving.py` tests those that riemkit sets."""
+    for owner, name in [
+        (serialization_lib, "get_build_and_compile_config"),
+        (serialization_lib, "deserialize_keras_object"),
+        (saving_lib, "deserialize_keras_object"),
+        (keras.saving, "deserialize_keras_object"),
+        (keras.utils, "deserialize_keras_object"),
+        (cloning, "_clone_sequential_model"),
+        (cloning, "_clone_functional_model"),
+        (BaseTrainer, "_assert_compile_called"),
+    ]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+
+
+def compiled_model():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="dense")], name="model")
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.usefixtures("hooks")
+def test_a_record_is_restored_after_building_and_before_compiling():
+    seen = []
+
+    def restore(layer, data):
+        seen.append((data["name"], len(layer.weights), getattr(layer, "compiled", False)))
+
+    extend_layer_configs("test", lambda x: {"name": x.name} if x.weights else None, restore)
+    assert copy.deepcopy(compiled_model()).optimizer.built
+    assert seen == [("dense", 2, False), ("model", 2, False)]
+
+
+@pytest.mark.usefixtures("hooks")
+def test_a_record_is_restored_on_the_clone_of_a_layer():
+    seen = []
+    extend_cloning(lambda layer: {"name": layer.name}, lambda *pair: seen.append(pair))
+    clone = keras.models.clone_model(compiled_model())
+    assert seen == [(clone.layers[0], {"name": "dense"})]
+
+
+@pytest.mark.usefixtures("hooks")
+@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
+def test_training_starts_with_the_check(method):
+    def check(optimizer):
+        raise InterruptedError(type(optimizer).__name__)
+
+    check_before_training(check)
+    with pytest.raises(InterruptedError, match="SGD"):
+        getattr(compiled_model(), method)(np.ones((1, 2)), np.ones((1, 1)))

@@ -115,35 +115,30 @@ def test_hand_tags_survive_a_frozen_layer_and_the_loss_scale_wrapper(tmp_path):
     assert_has_its_manifolds(keras.saving.load_model(tmp_path / "model.keras"))
 
 
-def twin_layers():
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3), keras.layers.Dense(3)])
-    riemkit.assign_to_manifold(model.layers[0].kernel, Sphere())
-    model.compile(RiemannianAdam(), "mse")
-    return model
+def adam_of_0_1(names, index, name, shape=(3, 3), manifold=None):
+    """An optimizer from a config of release 0.1, which listed the hand-tagged variables."""
+    saved = keras.saving.serialize_keras_object(manifold or Sphere())
+    entry = {"index": index, "name": name, "shape": list(shape), "manifold": saved}
+    config = RiemannianAdam().get_config() | {"manifolds": {"names": names, "tags": [entry]}}
+    return RiemannianAdam.from_config(config)
 
 
-def reloaded_manifolds(model):
-    twin = keras.Sequential.from_config(model.get_config())
-    RiemannianAdam.from_config(model.optimizer.get_config()).build(twin.trainable_variables)
-    return [riemkit.get_manifold(layer.kernel) for layer in twin.layers]
+def manifolds_after_building(optimizer):
+    layers = [keras.layers.Dense(3, name=name) for name in "ab"]
+    optimizer.build(keras.Sequential([keras.Input((3,)), *layers]).trainable_variables)
+    return [riemkit.get_manifold(layer.kernel) for layer in layers]
 
 
-def test_a_tag_never_lands_on_another_weight_of_the_same_shape():
-    model = twin_layers()
-    model.optimizer.build(model.layers[1].weights + model.layers[0].weights)
-    assert reloaded_manifolds(model) == [Sphere(), Euclidean()]
-    model = twin_layers()
-    model.optimizer.build(model.layers[0].weights)
-    model.layers[0].trainable = False
+def test_an_old_tag_never_lands_on_another_weight_of_the_same_shape():
+    reordered = adam_of_0_1(["b/kernel", "b/bias", "a/kernel", "a/bias"], 2, "a/kernel")
+    assert manifolds_after_building(reordered) == [Sphere(), Euclidean()]
     with pytest.warns(UserWarning, match="If it is frozen"):
-        assert reloaded_manifolds(model)[1] == Euclidean()
+        assert manifolds_after_building(adam_of_0_1([], None, "c/kernel")) == [Euclidean()] * 2
 
 
-def test_tags_are_found_by_position_when_layer_names_have_shifted():
-    saved = twin_layers()
-    saved.optimizer.build(saved.weights)
-    fresh = [keras.Variable(np.ones(w.shape, "float32")) for w in saved.weights]
-    RiemannianAdam(**saved.optimizer.get_config()).build(fresh)
+def test_old_tags_are_found_by_position_when_layer_names_have_shifted():
+    fresh = [keras.Variable(np.ones(shape, "float32")) for shape in [(3, 3), (3,)] * 2]
+    adam_of_0_1(["a/kernel", "a/bias", "b/kernel", "b/bias"], 0, "a/kernel").build(fresh)
     assert list(map(riemkit.get_manifold, fresh)) == [Sphere()] + [Euclidean()] * 3
     assert Sphere().check_point_on_manifold(fresh[0])
 
@@ -157,12 +152,10 @@ def test_loading_changes_no_value_even_off_the_manifold(tmp_path):
     assert_weights(loaded.get_weights(), model.get_weights())
 
 
-def test_a_tag_that_cannot_be_restored_is_reported():
-    optimizer = RiemannianAdam()
-    optimizer.build([variable(np.eye(3, 2), Grassmannian(), "float32")])
+def test_an_old_tag_that_cannot_be_restored_is_reported():
     other = variable(np.ones(4), dtype="float32")
     with pytest.warns(UserWarning, match=r"shape \(3, 2\) on Grassmannian"):
-        RiemannianAdam.from_config(optimizer.get_config()).build([other])
+        adam_of_0_1(["w"], 0, "w", (3, 2), Grassmannian()).build([other])
     assert riemkit.get_manifold(other) == Euclidean()
 
 

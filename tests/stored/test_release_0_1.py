@@ -19,6 +19,7 @@ import pytest
 
 import riemkit
 from riemkit.manifolds import Euclidean, Poincare, Sphere, Stiefel
+from riemkit.variable._tags import other_constraint
 from tests.optimizers import resumable
 from tests.optimizers.table import slots_of
 from tests.stored import recipes
@@ -155,8 +156,10 @@ def test_a_tagged_variable(name, manifold, value):
     if stored.trainable:
         riemkit.optimizers.RiemannianSGD().build([stored])
     assert_close(stored.numpy(), value, 1e-7)
-    riemkit.assign_to_manifold(stored, Euclidean())
-    assert riemkit.get_manifold(stored) == Euclidean()
+    assert (other_constraint(stored) is not None) == (name == "constrained")
+    again = unpickled(f"variables/{name}", BACKEND)
+    riemkit.assign_to_manifold(again, Euclidean())
+    assert riemkit.get_manifold(again) == Euclidean()
 
 
 @only_on("tensorflow")
@@ -253,6 +256,14 @@ def test_stored_weights_and_pickled_models_have_the_state_of_the_keras_file(name
     assert manifolds_of(model) == MANIFOLDS_OF[name]
     states = (map(array, m.variables + m.optimizer.variables) for m in (model, reference))
     assert_all_close(*states)
+
+
+def test_a_model_that_is_saved_again_no_longer_needs_its_optimizer_for_its_tags(tmp_path):
+    model = saved("subclassed")()
+    assert "manifolds" not in model.optimizer.inner_optimizer.get_config()
+    model.save(tmp_path / "again.keras")
+    again = keras.saving.load_model(tmp_path / "again.keras", compile=False)
+    assert manifolds_of(again) == MANIFOLDS_OF["subclassed"]
 
 
 def test_the_config_of_a_compiled_model_keeps_its_tags():

@@ -1,3 +1,6 @@
+import functools
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -76,14 +79,65 @@ def test_other_refusals_change_nothing():
         assign_to_manifold(np.ones(2), Sphere())
 
 
-def test_a_built_optimizer_fixes_the_manifold_while_it_lives():
+def test_a_euclidean_tag_keeps_the_other_constraint():
+    for optimizer in (keras.optimizers.SGD(1.0), RiemannianSGD(1.0)):
+        w = keras.Variable([3.0, 4.0])
+        w.constraint = keras.constraints.NonNeg()
+        assign_to_manifold(w, Euclidean())
+        assign_to_manifold(w, Euclidean(1))
+        optimizer.apply([keras.ops.array([5.0, 1.0])], [w])
+        assert get_manifold(w) == Euclidean(1)
+        assert_close(w.numpy(), [0, 3])
+        with pytest.raises(ValueError, match=r"NonNeg.*Remove the constraint"):
+            assign_to_manifold(w, Sphere())
+
+
+def test_the_constraint_is_the_only_record():
+    w = variable([3.0, 4.0], Sphere())
+    w.constraint = OnManifold(Poincare())
+    assert get_manifold(w) == Poincare()
+    w.constraint = None
+    assert get_manifold(w) == Euclidean()
+
+
+def test_an_optimizer_refuses_to_step_once_a_manifold_has_changed():
     w, optimizer = keras.Variable([3.0, 4.0], name="late"), RiemannianAdam()
     optimizer.apply([np.zeros(2)], [w])
-    with pytest.raises(ValueError, match="already built its state for variable 'late'"):
+    with pytest.warns(UserWarning, match="already built its state for variable 'late'"):
         assign_to_manifold(w, Sphere())
-    del optimizer
-    assign_to_manifold(w, Sphere())
+    values = [v.value for v in optimizer.variables]
+    with pytest.raises(ValueError, match=r"'late' was assigned to Sphere\(\)"):
+        optimizer.apply([np.ones(2)], [w])
+    with pytest.raises(ValueError, match=r"'late' was assigned to Sphere\(\)"):
+        optimizer.stateless_apply(values, [keras.ops.ones(2)], [w.value])
     assert_close(w.value, [0.6, 0.8], 1e-7)
+    assert int(optimizer.iterations) == 1
+    RiemannianSGD(1.0).apply([np.array([-0.8, 0.6])], [w])
+    assert_close(w.value, np.array([1.4, 0.2]) / 2**0.5, 1e-6)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_same_manifold_again_or_a_collected_optimizer_causes_no_warning():
+    w, optimizer = variable([3.0, 4.0], Sphere(), "float32"), RiemannianSGD()
+    optimizer.build([w])
+    assign_to_manifold(w, Sphere())
+    optimizer.apply([np.zeros(2)], [w])
+    del optimizer
+    gc.collect()
+    assign_to_manifold(w, Poincare())
+
+
+@pytest.mark.parametrize("scaled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_fit_refuses_too_though_its_step_is_compiled_already(scaled):
+    layer, optimizer = keras.layers.Dense(3), RiemannianSGD()
+    model = fit(layer, keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer)
+    with pytest.warns(UserWarning, match="replace it by a new one"):
+        assign_to_manifold(layer.kernel, Sphere())
+    before = layer.kernel.numpy()
+    for train in (functools.partial(model.fit, verbose=0), model.train_on_batch):
+        with pytest.raises(ValueError, match="Train with a new optimizer"):
+            train(np.ones((8, 5)), np.ones((8, 3)))
+    assert_same(layer.kernel.numpy(), before)
 
 
 @only_on("tensorflow")
@@ -94,6 +148,9 @@ def test_tf_variables():
     assign_to_manifold(raw, Sphere())
     assign_to_manifold(wrapped, Sphere())
     assert get_manifold(raw) == get_manifold(wrapped.value) == Sphere()
+    outer = keras.Variable([3.0, 4.0])
+    assign_to_manifold(outer.value, Sphere())
+    assert get_manifold(outer) == Sphere()
     RiemannianSGD(1.0).apply([np.array([-0.8, 0.6])] * 2, [raw, wrapped.value])
     assert_close([raw.numpy(), wrapped.numpy()], [np.array([1.4, 0.2]) / 2**0.5] * 2, 1e-6)
 

@@ -1,4 +1,4 @@
-"""Put the weight of a stock Keras layer on a manifold: a constraint and an initializer."""
+"""A Keras initializer that draws random points of a manifold."""
 
 import numbers
 import random
@@ -6,46 +6,22 @@ from typing import Any
 
 import keras
 
+from riemkit._config import config_of
 from riemkit.backend import Tensor
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
-class OnManifold(keras.constraints.Constraint):
-    """A constraint that puts the weight of a stock layer on a manifold, and is saved with it.
-
-    A Riemannian optimizer projects the weight once, when it builds, and then moves it along the
-    manifold. Any other optimizer projects it after every step.
-
-    Args:
-        manifold: A manifold or its serialized config.
-
-    Examples:
-        >>> from riemkit.manifolds import Stiefel
-        >>> layer = keras.layers.Dense(8, kernel_constraint=OnManifold(Stiefel()))
-    """
-
-    def __init__(self, manifold: Manifold | dict[str, Any]) -> None:
-        self.manifold = as_manifold(manifold)
-
-    def __call__(self, w: Tensor) -> Tensor:
-        return self.manifold.projx(w)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"manifold": keras.saving.serialize_keras_object(self.manifold)}
-
-
-@keras.saving.register_keras_serializable(package="riemkit")
 class ManifoldInitializer(keras.initializers.Initializer):
-    """Start a weight at `manifold.random`.
+    """Initialize a weight with random points of a manifold, from `manifold.random`.
 
     As with Keras's initializers, one instance gives the same values each time, and
     `keras.utils.set_random_seed` decides them if there is no `seed`.
 
     Args:
         manifold: A manifold or its serialized config.
-        seed: Fixes the values.
+        seed: The random seed.
 
     Examples:
         >>> from riemkit.manifolds import Stiefel
@@ -63,4 +39,4 @@ class ManifoldInitializer(keras.initializers.Initializer):
         return self.manifold.random(shape, dtype=dtype, seed=self._seed)
 
     def get_config(self) -> dict[str, Any]:
-        return {"manifold": keras.saving.serialize_keras_object(self.manifold), "seed": self.seed}
+        return config_of(self, ["manifold", "seed"])

@@ -1,0 +1,63 @@
+"""Save the tags of `assign_to_manifold` with a layer or model, whose own config lacks them."""
+
+import json
+import warnings
+from typing import Any
+
+import keras
+
+from riemkit.manifolds import Manifold
+from riemkit.manifolds.protocol import as_manifold
+from riemkit.variable._registry import invalidate_optimizers
+from riemkit.variable._tags import assigned_manifold, tag
+
+# The key of the record in a serialized layer, beside "config" and "build_config".
+KEY = "riemkit_constraints"
+
+
+def record_tags(layer: keras.Layer) -> dict[str, Any] | None:
+    """The assigned manifolds among `layer.weights`, or None if there are none.
+
+    The weights of sublayers are included, because a subclassed model does not serialize those.
+    A weight is identified by its position, as its name can change between processes.
+    """
+    weights = layer.weights
+    tags = [
+        {
+            "index": index,
+            "shape": list(weight.shape),
+            "manifold": keras.saving.serialize_keras_object(manifold),
+        }
+        for index, weight in enumerate(weights)
+        if (manifold := assigned_manifold(weight)) is not None
+    ]
+    return {"weight_count": len(weights), "tags": tags} if tags else None
+
+
+def restore_tags(layer: keras.Layer, record: dict[str, Any]) -> None:
+    """Tag the weights of `layer` as `record_tags` found them, without changing their values."""
+    weights, tags = layer.weights, record["tags"]
+    if len(weights) != record["weight_count"] or any(
+        list(weights[entry["index"]].shape) != entry["shape"] for entry in tags
+    ):
+        # Nothing is lost if the records of its sublayers have been restored, nor if the layer is
+        # yet to be built by the model around it, which has a record of its own.
+        if layer.built and sum(assigned_manifold(w) is not None for w in weights) < len(tags):
+            warnings.warn(
+                f"Layer {layer.name!r} does not have the weights that it was saved with, so it "
+                "has lost the manifolds of assign_to_manifold. Assign them again before training.",
+                stacklevel=2,
+            )
+        return
+    for entry in tags:
+        weight = weights[entry["index"]]
+        # A layer that tags its own weight needs no registered class to be loaded.
+        if not _is_serialized_as(assigned_manifold(weight), entry["manifold"]):
+            manifold = as_manifold(entry["manifold"])
+            invalidate_optimizers(weight, manifold)
+            tag(weight, manifold)
+
+
+def _is_serialized_as(manifold: Manifold | None, saved: dict[str, Any]) -> bool:
+    own = keras.saving.serialize_keras_object(manifold) or {}
+    return all(json.dumps(own.get(k)) == json.dumps(saved[k]) for k in ("class_name", "config"))
