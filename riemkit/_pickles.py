@@ -10,6 +10,7 @@ _MOVED = {
         "_spd_affine_invariant _spd_bures_wasserstein _spd_log_cholesky _spd_log_euclidean "
         "_special_euclidean _special_orthogonal _stiefel"
     ),
+    "riemkit.optimizers": "_adadelta _adagrad _adam _lars _novograd _rmsprop _rule _sgd",
     "riemkit.numerics": "_symmetric",
     "riemkit.variable": "_stock",
 }

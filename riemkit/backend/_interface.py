@@ -150,6 +150,16 @@ class Backend(abc.ABC):
         """`cond` for a `state` of large tables, which `function` alone reads."""
         return self.cond(condition, function, state)
 
+    # Random numbers
+
+    @abc.abstractmethod
+    def random_normal(self, like: Tensor, seed: int | Tensor, *stream: int | Tensor) -> Tensor:
+        """Standard normal numbers in the shape and dtype of `like`, as a pure function.
+
+        `seed` and `stream` are integers in `range(2**31)`, and may be traced. A change of any one
+        gives independent numbers.
+        """
+
     # Variables
 
     def is_variable(self, candidate: object) -> bool:

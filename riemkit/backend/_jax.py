@@ -1,6 +1,7 @@
 """The JAX backend: steps are compiled by `jax.jit`, and reuse the memory of what they replace."""
 
 import contextlib
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -14,9 +15,7 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
 
-_DONATED_SIZE = 2**16
-# By the id of a large variable, the array that the last step gave it.
-_step_results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_DONATED_SIZE = 2**16  # Copying a smaller array costs less than asking whether it may be donated.
 
 
 class Native(Xla):
@@ -94,8 +93,6 @@ class Native(Xla):
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         flat, structure = jax.tree.flatten(variables)
-        # Donating a table keeps a sparse step from copying it, but deletes the array, which the
-        # user may hold. So only large arrays are donated, and only those that a step has made.
         is_large = [math.prod(variable.shape) >= _DONATED_SIZE for variable in flat]
 
         def flat_step(donated: list[Any], kept: list[Any], *args: Any) -> list[Tensor]:
@@ -109,12 +106,15 @@ class Native(Xla):
             pairs = list(zip(flat, is_large, strict=True))
             donated = [_donatable(variable) if large else None for variable, large in pairs]
             kept = [None if large else variable.value for variable, large in pairs]
-            for (variable, large), value in zip(pairs, compiled(donated, kept, *args), strict=True):
+            for variable, value in zip(flat, compiled(donated, kept, *args), strict=True):
                 variable.assign(value)
-                if large:
-                    _step_results[id(variable)] = variable.value
 
         return update
+
+    def random_normal(self, like: Tensor, seed: int | Tensor, *stream: int | Tensor) -> Tensor:
+        key = functools.reduce(jax.random.fold_in, stream, jax.random.key(seed))
+        # Keras's float64 mode does not reach JAX's generator.
+        return jax.random.normal(key, like.shape, "float32").astype(like.dtype)
 
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         return isinstance(value, jax.Array) and value.dtype == dtype and value.shape == shape
@@ -148,6 +148,21 @@ class Native(Xla):
 
 
 def _donatable(variable: Variable) -> Tensor:
-    """The variable's array if a step has made it, and otherwise a copy."""
-    value = variable.value
-    return value if _step_results.get(id(variable)) is value else jnp.copy(value)
+    """An array of the variable's value that nothing else holds.
+
+    Donation keeps a step from copying its table, but deletes the array, which the user or another
+    variable may hold too. So the variable gets a new array on the same memory. If the old array
+    outlives that, something holds it, and the variable gets a copy instead.
+    """
+    old = weakref.ref(variable.value)
+    variable.assign(_on_same_memory(variable.value))
+    if old() is not None:
+        variable.assign(jnp.copy(variable.value))
+    return variable.value
+
+
+def _on_same_memory(array: Tensor) -> Tensor:
+    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
+        return array.addressable_data(0)
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)

@@ -164,6 +164,12 @@ class Native(Xla):
             lambda due, _: due, lambda due, old: (~due, function(old)), (condition, state)
         )[1]
 
+    def random_normal(self, like: Tensor, seed: int | Tensor, *stream: int | Tensor) -> Tensor:
+        key = tf.stack([tf.cast(seed, tf.int64), tf.zeros((), tf.int64)])
+        for word in stream:
+            key = tf.random.fold_in(key, tf.cast(word, tf.int64), alg="philox")
+        return tf.random.stateless_normal(tf.shape(like), key, dtype=like.dtype, alg="philox")
+
     def is_variable(self, candidate: object) -> bool:
         return isinstance(candidate, keras.Variable | tf.Variable)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from riemkit.backend._interface import Backend
@@ -11,7 +12,7 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, spreads
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
 
-_BLOCK = 2**19  # Larger than XLA's, as each block costs up to a hundred Python calls.
+_CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
 
 
 class _Unsharded(Replicas):
@@ -99,6 +100,11 @@ class Native(Backend):
         update = uninterrupted()(super().compile_in_place(step, variables))
         return torch.compiler.disable(torch.no_grad()(update))
 
+    def random_normal(self, like: Tensor, seed: int | Tensor, *stream: int | Tensor) -> Tensor:
+        mixed = np.random.SeedSequence([int(word) for word in (seed, *stream)])
+        generator = torch.Generator(like.device).manual_seed(int(mixed.generate_state(1, "u8")[0]))
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         return False  # It may be on another device, and converting costs little beside a step.
 
@@ -127,7 +133,7 @@ class Native(Backend):
         return table.index_copy_(0, ids[inside].long(), rows[inside])
 
     def chunk_size(self) -> int | None:
-        return _BLOCK if keras.ops.zeros(()).is_cpu else None
+        return _CHUNK if keras.ops.zeros(()).is_cpu else None
 
     def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         table[start : start + len(rows)] = rows
@@ -135,13 +141,13 @@ class Native(Backend):
 
     def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
         flat = keras.tree.flatten(tables)
-        size = max(1, _BLOCK // max(table[0].numel() for table in flat if table is not None))
+        size = max(1, _CHUNK // max(table[0].numel() for table in flat if table is not None))
 
-        def block(start: int) -> Any:
+        def chunk(start: int) -> Any:
             rows = [None if table is None else table[start : start + size] for table in flat]
             return function(*keras.tree.pack_sequence_as(tables, rows))
 
-        results = map(block, range(0, max(len(t) for t in flat if t is not None), size))
+        results = map(chunk, range(0, max(len(t) for t in flat if t is not None), size))
         if out is None:
             return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results)
         for rows, result in zip(out.split(size), results, strict=True):

@@ -18,7 +18,7 @@ from riemkit.backend._interface import Backend
 from riemkit.backend._types import Tensor
 
 # XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
-_BLOCK = 2**14
+_CHUNK = 2**14
 # For fewer matrices than this, or longer sides, the longer compile is not paid back.
 _MANY, _SMALL = 64, 32
 # Multiplications in one product. XLA writes smaller ones out itself; its library wins on larger.
@@ -63,7 +63,7 @@ class Xla(Backend):
         return a / self._as_type(a == a, a.dtype)
 
     def chunk_size(self) -> int | None:
-        return _BLOCK if self._compiles_for_cpu() else None
+        return _CHUNK if self._compiles_for_cpu() else None
 
     def _unrolled_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         terms = (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1]))

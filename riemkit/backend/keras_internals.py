@@ -171,14 +171,15 @@ class OptimizerInternals(keras.optimizers.Optimizer):
     def _decays(self, variable: Variable) -> bool:
         return self._use_weight_decay(variable)
 
-    def _option_variables(self, index: int) -> dict[str, Any]:
-        """The moving average and the gradient accumulator of a variable, where they exist."""
-        found = {}
-        if self.use_ema and self._model_variables_moving_average[index] is not None:
-            found["average"] = self._model_variables_moving_average[index]
-        if self.gradient_accumulation_steps:
-            found["accumulated"] = self._accumulated_gradients[index]
-        return found
+    def _moving_averages(self) -> dict[int, Variable]:
+        """Under `use_ema`, the average of each variable that has one, by its index."""
+        averages = self._model_variables_moving_average if self.use_ema else []
+        return {i: average for i, average in enumerate(averages) if average is not None}
+
+    def _gradient_accumulators(self) -> dict[int, Variable]:
+        """Under gradient accumulation, the accumulator of each variable, by its index."""
+        accumulates = self.gradient_accumulation_steps
+        return dict(enumerate(self._accumulated_gradients)) if accumulates else {}
 
     def _add_state(
         self, variable: Variable, name: str, shape: tuple[int, ...], dtype: str, initial: float

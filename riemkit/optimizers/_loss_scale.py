@@ -10,8 +10,8 @@ from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.backend.keras_internals import LossScaleInternals
 from riemkit.numerics._batches import masked
-from riemkit.optimizers._given import as_rows, checked
 from riemkit.optimizers._optimizer import RiemannianOptimizer
+from riemkit.optimizers._validation import as_rows, checked_gradients
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -87,7 +87,7 @@ class LossScaleOptimizer(LossScaleInternals):
 
 def _inside_tables(grads: Sequence[Any], variables: list[Variable]) -> list[Any]:
     """Checked gradients, with zeros for ids outside their table, whose NaN must skip nothing."""
-    gradients = checked(grads, variables)
+    gradients = checked_gradients(grads, variables)
     for i, (rows, variable) in enumerate(zip(gradients, variables, strict=True)):
         if isinstance(rows, SparseRows):
             inside = native.row_ids(rows.indices, variable.shape[0]) < variable.shape[0]

@@ -1,6 +1,7 @@
-"""The Keras face of the engine: `build` and `apply`."""
+"""The base class of the Keras optimizers: it builds the state, and applies gradients."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -11,16 +12,31 @@ from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_d
 from riemkit.backend.keras_internals import in_stateless_scope
 from riemkit.optimizers import _multipliers, _saved
 from riemkit.optimizers._arguments import require_rate
-from riemkit.optimizers._configurable import Configurable
-from riemkit.optimizers._engine import Engine, values_by_id
-from riemkit.optimizers._given import of_all_replicas
-from riemkit.optimizers._plan import Options, Plan, Weight
-from riemkit.optimizers._rule import Context, ScalarSlot, Slot, State, checked_slots
+from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
+from riemkit.optimizers._options import OptimizerOptions
+from riemkit.optimizers._validation import summed_gradients, values_by_id
+from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
 from riemkit.variable._registry import register, require_same_manifolds
-from riemkit.variable._tags import name_of, other_constraint
+from riemkit.variable._tags import is_table, name_of, other_constraint, tagged_manifold
+
+_CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
+_KERAS_OPTIONS = (
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+)
+# A change of one of these attributes, or of a `Hyperparameter`, compiles the step again.
+_OPTIONS = (
+    "weight_decay",
+    "couples_weight_decay",
+    "stabilize",
+    *_CLIPPING_OPTIONS,
+    *_KERAS_OPTIONS,
+)
 
 
-class RiemannianOptimizer(Configurable):
+class RiemannianOptimizer(OptimizerOptions):
     """The base of the Riemannian optimizers. A subclass gives a `rule`, and `slots` for its state.
 
     Args:
@@ -51,17 +67,20 @@ class RiemannianOptimizer(Configurable):
 
     layerwise: ClassVar[bool] = False
     couples_weight_decay: ClassVar[bool] = False
+    _rule_class: ClassVar[Any] = None  # A built-in optimizer's rule, whose fields it holds.
 
     def slots(self) -> dict[str, Slot]:
         """The state of the rule, by name. Its order is part of what is saved."""
-        return {}
+        return self._builtin_rule().slots() if self._rule_class else {}
 
-    def rule(self, grad: Tensor, state: State, at: Context) -> tuple[Tensor, State]:
+    def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         """The tangent to move along for the Riemannian gradient `grad`, and the new state.
 
         It is compiled, so it must be a pure function made of `keras.ops`.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define `rule(grad, state, at)`.")
+        if self._rule_class is None:
+            raise NotImplementedError(f"{type(self).__name__} must define `rule(grad, state, at)`.")
+        return self._builtin_rule().rule(grad, state, at)
 
     @native.no_autograph
     def build(self, variables: Iterable[Variable]) -> None:
@@ -73,7 +92,7 @@ class RiemannianOptimizer(Configurable):
                 self._build(variables)
 
     def _build(self, variables: list[Variable]) -> None:
-        own, slots = self._untracked, checked_slots(self)
+        own, rule = self._untracked, _OptimizerRule(self, self.slots())
         for variable in variables:
             if dtype_of(variable) == "float64":
                 require_float("float64", f"Variable {name_of(variable)!r}")
@@ -88,18 +107,20 @@ class RiemannianOptimizer(Configurable):
         super().build(variables)
         excluded = {i for i, variable in enumerate(variables) if not self._decays(variable)}
         own.undecayed = sorted(excluded.union(undecayed))
-        weights = [
-            Weight.of(
-                variable,
-                layerwise=self.layerwise,
-                is_unprojected=id(variable) in unprojected,
-                is_excluded=index in own.undecayed,
+        specs = {
+            i: ParameterSpec(
+                tuple(variable.shape),
+                dtype_of(variable),
+                tagged_manifold(variable),
+                name_of(variable),
+                is_lazy=is_table(variable),
+                decays=i not in own.undecayed,
             )
-            for index, variable in enumerate(variables)
-        ]
-        states = [self._new_state(index, weight, slots) for index, weight in enumerate(weights)]
-        plan = Plan(self.rule, slots, self._options(), weights)
-        self._engine = Engine(plan, self._call_counter(), self.skipped_points, states)
+            for i, variable in enumerate(variables)
+        }
+        late = frozenset(i for i, variable in enumerate(variables) if id(variable) in unprojected)
+        function = self._keras_step(rule, specs, late)
+        self._step = CompiledStep(function, self._add_slots(function))
         if own.snapshot:
             own.snapshot.restore(self.variables[existing:], variables, self._call_counter())
             own.snapshot = None
@@ -115,18 +136,18 @@ class RiemannianOptimizer(Configurable):
             return
         variables = self._trained() if trainable_variables is None else list(trainable_variables)
         native.replicas.require_step(self._call_counter())
-        grads = of_all_replicas(grads, variables)
+        grads = summed_gradients(grads, variables)
         rate = self._rate()
         self.build(variables)  # After the checks, as it projects.
         pairs = zip(self._positions(variables), grads, strict=True)
         gradients = {i: grad for i, grad in pairs if grad is not None}
-        engine = self._current_engine()
+        step = self._current_step()
         if in_stateless_scope():
-            for variable, value in engine.stepped(native.read, gradients, rate):
+            for variable, value in step.stateless_apply(native.read, gradients, rate):
                 variable.assign(value)
         else:
-            engine.step_in_place(gradients, rate)
-        for variable in (engine.states[index]["value"] for index in gradients):
+            step.apply(gradients, rate)
+        for variable in (step.variables["points"][index] for index in gradients):
             if constraint := other_constraint(variable):
                 variable.assign(constraint(variable))
 
@@ -139,13 +160,13 @@ class RiemannianOptimizer(Configurable):
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` on values: the new `trainable_variables` and the new `optimizer_variables`."""
         trained, own = self._trained(), self.variables
-        grads = of_all_replicas(grads, trained)
+        grads = summed_gradients(grads, trained)
         gradients = {i: grad for i, grad in enumerate(grads) if grad is not None}
         values = values_by_id("trainable_variables", trained, trainable_variables)
         values |= values_by_id("optimizer_variables", own, optimizer_variables)
         with keras.StatelessScope([(variable, values[id(variable)]) for variable in own]):
             rate = self._rate()
-        stepped = self._current_engine().stepped(lambda v: values[id(v)], gradients, rate)
+        stepped = self._current_step().stateless_apply(lambda v: values[id(v)], gradients, rate)
         values |= {id(variable): value for variable, value in stepped}
         for variable in (trained[index] for index in gradients):
             if constraint := other_constraint(variable):
@@ -169,13 +190,24 @@ class RiemannianOptimizer(Configurable):
             for variable in var_list:  # JAX's next `fit` would donate one shared array twice.
                 variable.assign(keras.ops.copy(native.read(variable)))
 
-    def _new_state(self, index: int, weight: Weight, slots: dict[str, Slot]) -> State:
-        variable, dtype = self._trained()[index], working_dtype(weight.dtype)
-        state = {"value": variable} | self._option_variables(index)
-        for name, slot in {} if weight.is_overwritten else slots.items():
-            initial = slot.initial if isinstance(slot, ScalarSlot) else 0
-            state[name] = self._add_state(variable, name, weight.slot_shape(slot), dtype, initial)
-        return state
+    def _add_slots(self, function: KerasStep) -> Tree:
+        """Create the rule's slots. Returns all the variables that a step works on."""
+        rule, points = function.rule, dict(enumerate(self._trained()))
+        slots: dict[int, Slots] = {i: {} for i in points if i not in function.overwritten}
+        for i, own in slots.items():
+            spec = function.specs[i]
+            for name, slot in rule.slots().items():
+                shape, dtype = spec.slot_shape(rule, slot), working_dtype(spec.dtype)
+                initial = slot.initial if isinstance(slot, ScalarSlot) else 0
+                own[name] = self._add_state(points[i], name, shape, dtype, initial)
+        return {
+            "calls": self._call_counter(),
+            "skipped": self.skipped_points,
+            "points": points,
+            "slots": slots,
+            "averages": self._moving_averages(),
+            "accumulated": self._gradient_accumulators(),
+        }
 
     def _rate(self) -> Tensor:
         rate = self.learning_rate
@@ -184,29 +216,78 @@ class RiemannianOptimizer(Configurable):
         require_rate(rate)
         return rate
 
-    def _options(self) -> Options:
-        return Options(*(getattr(self, field.name) for field in dataclasses.fields(Options)))
+    def _builtin_rule(self) -> Rule:
+        fields = dataclasses.fields(self._rule_class)
+        return self._rule_class(**{field.name: getattr(self, field.name) for field in fields})
 
-    def _current_engine(self) -> Engine:
-        """The engine, made anew if a setting has changed since its steps were compiled."""
+    def _keras_step(
+        self, rule: Rule, specs: dict[int, ParameterSpec], unprojected: frozenset[int]
+    ) -> KerasStep:
+        """The pure step for the present settings."""
+        options = {name: getattr(self, name) for name in _KERAS_OPTIONS}
+        # Keras ignores a limit that is not positive.
+        limits = {name: max(getattr(self, name) or 0, 0) or None for name in _CLIPPING_OPTIONS}
+        hyper = Hyperparameters(
+            learning_rate=None,
+            weight_decay=self.weight_decay,
+            max_step_norm=self.max_step_norm,
+            stabilize=self.stabilize or None,
+            **limits,
+        )
+        flags = (getattr(v, "overwrite_with_gradient", False) for v in self._trained())
+        overwritten = frozenset(i for i, flag in enumerate(flags) if flag)
+        return KerasStep(rule, specs, hyper, unprojected, overwritten, **options)
+
+    def _current_step(self) -> CompiledStep:
+        """The compiled step, made anew if a setting has changed since it was compiled."""
         require_same_manifolds(self)
-        own, plan = self._untracked, self._engine.plan
-        settings = (self._options(), list((own.multipliers or {}).items()), self._hyperparameters())
+        own, old = self._untracked, self._step.function
+        options = [getattr(self, name) for name in _OPTIONS]
+        settings = (options, list((own.multipliers or {}).items()), self._hyperparameters())
         if settings == own.settings:
-            return self._engine
-        if self.slots().keys() - plan.slots.keys():
+            return self._step
+        built = old.rule.slots()
+        if self.slots().keys() - built.keys():
             raise ValueError(
-                f"{type(self).__name__} was built with the state {list(plan.slots)}, but its "
+                f"{type(self).__name__} was built with the state {list(built)}, but its "
                 f"settings now call for {list(self.slots())}. Make a new optimizer."
             )
         multipliers = _multipliers.checked(own.multipliers)
         own.matches = _multipliers.search(multipliers, self._trained(), own.matches)
-        weights = [
-            dataclasses.replace(
-                weight, rate_factor=_multipliers.factor(i, multipliers, own.matches)
-            )
-            for i, weight in enumerate(plan.weights)
-        ]
-        plan = dataclasses.replace(plan, options=self._options(), weights=weights)
-        self._engine, own.settings = dataclasses.replace(self._engine, plan=plan), settings
-        return self._engine
+        specs = {
+            i: dataclasses.replace(s, rate_factor=_multipliers.factor(i, multipliers, own.matches))
+            for i, s in old.specs.items()
+        }
+        function = self._keras_step(_OptimizerRule(self, built), specs, old.unprojected)
+        self._step, own.settings = CompiledStep(function, self._step.variables), settings
+        return self._step
+
+
+class _OptimizerRule(Rule):
+    """An optimizer's `rule` as a rule of the core, with the slots that it has built."""
+
+    def __init__(self, optimizer: RiemannianOptimizer, slots: dict[str, Slot]) -> None:
+        self._name, self._slots = type(optimizer).__name__, dict(slots)
+        for name, slot in self._slots.items():
+            if not isinstance(slot, Slot):
+                raise ValueError(
+                    f"{self._name}.slots() must map names to TangentSlot() or ScalarSlot(); "
+                    f"got {name!r}: {slot!r}."
+                )
+        self.layerwise = optimizer.layerwise
+        self.couples_weight_decay = optimizer.couples_weight_decay
+        # Weak, so that an optimizer is freed, with its state, as soon as it is dropped.
+        self._optimizer = weakref.proxy(optimizer)
+        is_inherited = getattr(optimizer.rule, "__func__", None) is RiemannianOptimizer.rule
+        if is_inherited and (builtin := optimizer._rule_class):
+            self.is_pointwise, self.is_linear = builtin.is_pointwise, builtin.is_linear
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def slots(self) -> dict[str, Slot]:
+        return self._slots
+
+    def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
+        return self._optimizer.rule(grad, state, at)

@@ -184,7 +184,7 @@ def test_a_sparse_step_between_stabilisations_copies_no_table():
     optimizer = RiemannianAdam(stabilize=10)
     optimizer.build([w])
     grads = {0: sparse(np.arange(64), np.ones((64, 8), "float32"))}
-    step = optimizer._current_engine()._compiled(grads, in_place=True)
+    step = optimizer._current_step().compiled(grads, in_place=True)
     program = step.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
     copying = [part for part in program.split("\n\n") if re.search(r"\[5000,8]\S* copy\(", part)]
     assert "[5000,8]" in program

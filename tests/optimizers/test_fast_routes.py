@@ -8,7 +8,8 @@ import pytest
 from keras import ops
 
 from riemkit.manifolds import Hyperboloid, Poincare, SPDAffineInvariant, Sphere, Stiefel
-from riemkit.optimizers import RiemannianAdam, RiemannianSGD, _move, _shortcut
+from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from riemkit.updates import _fused, _update
 from riemkit.variable._tags import mark_table
 from tests import oracles
 from tests.budget import share
@@ -26,15 +27,15 @@ ONE_TANGENT.append(dataclasses.replace(BY_NAME["centered"], arguments={"centered
 
 
 @pytest.fixture
-def shortcut(monkeypatch):
+def fused(monkeypatch):
     """Every table counts as large."""
-    monkeypatch.setattr(_shortcut, "_LEAST_SIZE", 0)
+    monkeypatch.setattr(_fused, "_LEAST_SIZE", 0)
 
 
 @pytest.fixture
-def shortcut_only(shortcut, monkeypatch):
+def fused_only(fused, monkeypatch):
     """A step that falls back moves nothing."""
-    monkeypatch.setattr(_move, "in_blocks", lambda _, state, grad: (state, ops.ones((), "int32")))
+    monkeypatch.setattr(_update.Update, "_guarded", lambda *a: (a[2], ops.ones((), "int32")))
 
 
 def single(values):
@@ -45,8 +46,8 @@ def single(values):
 @pytest.mark.parametrize(
     "case", share(ONE_TANGENT, [BY_NAME["amsgrad"], BY_NAME["adadelta"]]), ids=repr
 )
-@pytest.mark.usefixtures("shortcut_only")
-def test_the_shortcut_equals_the_reference(geometry, case):
+@pytest.mark.usefixtures("fused_only")
+def test_the_fused_kernel_equals_the_reference(geometry, case):
     rng, options = np.random.default_rng(0), {"rate": 1 / 64, "max_step_norm": 0.012}
     first = single(geometry.points(rng, 6))
     w, optimizer = variable(first, geometry.manifold, "float32"), case.make(**options)
@@ -82,8 +83,8 @@ def hard_rows(geometry, rng):
 
 
 @each_row_geometry
-@pytest.mark.usefixtures("shortcut_only")
-def test_the_shortcut_is_right_to_rounding_at_every_depth(geometry):
+@pytest.mark.usefixtures("fused_only")
+def test_the_fused_kernel_is_right_to_rounding_at_every_depth(geometry):
     oracle = geometry.oracle
     points, tangents, grads = hard_rows(geometry, np.random.default_rng(0))
     w, optimizer = variable(points, geometry.manifold, "float32"), RiemannianSGD(1 / 16, 0.5)
@@ -108,8 +109,8 @@ def test_the_shortcut_is_right_to_rounding_at_every_depth(geometry):
 
 
 @each_row_geometry
-@pytest.mark.usefixtures("shortcut")
-def test_steps_that_the_shortcut_cannot_take_fall_back(geometry):
+@pytest.mark.usefixtures("fused")
+def test_steps_that_the_fused_kernel_cannot_take_fall_back(geometry):
     rng, case = np.random.default_rng(0), BY_NAME["momentum"]
     first = single(geometry.points(rng, 5))
     w, optimizer = variable(first, geometry.manifold, "float32"), case.make()
@@ -134,8 +135,8 @@ def test_steps_that_the_shortcut_cannot_take_fall_back(geometry):
 
 
 @each_row_geometry
-@pytest.mark.usefixtures("shortcut_only")
-def test_the_shortcut_neither_drifts_nor_passes_the_bound(geometry):
+@pytest.mark.usefixtures("fused_only")
+def test_the_fused_kernel_neither_drifts_nor_passes_the_bound(geometry):
     rng, manifold = np.random.default_rng(0), geometry.manifold
     w, optimizer = variable(geometry.points(rng, 8), manifold, "float32"), RiemannianAdam(0.1, 0.5)
     optimizer.beta_2 = 0.5
@@ -149,7 +150,7 @@ def test_the_shortcut_neither_drifts_nor_passes_the_bound(geometry):
         assert_close(np.linalg.norm(single(w.numpy()), axis=1) * 5**0.5, 1 - 1e-5, 6 * EPS)
 
 
-@pytest.mark.usefixtures("shortcut")
+@pytest.mark.usefixtures("fused")
 def test_subclasses_keep_their_own_formulas():
     class Still(Sphere):
         def retr(self, x, u):
@@ -202,7 +203,7 @@ def test_many_small_matrices_equal_the_reference(geometry):
     assert_same(w.numpy()[0], few[0])
 
 
-def test_variables_that_are_bundled_move_as_if_alone():
+def test_variables_that_are_batched_move_as_if_alone():
     rng, case = np.random.default_rng(0), BY_NAME["amsgrad"]
     sphere, frames = oracles.BY_NAME["Sphere"], oracles.BY_NAME["Stiefeleuclidean-polar"]
     batches = [(sphere, (2,)), (frames, ()), (sphere, ()), (frames, ()), (sphere, (2, 3))]
@@ -233,8 +234,8 @@ def test_a_geometry_is_worked_out_once_for_all_its_small_variables(monkeypatch):
     assert list(map(tuple, shapes)) == [(5, 3, 2)]
 
 
-@pytest.mark.usefixtures("shortcut")
-def test_a_bundle_that_is_written_in_place_moves():
+@pytest.mark.usefixtures("fused")
+def test_a_batch_that_is_written_in_place_moves():
     variables = [variable([[1, 0]], Sphere(), "float32") for _ in range(2)]
     RiemannianSGD(0.75).apply([np.array([[0, 1]]), np.array([[0, -1]])], variables)
     assert_close(np.array([w.numpy()[0] for w in variables]), [[0.8, -0.6], [0.8, 0.6]], 2 * EPS)
@@ -255,8 +256,8 @@ def test_a_users_geometry_sees_each_variable_alone_and_may_branch():
     assert_close(np.array([w.numpy()[0, 1] for w in variables]), np.sinh([0.5, 2]), rtol=8 * EPS)
 
 
-@pytest.mark.usefixtures("shortcut")
-def test_extreme_gradients_on_the_shortcut():
+@pytest.mark.usefixtures("fused")
+def test_extreme_gradients_on_the_fused_kernel():
     w, optimizer = variable([[0.6, 0.8, 0]], Sphere(), "float32"), RiemannianSGD(1e-3, 0.9)
     optimizer.apply([1e3 * w.numpy() + [[0.3, 0.1, 0.2]]], [w])  # Nearly normal to the sphere.
     [momentum] = slots_of(optimizer)

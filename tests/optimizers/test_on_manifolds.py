@@ -219,13 +219,13 @@ def test_16_bit_variables_are_updated_in_float32(narrow):
 
 @each_kind_of_state
 @pytest.mark.parametrize("name", ["Poincare-5.0", "Stiefeleuclidean-polar"])
-def test_a_table_updated_in_blocks_equals_the_reference(case, name, monkeypatch):
+def test_a_table_updated_in_chunks_equals_the_reference(case, name, monkeypatch):
     geometry, rng = oracles.BY_NAME[name], np.random.default_rng(0)
-    monkeypatch.setattr(type(native), "block_size", lambda self: 64 // geometry.manifold.ndims**6)
+    monkeypatch.setattr(type(native), "chunk_size", lambda self: 64 // geometry.manifold.ndims**6)
     first = geometry.points(rng, 53)
     w, optimizer = variable(first, geometry.manifold), case.make()
     history = rng.standard_normal((3, *first.shape)) / 4
-    history[1, -4] = np.nan  # In the rows that the last two blocks share, on the ball.
+    history[1, -4] = np.nan  # In the rows that the last two chunks share, on the ball.
     history[1, -7] = np.nan
     for grad in history:
         optimizer.apply([grad], [w])

@@ -1,10 +1,10 @@
-"""A rule that a user writes gets the whole engine, and a clear error for a mistake."""
+"""A rule that a user writes gets every feature, and a clear error for a mistake."""
 
 import numpy as np
 import pytest
 from keras import ops
 
-from riemkit.manifolds import Poincare
+from riemkit.manifolds import Euclidean, Poincare
 from riemkit.optimizers import (
     Hyperparameter,
     RiemannianAdam,
@@ -55,7 +55,6 @@ def test_what_the_context_holds(layerwise):
             r"slot 'v' .* shape \(2, 1\); got \(2, 3\)",
         ),
         (lambda g, s, at: (-g, s), {"m": TangentSlot}, ValueError, r"to TangentSlot\(\) or"),
-        (lambda g, s, at: (-g, s), {"average": TangentSlot()}, ValueError, "names other than"),
     ],
 )
 def test_mistakes(rule, slots, error, message):
@@ -63,6 +62,20 @@ def test_mistakes(rule, slots, error, message):
     with pytest.raises(error, match=message):
         optimizer_with(rule, slots).apply([np.ones((2, 3))], [w])
     assert_close(w.value, 0)
+
+
+@pytest.mark.parametrize("name", ["value", "average", "accumulated"])
+def test_a_slot_may_have_any_name(name):
+    def rule(grad, state, at):
+        return -state[name] - grad, {name: grad}
+
+    w, optimizer = (
+        variable([0.0], Euclidean(), "float32"),
+        optimizer_with(rule, {name: TangentSlot()}),
+    )
+    for _ in range(2):
+        optimizer.apply([np.ones(1)], [w])
+    assert_close(w.value, [-3])
 
 
 def test_a_subclass_adds_its_hyperparameters_to_those_of_its_base():

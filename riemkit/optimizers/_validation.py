@@ -1,4 +1,4 @@
-"""Check and convert the gradients that a user hands over, before anything is changed."""
+"""Check and convert the arguments of `apply` and `stateless_apply`, before anything is changed."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,18 +9,19 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
+from riemkit.updates import shapes_agree
 from riemkit.variable._tags import name_of
 
 Grads: TypeAlias = list[Tensor | SparseRows | None]
 
 
-def checked(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+def checked_gradients(grads: Sequence[Any], variables: list[Variable]) -> Grads:
     """A user's gradients as tensors of the working type, with sparse rows padded."""
     return list(map(_padded, _all_converted(grads, variables), variables))
 
 
-def of_all_replicas(grads: Sequence[Any], variables: list[Variable]) -> Grads:
-    """`checked` for the whole batch. The rows that pad it do not travel between replicas."""
+def summed_gradients(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+    """`checked_gradients`, summed over the replicas. Rows are padded only after that exchange."""
     return list(map(_padded, native.replicas.summed(_all_converted(grads, variables)), variables))
 
 
@@ -49,10 +50,18 @@ def as_rows(gradient: Any) -> SparseRows | None:
     return gradient if isinstance(gradient, SparseRows) else native.as_rows(gradient)
 
 
-def shapes_agree(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
-    """Whether two shapes are equal as far as they are known."""
-    sizes = zip(shape, other, strict=False)
-    return len(shape) == len(other) and all(None in (a, b) or a == b for a, b in sizes)
+def values_by_id(name: str, variables: list[Variable], values: Sequence[Any]) -> dict[int, Tensor]:
+    """The argument `name` of `stateless_apply`, checked, by the id of each value's variable."""
+    tensors = [
+        native.read(as_tensor(x, dtype_of(v))) for v, x in zip(variables, values, strict=False)
+    ]
+    expected, given = ([tuple(x.shape) for x in group] for group in (variables, tensors))
+    if len(values) != len(variables) or given != expected:
+        raise ValueError(
+            f"`{name}` must hold {len(variables)} tensors of shapes {expected}; "
+            f"got {len(values)} of shapes {given}."
+        )
+    return dict(zip(map(id, variables), tensors, strict=True))
 
 
 def _converted(gradient: Any, variable: Variable) -> Tensor | SparseRows:
@@ -103,16 +112,17 @@ def _require_shape(
 
 
 def _padded(gradient: Tensor | SparseRows | None, variable: Variable) -> Any:
+    """Sparse rows padded to one of a few lengths, so that the step compiles for few shapes."""
     if not isinstance(gradient, SparseRows):
         return gradient
     given = gradient.indices.shape[0]
     if given is not None and native.padded_length(given) == given:
         return gradient
-    return _with_spare_rows(*gradient, variable.shape[0])
+    return _pad_rows(*gradient, variable.shape[0])
 
 
 @native.jit
-def _with_spare_rows(ids: Tensor, values: Tensor, count: int) -> SparseRows:
+def _pad_rows(ids: Tensor, values: Tensor, count: int) -> SparseRows:
     given = ops.shape(ids)[0]
     spare = native.padded_length(given) - given
     ids = ops.concatenate([native.row_ids(ids, count), ops.full((spare,), count, "int32")])

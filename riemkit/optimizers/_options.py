@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import keras
 
+from riemkit._config import config_of
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor
 from riemkit.backend.keras_internals import OptimizerInternals
@@ -41,8 +42,8 @@ class _Untracked:
     settings: tuple[Any, ...] = ()
 
 
-class Configurable(OptimizerInternals):
-    """The part of `RiemannianOptimizer` that takes no step."""
+class OptimizerOptions(OptimizerInternals):
+    """The options of a Riemannian optimizer, and their serialization."""
 
     max_step_norm = Hyperparameter("(0, inf)", optional=True)
 
@@ -126,7 +127,9 @@ class Configurable(OptimizerInternals):
 
     def get_config(self) -> dict[str, Any]:
         own = self._untracked
-        config = super().get_config() | self._hyperparameters() | {"stabilize": self.stabilize}
+        config = super().get_config() | config_of(
+            self, [*self._hyperparameter_names(), "stabilize"]
+        )
         config["lr_multipliers"] = _multipliers.checked(own.multipliers)
         records = {"manifolds": own.tags, "selections": own.selections}
         if self.built:
@@ -179,7 +182,7 @@ def shows_shared_options(init: Init) -> Init:
     named = {k: p for k, p in own.parameters.items() if k not in ("args", "kwargs")}
     shared = [
         p if "args" in own.parameters or p.kind is p.VAR_KEYWORD else p.replace(kind=p.KEYWORD_ONLY)
-        for name, p in inspect.signature(Configurable.__init__).parameters.items()
+        for name, p in inspect.signature(OptimizerOptions.__init__).parameters.items()
         if name not in named
     ]
     vars(init)["__signature__"] = own.replace(parameters=[*named.values(), *shared])

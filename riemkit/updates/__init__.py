@@ -1,0 +1,44 @@
+"""An optimizer step as a pure function of arrays, for the front ends to share. Private to riemkit.
+
+Examples:
+    >>> from keras import ops
+    >>> from riemkit.manifolds import Sphere
+    >>> rule, specs = SGD(momentum=0.9), {"w": ParameterSpec((2,), "float32", Sphere())}
+    >>> points, gradients = {"w": ops.array([1.0, 0.0])}, {"w": ops.array([0.0, -1.0])}
+    >>> state = init(rule, specs, points)
+    >>> points, state = step(rule, specs, points, gradients, state, Hyperparameters(0.75))
+    >>> [round(float(x), 4) for x in points["w"]]
+    [0.8, 0.6]
+"""
+
+from riemkit.updates._foreach import foreach
+from riemkit.updates._rule import Context, PointSlot, Rule, ScalarSlot, Slot, Slots, TangentSlot
+from riemkit.updates._rules import LARS, SGD, Adadelta, Adagrad, Adam, NovoGrad, RMSprop
+from riemkit.updates._sparse import to_dense
+from riemkit.updates._spec import Hyperparameters, ParameterSpec, shapes_agree
+from riemkit.updates._step import State, init, step
+
+__all__ = [
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "Context",
+    "Hyperparameters",
+    "NovoGrad",
+    "ParameterSpec",
+    "PointSlot",
+    "RMSprop",
+    "Rule",
+    "ScalarSlot",
+    "Slot",
+    "Slots",
+    "State",
+    "TangentSlot",
+    "foreach",
+    "init",
+    "shapes_agree",
+    "step",
+    "to_dense",
+]

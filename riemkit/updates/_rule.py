@@ -1,0 +1,139 @@
+"""The interface of an update rule: the state that it declares, and the context that it is given."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds import Manifold
+
+Slots: TypeAlias = dict[str, Tensor]  # The values of a rule's state, by name.
+Scalar: TypeAlias = float | Tensor  # A Python number, or a tensor that may be traced.
+
+# The keys under which the points and their gradient share a dict with the slots.
+POINT, GRADIENT = "<point>", "<gradient>"
+
+
+@dataclasses.dataclass(frozen=True)
+class TangentSlot:
+    """State that is a tangent at each point. It starts at zero, and is transported at each step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ScalarSlot:
+    """State that is one number for each point, with the point's axes kept at size 1.
+
+    A rule sees each factor of a `Product` as a point of its own.
+    """
+
+    initial: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class PointSlot:
+    """State that is a second point for each point. It starts as a copy, and is not transported."""
+
+
+Slot: TypeAlias = TangentSlot | ScalarSlot | PointSlot
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a rule may know about the step and the points. The optimizer makes it.
+
+    `inner`, `norm` and `point_norm` return one number for each point, in the shape of a
+    `ScalarSlot`. A point of a plain variable is one entry, or the whole variable under a layerwise
+    rule.
+
+    Attributes:
+        rate: The learning rate, times the variable's multiplier.
+        count: The number of this step, from 1, in the dtype of the points.
+        point: The points. With a sparse gradient or a large table, these are some of its rows.
+        weight_decay: The optimizer's, or 0 on a manifold and for a variable that is excluded.
+        inner: `inner(u, v)`, the inner product of two tangents.
+        norm: `norm(u)`, the length of a tangent, right also where its square is out of range.
+        point_norm: `point_norm()`, the length of a point of a plain variable, and 1 on a manifold.
+        manifold: The manifold of the points, or the factor of a `Product`; None if they are plain.
+        normal: `normal(seed)`, standard normal numbers in the shape of the points. They are
+            independent between calls, steps, variables and rows, and fixed by the integer `seed`.
+    """
+
+    rate: Tensor
+    count: Tensor
+    point: Tensor
+    weight_decay: Tensor
+    inner: Callable[[Tensor, Tensor], Tensor]
+    norm: Callable[[Tensor], Tensor]
+    point_norm: Callable[[], Tensor]
+    manifold: Manifold | None
+    normal: Callable[[int | Tensor], Tensor]
+
+    def norm2(self, u: Tensor) -> Tensor:
+        """The squared length of a tangent."""
+        return self.inner(u, u)
+
+    def constant(self, value: Scalar) -> Tensor:
+        """A hyperparameter as a tensor, at the full precision of the points."""
+        return scalar_like(value, self.rate)
+
+    def average(self, old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
+        """The next value of a running mean: `decay * old + (1 - decay) * new`."""
+        return self.constant(decay) * old + self.constant(1 - decay) * new
+
+
+class Rule:
+    """The base of the update rules, which are frozen dataclasses of their hyperparameters.
+
+    A numeric hyperparameter may be a traced tensor. A flag may not, as it decides what is compiled.
+
+    Attributes:
+        layerwise: Whether a plain parameter is one point. Otherwise each of its entries is one.
+        couples_weight_decay: Whether the rule applies `at.weight_decay` itself. Otherwise plain
+            parameters shrink before each step.
+        is_pointwise: Whether the rule treats each point by itself, has no `cond`, and gives `at`
+            only tensors with the whole batch. Parameters are then batched, and nothing is checked.
+        is_linear: Whether it only adds tangents, and scales them by what `at.inner` and its scalar
+            slots give. Large tables then take their manifold's fused kernel.
+    """
+
+    layerwise = False
+    couples_weight_decay = False
+    is_pointwise = False
+    is_linear = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "rule" in vars(cls):  # What held for the parent's formula need not hold for this one.
+            cls.is_pointwise = vars(cls).get("is_pointwise", False)
+            cls.is_linear = vars(cls).get("is_linear", False)
+
+    @property
+    def name(self) -> str:
+        """The name that error messages use."""
+        return type(self).__name__
+
+    def slots(self) -> dict[str, Slot]:
+        """The state of the rule, by name. Its order is part of what is saved."""
+        return {}
+
+    def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
+        """The tangent to move along for the Riemannian gradient `grad`, and the new state."""
+        raise NotImplementedError(f"{self.name} must define `rule(grad, state, at)`.")
+
+    def slot_names(self, kind: type[Slot]) -> list[str]:
+        """The names of the slots of one kind."""
+        return [name for name, slot in self.slots().items() if isinstance(slot, kind)]
+
+
+def scalar_like(value: Scalar, like: Tensor) -> Tensor:
+    """A number or a tensor, as a tensor of the dtype of `like`."""
+    return ops.cast(value, dtype_of(like)) if ops.is_tensor(value) else constant(value, like)
+
+
+def is_set(value: Scalar | None) -> bool:
+    """Whether a hyperparameter has an effect: it is a tensor, or a number other than 0."""
+    return value is not None and not (isinstance(value, numbers.Real) and value == 0)

@@ -1,0 +1,155 @@
+"""One optimizer step over all parameters, and the state that it starts from."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import TypedDict
+
+import keras
+from keras import ops
+
+from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend.dtypes import dtype_of, working_dtype
+from riemkit.updates._clipping import clip_gradients
+from riemkit.updates._foreach import foreach
+from riemkit.updates._rule import (
+    GRADIENT,
+    POINT,
+    PointSlot,
+    Rule,
+    ScalarSlot,
+    Slot,
+    Slots,
+    TangentSlot,
+    scalar_like,
+)
+from riemkit.updates._sparse import coalesce, to_dense
+from riemkit.updates._spec import Hyperparameters, Key, ParameterSpec, shapes_agree
+from riemkit.updates._update import Update, all_finite
+
+
+class State(TypedDict):
+    """All that a step keeps for the next: plain dicts of tensors.
+
+    Attributes:
+        count: The number of steps taken.
+        skipped: How many times the guard has skipped a point.
+        slots: The rule's slots, for each parameter.
+    """
+
+    count: Tensor
+    skipped: Tensor
+    slots: dict[Key, Slots]
+
+
+def init(rule: Rule, specs: Mapping[Key, ParameterSpec], points: Mapping[Key, Tensor]) -> State:
+    """The state before the first step from `points`."""
+
+    def initial(key: Key, slot: Slot) -> Tensor:
+        dtype = working_dtype(specs[key].dtype)
+        if isinstance(slot, PointSlot):
+            return ops.copy(ops.cast(points[key], dtype))
+        zeros = ops.zeros(specs[key].slot_shape(rule, slot), dtype)
+        return zeros + scalar_like(slot.initial, zeros) if isinstance(slot, ScalarSlot) else zeros
+
+    slots = {k: {name: initial(k, slot) for name, slot in rule.slots().items()} for k in points}
+    return {"count": ops.zeros((), "int32"), "skipped": ops.zeros((), "int32"), "slots": slots}
+
+
+def step(
+    rule: Rule,
+    specs: Mapping[Key, ParameterSpec],
+    points: dict[Key, Tensor],
+    gradients: Mapping[Key, Tensor | SparseRows],
+    state: State,
+    hyper: Hyperparameters,
+    *,
+    donate: bool = False,
+) -> tuple[dict[Key, Tensor], State]:
+    """The points and the state after one step. It is pure, and can be compiled.
+
+    Args:
+        rule: The update rule.
+        specs: The shape, dtype and manifold of each parameter.
+        points: The value of each parameter.
+        gradients: The Euclidean gradient of each parameter that is to move, in its working dtype.
+            A sparse one has one axis of ids.
+        state: The result of `init`, or of the last step.
+        hyper: The learning rate and the other shared settings.
+        donate: Whether `points` and `state` may be overwritten, which saves a copy on PyTorch.
+    """
+    specs, grads, ids, tables = dict(specs), {}, {}, {}
+    for key, grad in gradients.items():
+        spec, is_sparse = specs[key], isinstance(grad, SparseRows)
+        _validate(rule, spec, points[key], grad, state["slots"][key])
+        if is_sparse and spec.has_rows:
+            ids[key], grad = coalesce(grad, spec.shape[0])
+        elif is_sparse:
+            grad = to_dense(grad, spec.shape[0])
+        if (is_lazy := spec.has_rows and (is_sparse or spec.is_lazy)) != spec.is_lazy:
+            specs[key] = dataclasses.replace(spec, is_lazy=is_lazy)
+        grads[key], tables[key] = grad, {POINT: points[key]} | state["slots"][key]
+    if not donate:
+        tables = keras.tree.map_structure(ops.copy, tables)
+    limits = hyper.clipnorm, hyper.global_clipnorm, hyper.clipvalue
+    if grads and any(limit is not None for limit in limits):
+        grads = clip_gradients(grads, specs, hyper)
+
+    count, skipped = state["count"] + 1, []
+
+    def update(key: Key, spec: ParameterSpec, tensors: Slots) -> Slots:
+        grad = tensors.pop(GRADIENT)
+        new, number = Update(rule, key, spec, hyper, count).apply(tensors, grad, ids.get(key))
+        skipped.append(number)
+        return new
+
+    inputs = {key: tables[key] | {GRADIENT: grad} for key, grad in grads.items()}
+    tables = foreach(update, rule, specs, {k: t for k, t in inputs.items() if not specs[k].is_lazy})
+    tables |= {k: update(k, specs[k], t) for k, t in inputs.items() if specs[k].is_lazy}
+
+    curved = {key: tables[key] for key in grads if specs[key].manifold}
+    if hyper.stabilize is not None and curved:
+        stabilize = functools.partial(foreach, functools.partial(_stabilize, rule), rule, specs)
+        tables |= native.cond_in_place(ops.equal(count % hyper.stabilize, 0), stabilize, curved)
+
+    slots = {key: {name: new[name] for name in rule.slots()} for key, new in tables.items()}
+    return points | {key: new[POINT] for key, new in tables.items()}, {
+        "count": count,
+        "skipped": state["skipped"] + ops.cast(sum(skipped), dtype_of(state["skipped"])),
+        "slots": state["slots"] | slots,
+    }
+
+
+def _stabilize(rule: Rule, key: Key, spec: ParameterSpec, old: Slots) -> Slots:
+    """Project a whole parameter on its manifold, and its tangent slots on its tangent spaces."""
+    x = spec.geometry.projx(old[POINT])
+    new = {name: spec.geometry.proju(x, old[name]) for name in rule.slot_names(TangentSlot)}
+    new[POINT] = x
+    # As the last use of every old table, this guard also lets JAX write them in place. If it
+    # could not, it would copy them on each step that does not stabilize.
+    finite = all_finite(list(new.values()), spec.geometry.ndims)
+    return old | {name: ops.where(finite, new[name], old[name]) for name in new}
+
+
+def _validate(
+    rule: Rule, spec: ParameterSpec, point: Tensor, grad: Tensor | SparseRows, slots: Slots
+) -> None:
+    """Check once what the manifold's unchecked methods take for granted."""
+    if slots.keys() != rule.slots().keys():
+        raise ValueError(
+            f"{rule.name} needs the state {list(rule.slots())} for {spec.name!r}; "
+            f"got {list(slots)}."
+        )
+    shape = spec.shape
+    if isinstance(grad, SparseRows):
+        shape, grad = (*grad.indices.shape[:1], *shape[1:]), grad.values
+    for subject, tensor, expected in [
+        ("value", point, (spec.shape, spec.dtype)),
+        ("gradient", grad, (shape, working_dtype(spec.dtype))),
+    ]:
+        given = tuple(tensor.shape), dtype_of(tensor)
+        if given[1] != expected[1] or not shapes_agree(given[0], expected[0]):
+            raise ValueError(
+                f"The {subject} of {spec.name!r} must have the shape and dtype {expected}; "
+                f"got {given}."
+            )

@@ -1,0 +1,227 @@
+"""Update one parameter: gather its rows, apply the rule, retract, transport, guard and scatter."""
+
+import functools
+import itertools
+import operator
+import zlib
+from collections.abc import Callable
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of, working_dtype
+from riemkit.manifolds import Manifold
+from riemkit.numerics._memoize import memoizing
+from riemkit.numerics._norms import dot, length, total
+from riemkit.updates._chunks import rows_per_chunk, update_in_chunks
+from riemkit.updates._clipping import clip_step
+from riemkit.updates._fused import can_fuse, fused_update
+from riemkit.updates._rule import (
+    GRADIENT,
+    POINT,
+    Context,
+    Rule,
+    ScalarSlot,
+    Slots,
+    TangentSlot,
+    is_set,
+    scalar_like,
+)
+from riemkit.updates._sparse import is_touched
+from riemkit.updates._spec import Hyperparameters, Key, ParameterSpec, shapes_agree
+
+
+class Update:
+    """Step number `count` of the parameter `key`.
+
+    Its methods take and return dicts that hold the points under `POINT`, beside the rule's slots.
+    """
+
+    def __init__(
+        self, rule: Rule, key: Key, spec: ParameterSpec, hyper: Hyperparameters, count: Tensor
+    ) -> None:
+        self.rule, self.key, self.spec, self.hyper = rule, key, spec, hyper
+        self.count, self.float_count = count, ops.cast(count, working_dtype(spec.dtype))
+        rate = scalar_like(hyper.learning_rate, self.float_count)
+        self.rate = rate * constant(spec.rate_factor, rate)
+        decays = spec.decays and spec.manifold is None and is_set(hyper.weight_decay)
+        self.decay = hyper.weight_decay if decays else 0
+        self.is_layer = spec.is_layer(rule)
+        self.is_pointwise = rule.is_pointwise and spec.geometry.is_builtin
+        self.manifold = spec.geometry.unchecked() if self.is_pointwise else spec.geometry
+        self.slots = list(rule.slots())
+        self.tangents, self.scalars = rule.slot_names(TangentSlot), rule.slot_names(ScalarSlot)
+        # The scalars of a layer belong to all its rows together.
+        shared = self.scalars if self.is_layer else []
+        self.by_row = [POINT, *(name for name in self.slots if name not in shared)]
+
+    def apply(self, tables: Slots, grad: Tensor, ids: Tensor | None) -> tuple[Slots, Tensor]:
+        """The new points and slots, and the number of points that were skipped.
+
+        Args:
+            tables: The whole parameter and its slots.
+            grad: The Euclidean gradient of the rows `ids`, or of the whole parameter.
+            ids: Distinct rows, or None.
+        """
+        spec, rows = self.spec, dict(tables)
+        if ids is not None:
+            inside = ops.minimum(ids, spec.shape[0] - 1)
+            rows |= {name: native.take_rows(tables[name], inside) for name in self.by_row}
+        update = functools.partial(self._guarded, tables[POINT])
+        # Plain arithmetic is one fused pass already, and has nothing to gain from chunks.
+        may_chunk = spec.has_rows and (spec.manifold or spec.is_lazy) and not self.is_layer
+
+        def general(rows: Slots) -> tuple[Slots, Tensor]:
+            if may_chunk and (size := rows_per_chunk(grad)):
+                return update_in_chunks(update, rows, grad, size)
+            return update(rows, grad, ops.ones((), "bool"), 0)
+
+        if can_fuse(self.rule, spec, grad):
+            rows, skipped = fused_update(
+                self.rule,
+                spec,
+                rows,
+                grad,
+                rate=self.rate,
+                count=self.float_count,
+                max_step_norm=self.hyper.max_step_norm,
+                fallback=general,
+            )
+        else:
+            rows, skipped = general(rows)
+        if ids is not None:
+            rows |= {name: native.put_rows(tables[name], ids, rows[name]) for name in self.by_row}
+        return rows, skipped
+
+    def _guarded(
+        self, whole: Tensor, old: Slots, grad: Tensor, mask: Tensor, start: int | Tensor
+    ) -> tuple[Slots, Tensor]:
+        """Update the rows in `mask`, except points that are untouched or would not be finite."""
+        spec, seen = self.spec, old
+        if spec.is_lazy:
+            mask = mask & is_touched(grad)
+            if self.is_layer:  # Its norms must not count the rows that pad a batch.
+                seen = old | {
+                    n: ops.where(mask, old[n], ops.zeros_like(old[n])) for n in self.by_row
+                }
+        with memoizing(self.is_pointwise):
+            new, grad_norm2 = self._unguarded(whole, seen, grad, start)
+        if not (spec.manifold or spec.is_lazy):
+            return new, ops.zeros((), "int32")
+        skipped = ops.zeros((), "bool")
+        if spec.manifold:
+            skipped = mask & ~all_finite([grad, grad_norm2, *new.values()], spec.manifold.ndims)
+        moves = mask & ~skipped
+        new = {
+            name: ops.where(moves if name in self.by_row else ops.any(moves), new[name], old[name])
+            for name in old
+        }
+        return new, ops.sum(ops.cast(skipped, "int32"))
+
+    def _unguarded(
+        self, whole: Tensor, old: Slots, grad: Tensor, start: int | Tensor
+    ) -> tuple[Slots, Tensor]:
+        """The new points and slots, and the squared length of each point's gradient."""
+        manifold, x = self.manifold, ops.cast(old[POINT], dtype_of(grad))
+        if is_set(self.decay) and not self.rule.couples_weight_decay:
+            x = x - x * scalar_like(self.decay, x) * self.rate
+        draws = itertools.count()
+
+        def normal(like: Tensor, seed: int | Tensor) -> Tensor:
+            stream = zlib.crc32(str(self.key).encode()) >> 1, self.count, start, next(draws)
+            return native.random_normal(like, seed, *stream)
+
+        ambient, scalars = manifold.map_factors(
+            functools.partial(self._on_factor, whole, normal),
+            {POINT: x, GRADIENT: manifold.egrad2rgrad(x, grad)}
+            | {name: old[name] for name in self.slots if name not in self.scalars},
+            {name: old[name] for name in self.scalars},
+        )
+        step, grad_norm2, new = ambient.pop(GRADIENT), scalars.pop(GRADIENT), ambient | scalars
+        if self.hyper.max_step_norm is not None:
+            step = clip_step(step, manifold.norm(x, step, keepdims=True), self.hyper.max_step_norm)
+        if self.tangents:
+            first, *others = self.tangents
+            y, new[first] = manifold.retr_transp(x, step, new[first])
+            new |= {name: manifold.transp(x, y, new[name]) for name in others}
+        else:
+            y = manifold.retr(x, step)
+        return new | {POINT: manifold.cast_point(y, self.spec.dtype)}, grad_norm2
+
+    def _on_factor(
+        self,
+        whole: Tensor,
+        normal: Callable[[Tensor, int | Tensor], Tensor],
+        factor: Manifold,
+        ambient: Slots,
+        scalars: Slots,
+    ) -> tuple[Slots, Slots]:
+        """The rule's new slots on one factor, with the step and |gradient|² under `GRADIENT`."""
+        x, grad = ambient[POINT], ambient[GRADIENT]
+        inner, norm, point_norm = self._metric(factor, x, whole)
+        grad_norm2 = inner(grad, grad)
+        at = Context(
+            rate=self.rate,
+            count=self.float_count,
+            point=x,
+            weight_decay=scalar_like(self.decay, x),
+            inner=lambda u, v: grad_norm2 if u is grad and v is grad else inner(u, v),
+            norm=norm,
+            point_norm=point_norm,
+            manifold=factor if self.spec.manifold else None,
+            normal=functools.partial(normal, x),
+        )
+        old = {name: (ambient | scalars)[name] for name in self.slots}
+        step, new = self._validated(self.rule.rule(grad, dict(old), at), grad, old)
+        return (
+            {GRADIENT: step} | {name: new[name] for name in self.slots if name not in scalars},
+            {GRADIENT: grad_norm2} | {name: new[name] for name in scalars},
+        )
+
+    def _metric(
+        self, factor: Manifold, x: Tensor, whole: Tensor
+    ) -> tuple[Callable[..., Tensor], ...]:
+        """The functions `inner`, `norm` and `point_norm` of a `Context`."""
+        if self.spec.manifold:
+            return (
+                lambda u, v: factor.inner(x, u, v, keepdims=True),
+                lambda u: factor.norm(x, u, keepdims=True),
+                lambda: constant(1, x),
+            )
+        ndims = self.spec.point_ndims(self.rule)
+        return (
+            lambda u, v: dot(u, v, ndims),
+            lambda u: length(u, ndims),
+            lambda: length(ops.cast(whole, dtype_of(x)) if self.is_layer else x, ndims),
+        )
+
+    def _validated(self, result: object, grad: Tensor, old: Slots) -> tuple[Tensor, Slots]:
+        """The rule's result, checked: a wrong shape would broadcast without an error."""
+        rule = f"{self.rule.name}.rule"
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError(f"{rule} must return a step and a dict of the new state.")
+        step, new = result
+        if new.keys() != old.keys():
+            raise ValueError(f"{rule} must return the state {list(old)}; got {list(new)}.")
+        parts = [("step", step, grad), *((f"slot {name!r}", new[name], old[name]) for name in old)]
+        for part, given, expected in parts:
+            if not shapes_agree(tuple(given.shape), tuple(expected.shape)):
+                raise ValueError(
+                    f"{rule} must give the {part} of variable {self.spec.name!r} the shape "
+                    f"{tuple(expected.shape)}; got {tuple(given.shape)}."
+                )
+        return step, new
+
+
+def all_finite(tensors: list[Tensor], ndims: int) -> Tensor:
+    """For each point, whether all of `tensors` are finite there.
+
+    A sum carries NaN and infinity along, and compiles to one pass where `all(isfinite)` is three.
+    """
+    dtype = working_dtype(dtype_of(tensors[0]))
+    by_shape: dict[tuple[int, ...], list[Tensor]] = {}
+    for tensor in tensors:
+        point_shape = tuple(tensor.shape)[len(tensor.shape) - ndims :]
+        by_shape.setdefault(point_shape, []).append(ops.cast(tensor, dtype))
+    add = functools.partial(functools.reduce, operator.add)
+    return ops.isfinite(add(total(add(group), ndims) for group in by_shape.values()))
