@@ -120,7 +120,7 @@ class RiemannianOptimizer(OptimizerOptions):
         }
         late = frozenset(i for i, variable in enumerate(variables) if id(variable) in unprojected)
         function = self._keras_step(rule, specs, late)
-        self._step = CompiledStep(function, self._add_slots(function))
+        self._compiled_step = CompiledStep(function, self._add_slots(function))
         if own.snapshot:
             own.snapshot.restore(self.variables[existing:], variables, self._call_counter())
             own.snapshot = None
@@ -241,11 +241,11 @@ class RiemannianOptimizer(OptimizerOptions):
     def _current_step(self) -> CompiledStep:
         """The compiled step, made anew if a setting has changed since it was compiled."""
         require_same_manifolds(self)
-        own, old = self._untracked, self._step.function
+        own, old = self._untracked, self._compiled_step.function
         options = [getattr(self, name) for name in _OPTIONS]
         settings = (options, list((own.multipliers or {}).items()), self._hyperparameters())
         if settings == own.settings:
-            return self._step
+            return self._compiled_step
         built = old.rule.slots()
         if self.slots().keys() - built.keys():
             raise ValueError(
@@ -259,8 +259,11 @@ class RiemannianOptimizer(OptimizerOptions):
             for i, s in old.specs.items()
         }
         function = self._keras_step(_OptimizerRule(self, built), specs, old.unprojected)
-        self._step, own.settings = CompiledStep(function, self._step.variables), settings
-        return self._step
+        self._compiled_step, own.settings = (
+            CompiledStep(function, self._compiled_step.variables),
+            settings,
+        )
+        return self._compiled_step
 
 
 class _OptimizerRule(Rule):
