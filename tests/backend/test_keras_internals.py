@@ -53,12 +53,9 @@ def test_optimizer_state():
     assert OptimizerInternals(keras.optimizers.schedules.CosineDecay(0.1, 9))._has_schedule()
     optimizer._call_counter().assign(5)
     assert int(optimizer.iterations) == 2
-    state = optimizer._option_variables(1)
-    assert {name: tuple(v.shape) for name, v in state.items()} == {
-        "average": (3,),
-        "accumulated": (3,),
-    }
-    state["average"].assign(np.full(3, 7))
+    averages, accumulators = optimizer._moving_averages(), optimizer._gradient_accumulators()
+    assert (tuple(averages[1].shape), tuple(accumulators[1].shape)) == ((3,), (3,))
+    averages[1].assign(np.full(3, 7))
     optimizer.finalize_variable_values([a, b])
     assert_close(b.numpy(), 7)
     assert hasattr(b, "_layout")
