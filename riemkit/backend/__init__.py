@@ -5,6 +5,7 @@ import importlib
 import keras
 
 from riemkit.backend._interface import Backend
+from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import SparseRows, Tensor, Variable
 
 _name = keras.backend.backend()
@@ -15,4 +16,4 @@ if _name not in ("tensorflow", "jax", "torch"):
 
 native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
 
-__all__ = ["SparseRows", "Tensor", "Variable", "native"]
+__all__ = ["Binder", "SparseRows", "Tensor", "Trace", "Variable", "native"]

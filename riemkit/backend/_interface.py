@@ -10,6 +10,7 @@ import keras
 from keras import ops
 
 from riemkit.backend._replicas import Replicas
+from riemkit.backend._tracing import Trace
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
 
 
@@ -128,6 +129,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def compile_constant(self, function: F) -> F:
         """Compile a pure `function` that nobody differentiates, for arguments of one shape."""
+
+    def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
+        """`function`, for arguments like `args`, as a graph and the data that it reads now.
+
+        The function that the trace rebuilds can only be called within `compile_constant`.
+        """
+        raise NotImplementedError("This backend compiles nothing.")
+
+    def trace_value_and_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Trace:
+        """The `trace` of `value_and_gradient(function, x)`, as a function of `x`."""
+        raise NotImplementedError("This backend compiles nothing.")
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         """Compile `step` to a function of `*args` that overwrites the nest `variables`."""

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from riemkit.backend import _jax_tracing
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
@@ -19,6 +20,8 @@ _DONATED_SIZE = 2**16  # Copying a smaller array costs less than asking whether 
 
 
 class Native(Xla):
+    _trace = staticmethod(_jax_tracing.trace)
+
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
-from riemkit.backend import _batched_cholesky
+from riemkit.backend import _batched_cholesky, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
 from riemkit.backend._types import F, SparseRows, Tensor, Variable
@@ -19,6 +19,7 @@ from riemkit.backend.keras_internals import backing
 class Native(Xla):
     replicas = Strategies()
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
+    _trace = staticmethod(_tensorflow_tracing.trace)
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # TF32 can only be turned off for the whole process, and does not touch float64.
@@ -148,6 +149,14 @@ class Native(Xla):
             return traces[0](*args)
 
         return cast(F, call)
+
+    def _traced_value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        x = tf.identity(x)
+        value = function(x)
+        (gradient,) = tf.gradients(value, x)  # A tape does not see the nodes of an imported graph.
+        return value, None if gradient is None else tf.convert_to_tensor(gradient)
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         own = keras.tree.map_structure(

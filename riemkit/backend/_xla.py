@@ -11,11 +11,13 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from riemkit.backend._interface import Backend
+from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Tensor
+from riemkit.backend.keras_internals import discarding_assignments
 
 # XLA's CPU kernels stay on one thread up to this size. Half of it and twice it are both slower.
 _CHUNK = 2**14
@@ -49,6 +51,31 @@ class Xla(Backend):
 
     @abc.abstractmethod
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _trace(self, function: Callable[..., Any], *args: Tensor) -> Trace: ...
+
+    def _traced_value_and_gradient(
+        self, function: Callable[[Tensor], Tensor], x: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """`value_and_gradient` for a function that a trace has rebuilt."""
+        return self.value_and_gradient(function, x)
+
+    def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
+        with discarding_assignments(), fusing():  # Or a variable could be left holding a tracer.
+            return self._trace(function, *args)
+
+    def trace_value_and_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Trace:
+        # The gradient is slower to trace than the value, and usually follows from its graph.
+        value = self.trace(fusing(False)(function), x)
+        if value.has_custom_derivative:
+            return self.trace(functools.partial(self.value_and_gradient, function), x)
+
+        def detach() -> Binder:
+            bind = value.detach()
+            return lambda arrays: functools.partial(self._traced_value_and_gradient, bind(arrays))
+
+        return Trace(value.key, value.arrays, detach)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if self._are_many_and_small(a, b) and math.prod(a.shape[-2:]) * b.shape[-1] in _UNROLLED:

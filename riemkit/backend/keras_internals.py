@@ -1,8 +1,9 @@
 """Every use of a private part of Keras. `tests/backend/test_keras_internals.py` watches each."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -37,6 +38,15 @@ def in_stateless_scope() -> bool:
     """Whether assignments to variables are only being recorded, as while Keras infers shapes."""
     with keras.StatelessScope(initialize_variables=False) as probe:
         return probe.original_scope is not None
+
+
+@contextlib.contextmanager
+def discarding_assignments() -> Iterator[None]:
+    """A scope in which variables have their present values, and that forgets what is assigned."""
+    with keras.StatelessScope() as scope:
+        if scope.original_scope is not None:
+            scope.state_mapping.update(scope.original_scope.state_mapping)
+        yield
 
 
 def backing(variable: Variable) -> Any:

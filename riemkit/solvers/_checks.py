@@ -8,16 +8,13 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, constant
-from riemkit.solvers import _cost
-from riemkit.solvers._arguments import require_on_manifold
-from riemkit.solvers._cost import Cost, require_cost
-from riemkit.solvers._scale import least_size
-from riemkit.solvers._space import Space
+from riemkit.solvers._problem import Cost, Problem, Unknowns, require_cost
+from riemkit.solvers._termination import least_size
 
 _DIRECTIONS = 3  # In one alone, terms of the error could cancel.
 _LEAST_ORDER = 1.8
-_CLEARANCE = 30  # An error counts from this many times the rounding.
-_FITTED = 4  # The order is fitted to this many steps, each twice the last.
+_SIGNAL_TO_NOISE = 30  # An error counts from this many times the rounding.
+_FITTED_STEPS = 4  # The order is fitted to this many steps, each twice the last.
 _ROUNDING_STEPS = 6  # This many of the shortest steps show nothing but rounding.
 
 
@@ -36,15 +33,6 @@ class Check(NamedTuple):
 
     def __bool__(self) -> bool:
         return self.passed
-
-
-class _Rays(NamedTuple):
-    """Steps that double from the rounding of `x` upwards: [length, sign, direction, coordinate]."""
-
-    space: Space
-    x: Tensor
-    steps: Tensor
-    ends: Tensor
 
 
 @native.no_autograph
@@ -70,16 +58,17 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
         (2, True)
     """
     require_cost(cost)
-    space, x, steps, ends = _rays(x, manifold, seed)
-    start, egrad = _cost.value_and_gradient(cost, space, x)
+    problem = Problem(cost, Unknowns(x, manifold, "x", batched=False))
+    space, (x, steps, ends) = problem.unknowns.space, _test_steps(problem.unknowns, seed)
+    start, egrad = problem.value_and_gradient(x)
     if not ops.all(ops.isfinite(start)) or not ops.all(ops.isfinite(egrad)):
         raise ValueError("The cost or its gradient is not finite at `x`.")
-    slopes = _array(space.inner(x, space.manifold.egrad2rgrad(x, egrad), steps))[..., 0]
+    slopes = _array(space.inner(x, space.egrad2rgrad(x, egrad), steps))[..., 0]
     points = ops.unstack(ops.reshape(ends, (-1, space.size)))
-    values = np.reshape([_array(_cost.value(cost, space, end)) for end in points], slopes.shape)
+    values = np.reshape([_array(problem.value(end)) for end in points], slopes.shape)
     changes = values - _array(start)
-    leverage = np.abs(_array(x * egrad)).sum()
-    rounding = space.epsilon * (abs(_array(start)[0]) + leverage)
+    sensitivity = np.abs(_array(x * egrad)).sum()
+    rounding = space.epsilon * (abs(_array(start)) + sensitivity)
     # A cost that comes from a cancellation moves in jumps that are larger than its own rounding.
     jumps = np.abs(changes[np.isfinite(changes) & (changes != 0)])
     errors = changes - slopes
@@ -87,14 +76,14 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     noise = np.max([rounding, jumps.min() if jumps.size else 0, *sizes[:_ROUNDING_STEPS]])
     # A gradient that has half of the dtype's digits counts as right.
     linear = np.linalg.norm(slopes, axis=(1, 2))
-    floor = np.maximum(noise, 4 * math.sqrt(space.epsilon) * linear / _CLEARANCE)
+    floor = np.maximum(noise, 4 * math.sqrt(space.epsilon) * linear / _SIGNAL_TO_NOISE)
     order = _order(sizes, floor)
     # The part that is odd in the step has no square term, which could hide a small wrong slope.
     odd_order = _order(np.linalg.norm(errors[:, 0] - errors[:, 1], axis=1), floor)
     if odd_order < _LEAST_ORDER:
         order = odd_order
-    is_level = np.abs(slopes[-1]).max() <= _CLEARANCE * space.epsilon * leverage
-    if order == math.inf and not is_level and linear[-1] < 4 * _CLEARANCE * noise:
+    is_level = np.abs(slopes[-1]).max() <= _SIGNAL_TO_NOISE * space.epsilon * sensitivity
+    if order == math.inf and not is_level and linear[-1] < 4 * _SIGNAL_TO_NOISE * noise:
         order = math.nan  # The slope is as much lost in rounding as the error.
     return Check(order, order >= _LEAST_ORDER)
 
@@ -119,7 +108,8 @@ def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
         >>> round(check.order), check.passed
         (2, True)
     """
-    space, x, steps, ends = _rays(x, manifold, seed)
+    unknowns = Unknowns(x, manifold, "x", batched=False)
+    space, (x, steps, ends) = unknowns.space, _test_steps(unknowns, seed)
     errors, lengths = (
         np.linalg.norm(part.reshape(len(part), -1), axis=1)
         for part in (_array(ends) - _array(x) - _array(steps), _array(steps))
@@ -132,15 +122,19 @@ def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
     )
 
 
-def _rays(point: Any, manifold: Any, seed: int) -> _Rays:
-    space, parts = Space.of(point, manifold, "x", batched=False)
-    require_on_manifold(space.factors, parts)
-    x, rng = space.joined(parts), np.random.default_rng(seed)
+def _test_steps(unknowns: Unknowns, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The point as a vector, steps that double from its rounding upwards, and their retractions.
+
+    The last two have the axes `[length, sign, direction, coordinate]`.
+    """
+    unknowns.require_on_manifold()
+    space, rng = unknowns.space, np.random.default_rng(seed)
+    x, _ = space.join(*unknowns.parts)
     # Each coordinate moves in proportion to itself, and a little besides in case it is 0.
     shares = as_tensor(rng.standard_normal((_DIRECTIONS, space.size)), space.dtype)
     units = space.manifold.random_tangent(ops.zeros_like(shares) + x, seed=seed)
     least = float(_array(least_size(x))[0]) or 1.0
-    directions = space.manifold.proju(x, shares * x) + constant(least, x) * units
+    directions = space.proju(x, shares * x) + constant(least, x) * units
     size = _array(space.norm(x, directions)).max() or 1.0
     fractions = 2.0 ** np.arange(math.log2(space.epsilon), math.log2(max(1, 1 / size)))
     steps = as_tensor(np.outer(fractions, [1, -1])[..., None, None], space.dtype) * directions
@@ -148,18 +142,19 @@ def _rays(point: Any, manifold: Any, seed: int) -> _Rays:
     # Where the metric has changed much, a step is too long for a Taylor series.
     before, after = _array(space.norm(x, steps)), _array(space.norm(ends, steps))
     is_long = (np.abs(after - before) > before / 4).any(axis=(1, 2, 3))
-    count = max(int(np.argmax([*is_long, True])), _ROUNDING_STEPS + _FITTED)
-    return _Rays(space, x, steps[:count], ends[:count])
+    count = max(int(np.argmax([*is_long, True])), _ROUNDING_STEPS + _FITTED_STEPS)
+    return x, steps[:count], ends[:count]
 
 
 def _order(errors: Any, noise: Any) -> float:
+    """The slope of log error against log step, at the shortest steps whose error exceeds noise."""
     if not np.isfinite(errors[:_ROUNDING_STEPS]).all():
         return math.nan
-    is_clear = np.isfinite(errors) & (errors > _CLEARANCE * noise)
-    for first in range(len(errors) - _FITTED + 1):
-        if is_clear[first : first + _FITTED].all():
-            logs = np.log2(errors[first : first + _FITTED])
-            return float(np.polyfit(np.arange(_FITTED), logs, 1)[0])
+    is_clear = np.isfinite(errors) & (errors > _SIGNAL_TO_NOISE * noise)
+    for first in range(len(errors) - _FITTED_STEPS + 1):
+        if is_clear[first : first + _FITTED_STEPS].all():
+            logs = np.log2(errors[first : first + _FITTED_STEPS])
+            return float(np.polyfit(np.arange(_FITTED_STEPS), logs, 1)[0])
     # A few errors at the far end have no order to show, but the model is not exact either.
     return float(np.log2(errors[-1] / errors[-3]) / 2) if is_clear[-1] else math.inf
 

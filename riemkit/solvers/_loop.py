@@ -1,4 +1,4 @@
-"""The one loop of all methods. A round is `depart`, one evaluation of the cost, and `arrive`."""
+"""The loop of all methods. A round is `propose`, one evaluation of the cost, and `update`."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,143 +6,245 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.solvers import _stopping
-from riemkit.solvers._batch import branch, is_single, select, when
-from riemkit.solvers._method import Method, Point, Scale, Verdict
-from riemkit.solvers._scale import least_size, probe, scale_from
-from riemkit.solvers._stopping import Limits, Status, Watch
-from riemkit.solvers._trial import Move, cancellation, is_finite, measured, rounding, trial_of
+from riemkit.numerics._batches import expand_like
+from riemkit.numerics._norms import dot
+from riemkit.solvers import _termination
+from riemkit.solvers._method import Change, Decision, Method, Point, Scale, Trial
+from riemkit.solvers._space import Space
+from riemkit.solvers._termination import Progress, Status
+from riemkit.solvers._tree import cond, cond_any, is_single, select
+
+# A step may end where the metric is at most this many times as large. Near the boundary of an open
+# set, such as the ball, every gradient is small, so a jump there would seem to have converged.
+_MAX_METRIC_GROWTH = 30.0
 
 
 class Best(NamedTuple):
-    """The point to report. Slopes may lead the current one slightly uphill, if they are wrong."""
+    """The point to report. A wrong gradient may lead the current point slightly uphill of it."""
 
     x: Tensor
     cost: Tensor
-    norm: Tensor
+    grad_norm: Tensor
     least_cost: Tensor
 
 
-class Run(NamedTuple):
+class LoopState(NamedTuple):
     status: Tensor
     point: Point
     best: Best
-    state: Any  # The method's.
+    method_state: Any
     scale: Scale
     least_size: Tensor
-    watch: Watch
+    progress: Progress
 
 
-def begin(method: Method[Any], x: Tensor, tol: Tensor) -> Run:
-    """A run whose first round will evaluate `x`. Its other values only have their shapes."""
-    space, unknown = method.space, method.space.full(math.nan)
-    point, scale = Point(x, unknown, ops.zeros_like(x), unknown, unknown), Scale(*[unknown] * 3)
-    status, state = space.full(int(Status.BEGINNING), "int32"), method.start(point, scale)
-    return Run(
-        status, point, _as_best(point), state, scale, least_size(x), _stopping.new_watch(space, tol)
+class Limits(NamedTuple):
+    """Counts of iterations. They are tensors, so that they can change without compiling."""
+
+    first: Tensor  # At which this chunk of the run began.
+    pause: Tensor  # At which each problem returns to Python.
+    max_iterations: Tensor
+
+
+class Proposal(NamedTuple):
+    step: Tensor
+    end: Tensor  # Where the cost is to be evaluated.
+    transported: Tensor  # A stack of tangents there: the step, the gradient, and the method's.
+
+
+def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState:
+    """A state whose first round evaluates `x`. Until then its other values only have shapes."""
+    nan = space.full(math.nan)
+    point, scale = Point(x, nan, ops.zeros_like(x), nan, nan), Scale(nan, nan, nan)
+    return LoopState(
+        space.full(int(Status.STARTING), "int32"),
+        point,
+        _as_best(point),
+        method.init(space, point, scale),
+        scale,
+        _termination.least_size(x),
+        _termination.init_progress(space, tol),
     )
 
 
-def is_active(run: Run, limits: Limits) -> Tensor:
-    """Whether each problem has more to do before the pause."""
-    return (run.status < int(Status.STEPPING)) | _steps(run, limits)
+def is_active(state: LoopState, limits: Limits) -> Tensor:
+    """Whether any problem has more to do before its pause."""
+    return ops.any((state.status < int(Status.STEPPING)) | _is_stepping(state, limits))
 
 
-def depart(method: Method[Any], run: Run, limits: Limits) -> Move:
-    space, x = method.space, run.point.x
-    step, carried = method.ask(run.state, run.point, run.scale)
-    step = when(
-        _probes(run, limits),
-        lambda: probe(space, run.point, run.least_size, _stopping.is_lenient(run.watch)),
+def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits) -> Proposal:
+    """Retract the method's step, or that of a probe. A problem that has neither stays in place."""
+    point, is_probing = state.point, _is_probing(state, limits)
+    step, tangents = method.propose(space, state.method_state, state.scale)
+    step = cond_any(
+        is_probing,
+        lambda: _termination.probe_step(space, point, state.least_size, state.progress),
         step,
     )
-    # No cost is ever shown a point that is not finite, which might raise for the whole batch.
-    goes = _steps(run, limits) | _probes(run, limits)
-    goes = goes & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
-    safe = select(goes, step, ops.zeros_like(step))
-    tangents = ops.concatenate([safe[None], run.point.gradient[None], carried])
-    end, arrived = space.manifold.retr_transp(x, safe, tangents)
-    return Move(step, select(goes, end, x), arrived)
+    # The cost is never given a point that is not finite, which might raise for the whole batch.
+    moves = _is_stepping(state, limits) | is_probing
+    moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
+    safe = select(moves, step, ops.zeros_like(step))
+    tangents = ops.concatenate([safe[None], point.gradient[None], tangents])
+    end, transported = space.retr_transp(point.x, safe, tangents)
+    return Proposal(step, select(moves, end, point.x), transported)
 
 
-def arrive(
-    method: Method[Any], run: Run, limits: Limits, move: Move, cost: Tensor, egrad: Tensor
-) -> Run:
-    end = measured(method.space, move.end, cost, egrad)
-    is_new = _is(run, Status.BEGINNING)
+def update(
+    method: Method[Any],
+    space: Space,
+    state: LoopState,
+    limits: Limits,
+    proposal: Proposal,
+    cost: Tensor,
+    egrad: Tensor,
+) -> LoopState:
+    """The next state, given the cost and its Euclidean gradient at the end of `proposal`."""
+    x, gradient = proposal.end, space.egrad2rgrad(proposal.end, egrad)
+    sensitivity = dot(ops.abs(x), ops.abs(egrad))
+    end = Point(x, cost[..., None], gradient, space.norm(x, gradient), sensitivity)
+    is_starting = _has_status(state, Status.STARTING)
 
-    def prepared() -> Run:
-        return branch(
-            is_new, lambda: _begun(run, end), lambda: _scaled(method, run, limits, move, end)
+    def trial() -> Trial:
+        step, old_gradient, others = (proposal.transported[i] for i in (0, 1, slice(2, None)))
+        return Trial(
+            end, step, gradient - old_gradient, others, lambda: _change(space, state, proposal, end)
         )
 
-    return branch(
-        _steps(run, limits),
-        lambda: _stepped(method, run, limits, move, end),
-        lambda: when(is_new | _probes(run, limits), prepared, run),
+    def start_or_probe() -> LoopState:
+        return cond(
+            is_starting,
+            lambda: _after_start(state, end),
+            lambda: _after_probe(method, space, state, limits, proposal.step, trial()),
+        )
+
+    return cond(
+        _is_stepping(state, limits),
+        lambda: _after_step(method, space, state, limits, trial()),
+        lambda: cond_any(is_starting | _is_probing(state, limits), start_or_probe, state),
     )
 
 
-def _begun(run: Run, start: Point) -> Run:
-    cases = (ops.full_like(run.status, int(s)) for s in (Status.SCALING, Status.UNDEFINED))
-    return run._replace(status=select(is_finite(start), *cases), point=start, best=_as_best(start))
+def init_history(state: LoopState, length: int) -> Tensor:
+    """`[iteration from limits.first, cost or gradient norm, *batch, 1]`, all as they are now."""
+    row = ops.stack([state.best.cost, state.best.grad_norm])
+    return ops.broadcast_to(row, (length, *row.shape))
 
 
-def _scaled(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
-    point, given = run.point, run.watch.tol
-    scale = scale_from(method.space, point, move, end, _stopping.is_lenient(run.watch))
-    scale = scale._replace(tol=select(given < 0, scale.tol, given))
+def update_history(history: Tensor, state: LoopState, limits: Limits) -> Tensor:
+    """Write the best values in the row of each problem's iteration, and in all later rows."""
+    index = expand_like(ops.arange(history.shape[0], dtype="int32"), history)
+    is_due = index >= state.progress.iterations - limits.first
+    return ops.where(is_due, init_history(state, 1), history)
+
+
+def _after_start(state: LoopState, start: Point) -> LoopState:
+    cases = Status.PROBING, Status.NOT_FINITE_AT_START
+    status = select(start.is_finite(), *(ops.full_like(state.status, int(s)) for s in cases))
+    return state._replace(status=status, point=start, best=_as_best(start))
+
+
+def _after_probe(
+    method: Method[Any], space: Space, state: LoopState, limits: Limits, step: Tensor, probe: Trial
+) -> LoopState:
+    point, progress = state.point, state.progress
+    scale = _termination.measure_scale(space, point, step, probe, progress)
+    method_state = cond(
+        progress.restarts, lambda: method.init(space, point, scale), lambda: state.method_state
+    )
+    status = _termination.status_after_probe(progress, point, scale, limits.max_iterations)
+    progress = progress._replace(probed_norm=point.grad_norm)
     return _with_status(
-        run._replace(
-            state=branch(run.watch.restarts, lambda: method.start(point, scale), lambda: run.state),
-            scale=scale,
-            watch=run.watch._replace(scaled_norm=point.norm),
-        ),
-        _stopping.after_probe(run.watch, point, scale, limits),
+        state._replace(method_state=method_state, scale=scale, progress=progress), status
     )
 
 
-def _stepped(method: Method[Any], run: Run, limits: Limits, move: Move, end: Point) -> Run:
-    trial = trial_of(method.space, run.point, run.scale, run.best.least_cost, move, end)
-    state, verdict = method.tell(run.state, run.point, run.scale, trial)
-    is_blocked = run.watch.is_blocked | ~is_finite(end)
-    run = run._replace(state=state, watch=run.watch._replace(is_blocked=is_blocked))
-    is_news = verdict.counts | verdict.is_stuck
-    return branch(is_news, lambda: _judged(method, run, limits, end, verdict), lambda: run)
+def _after_step(
+    method: Method[Any], space: Space, state: LoopState, limits: Limits, trial: Trial
+) -> LoopState:
+    method_state, decision = method.update(
+        space, state.method_state, state.point, state.scale, trial
+    )
+    met_non_finite = state.progress.met_non_finite | ~trial.point.is_finite()
+    progress = state.progress._replace(met_non_finite=met_non_finite)
+    state = state._replace(method_state=method_state, progress=progress)
+    return cond(
+        decision.ends_iteration | decision.has_failed,
+        lambda: _after_iteration(space, state, limits, trial.point, decision),
+        lambda: state,
+    )
 
 
-def _judged(method: Method[Any], run: Run, limits: Limits, end: Point, verdict: Verdict) -> Run:
-    point = select(verdict.moves, end, run.point)
-    noise = rounding(method.space, point)
-    least_cost = ops.minimum(point.cost, run.best.least_cost)
-    is_best = point.cost <= least_cost + noise + cancellation(method.space, run.scale)
-    best = select(is_best, _as_best(point, least_cost), run.best)
-    watch = _stopping.watched(run.watch, point, noise, verdict)
-    status = _stopping.after_step(watch, point, run.scale, verdict, limits)
-    return _with_status(run._replace(point=point, best=best, watch=watch), status)
+def _after_iteration(
+    space: Space, state: LoopState, limits: Limits, end: Point, decision: Decision
+) -> LoopState:
+    point = select(decision.accepts, end, state.point)
+    rounding = _rounding_error(space, point)
+    least_cost = ops.minimum(point.cost, state.best.least_cost)
+    is_best = point.cost <= least_cost + rounding + _cancellation_error(space, state.scale)
+    best = select(is_best, _as_best(point)._replace(least_cost=least_cost), state.best)
+    progress = _termination.update_progress(state.progress, point, rounding, decision)
+    status = _termination.status_after_step(
+        progress, point, state.scale, decision, limits.max_iterations
+    )
+    return _with_status(state._replace(point=point, best=best, progress=progress), status)
 
 
-def _with_status(run: Run, status: Tensor) -> Run:
-    run = run._replace(status=status)
-    return run._replace(best=select(_is(run, Status.CONVERGED), _as_best(run.point), run.best))
+def _change(space: Space, state: LoopState, proposal: Proposal, end: Point) -> Change:
+    """What the proposed step does to the cost, taken from the slopes where rounding hides it.
+
+    Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
+    Hager and Zhang's approximate Wolfe conditions (2005).
+    """
+    start, size, step = state.point, state.scale.size, proposal.step
+    first_slope, length2 = space.inners(start.x, (start.gradient, step), (step, step))
+    slope, end_length2 = space.inners(end.x, (end.gradient, proposal.transported[0]), (step, step))
+    by_values, by_slopes = end.cost - start.cost, (first_slope + slope) / 2
+    # Over a short step the slopes are so accurate that a worse rounding can be allowed for.
+    allowance = select(length2 <= size * size / 1024, space.full(64), space.full(1))
+    noise = allowance * _rounding_error(space, start) + _cancellation_error(space, state.scale)
+    is_hidden = (ops.abs(end.cost - state.best.least_cost) <= noise) & (ops.abs(by_slopes) <= noise)
+    is_allowed = end.is_finite() & (end_length2 <= _MAX_METRIC_GROWTH**2 * length2)
+    change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
+    # One sum each for |step| <= epsilon |x|, over the coordinates that move, and 2 |bend| > |step|.
+    extent, bend = ops.abs(step), end.x - start.x - step
+    is_tiny = dot(extent, extent - space.epsilon * ops.abs(start.x)) <= 0
+    is_nonlinear = dot(2 * bend - step, 2 * bend + step) > 0
+    return Change(change, slope, is_tiny, is_nonlinear & ~is_tiny)
 
 
-def _as_best(point: Point, least_cost: Tensor = None) -> Best:
-    return Best(point.x, point.cost, point.norm, point.cost if least_cost is None else least_cost)
+def _rounding_error(space: Space, point: Point) -> Tensor:
+    """The error of the cost from rounding, as far as its value and gradient show."""
+    return 8 * space.epsilon * (ops.abs(point.cost) + point.sensitivity)
 
 
-def _steps(run: Run, limits: Limits) -> Tensor:
-    return _is(run, Status.STEPPING) & (run.watch.iterations < limits.pause)
+def _cancellation_error(space: Space, scale: Scale) -> Tensor:
+    """The further error from terms of the cost that cancel."""
+    return 2 * space.epsilon * scale.curvature * scale.size * scale.size
 
 
-def _probes(run: Run, limits: Limits) -> Tensor:
-    """A round with probes costs the whole batch more, so they wait until enough are due."""
-    is_due = _is(run, Status.SCALING)
+def _with_status(state: LoopState, status: Tensor) -> LoopState:
+    """Set the status. A problem that has converged reports the point at which it did."""
+    best = select(ops.equal(status, int(Status.CONVERGED)), _as_best(state.point), state.best)
+    return state._replace(status=status, best=best)
+
+
+def _as_best(point: Point) -> Best:
+    return Best(point.x, point.cost, point.grad_norm, point.cost)
+
+
+def _is_stepping(state: LoopState, limits: Limits) -> Tensor:
+    return _has_status(state, Status.STEPPING) & (state.progress.iterations < limits.pause)
+
+
+def _is_probing(state: LoopState, limits: Limits) -> Tensor:
+    """A round with probes is slower for the whole batch, so they wait until enough are due."""
+    is_due = _has_status(state, Status.PROBING)
     if is_single(is_due):
         return is_due
-    due, stepping = (ops.sum(ops.cast(mask, "int32")) for mask in (is_due, _steps(run, limits)))
+    due, stepping = (ops.sum(ops.cast(m, "int32")) for m in (is_due, _is_stepping(state, limits)))
     return is_due & (4 * due >= stepping)
 
 
-def _is(run: Run, status: Status) -> Tensor:
-    return ops.equal(run.status, int(status))
+def _has_status(state: LoopState, status: Status) -> Tensor:
+    return ops.equal(state.status, int(status))

@@ -1,14 +1,16 @@
-"""What a method sees, and what it must supply.
+"""The base class of the methods, and what the loop gives them.
 
-The loop evaluates the cost once in each round. A method asks for a step, is told what lies at its
-end, and says whether to go there. So it has no loop of its own, and in a batch no problem waits for
-another's line search.
+The loop evaluates the cost once in each round. A method proposes a step, receives what lies at its
+end, and decides whether to accept it. So a method has no loop of its own, and in a batch no problem
+waits for the line search of another.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
+
+from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.solvers._space import Space
@@ -17,30 +19,35 @@ State = TypeVar("State")
 
 
 class Point(NamedTuple):
+    """A point with its cost and its Riemannian gradient."""
+
     x: Tensor
     cost: Tensor
-    gradient: Tensor  # The Riemannian one.
-    norm: Tensor  # Its length.
-    leverage: Tensor  # Σ |x ∂cost/∂x|: what the cost gains or loses by the rounding of x.
+    gradient: Tensor
+    grad_norm: Tensor
+    sensitivity: Tensor  # Σ |x ∂cost/∂x|: times epsilon, what rounding x does to the cost.
+
+    def is_finite(self) -> Tensor:
+        return ops.isfinite(self.cost) & ops.isfinite(self.grad_norm)
 
 
-class Outcome(NamedTuple):
-    """How good a step is."""
+class Change(NamedTuple):
+    """What a step does to the cost."""
 
-    slope: Tensor  # The rate at which the cost changes at its end, for each whole step.
-    change: Tensor  # Of the cost. It is infinite where the step must not be taken.
+    cost: Tensor  # The change of the cost, or infinity if the step must not be taken.
+    slope: Tensor  # The derivative of the cost along the step, at its end.
     is_tiny: Tensor  # Whether the step is within the rounding of x.
-    is_bent: Tensor  # Whether its end is far from `x + step`. A retraction may level off there.
+    is_nonlinear: Tensor  # Whether it ends far from `x + step`, where a retraction may level off.
 
 
 class Trial(NamedTuple):
-    """The end of a step. Its vectors are tangents there."""
+    """The end of a proposed step. Its vectors are tangents there."""
 
     point: Point
     step: Tensor
-    swing: Tensor  # The change of the gradient.
-    carried: Tensor
-    outcome: Callable[[], Outcome]  # Worked out on demand, as a Hessian product needs none.
+    gradient_change: Tensor
+    transported: Tensor  # The tangents that the method gave with its step.
+    change: Callable[[], Change]  # Computed on demand, as a Hessian product does not need it.
 
 
 class Scale(NamedTuple):
@@ -51,26 +58,41 @@ class Scale(NamedTuple):
     tol: Tensor
 
 
-class Verdict(NamedTuple):
-    moves: Tensor  # Whether the trial becomes the current point.
-    counts: Tensor  # Whether an iteration has ended.
-    is_stuck: Tensor  # Whether the method gives up, until it is restarted.
+class Decision(NamedTuple):
+    """What a method makes of a trial."""
+
+    accepts: Tensor  # Whether the trial becomes the current point.
+    ends_iteration: Tensor
+    has_failed: Tensor  # Whether the method can get no further until it is restarted.
 
 
 @dataclasses.dataclass(frozen=True)
 class Method(abc.ABC, Generic[State]):
-    """A state, and a step in two halves. Each function is pure."""
+    """A method of minimisation: pure functions of a state, which is a pytree of tensors.
 
-    space: Space
+    They branch with `select` and `cond`, never in Python. Equal methods share compiled code.
+    """
 
-    @abc.abstractmethod
-    def start(self, point: Point, scale: Scale) -> State:
-        """The state that knows nothing but the gradient."""
-
-    @abc.abstractmethod
-    def ask(self, state: State, point: Point, scale: Scale) -> tuple[Tensor, Tensor]:
-        """The step to try, and a stack of tangents to carry along it."""
+    @property
+    def transported_count(self) -> int:
+        """The number of tangents that `propose` gives to be transported."""
+        return 0
 
     @abc.abstractmethod
-    def tell(self, state: State, point: Point, scale: Scale, trial: Trial) -> tuple[State, Verdict]:
-        """The next state, and what has become of the step."""
+    def init(self, space: Space, point: Point, scale: Scale) -> State:
+        """The state at the start, and after a restart."""
+
+    @abc.abstractmethod
+    def propose(self, space: Space, state: State, scale: Scale) -> tuple[Tensor, Tensor]:
+        """The step to try, and a stack of tangents to transport along it."""
+
+    @abc.abstractmethod
+    def update(
+        self, space: Space, state: State, point: Point, scale: Scale, trial: Trial
+    ) -> tuple[State, Decision]:
+        """The next state, and the decision on the step from `point` to `trial.point`."""
+
+
+def first_step_length(space: Space, point: Point, scale: Scale) -> Tensor:
+    """How far to go along the negative gradient when nothing else is known."""
+    return ops.minimum(point.grad_norm / scale.curvature, ops.maximum(scale.size, space.full(1)))

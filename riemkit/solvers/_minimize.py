@@ -1,4 +1,4 @@
-"""`minimize`: checks its arguments, and looks in on the loop from Python."""
+"""`minimize`: checks its arguments, runs the loop in chunks, and calls the callback between."""
 
 import functools
 import numbers
@@ -11,27 +11,14 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import as_tensor, is_integer
-from riemkit.solvers._compiled import prepared
-from riemkit.solvers._conjugate_gradient import ConjugateGradient
-from riemkit.solvers._cost import Cost, require_cost
-from riemkit.solvers._gradient_descent import GradientDescent
-from riemkit.solvers._lbfgs import LBFGS
-from riemkit.solvers._method import Method
-from riemkit.solvers._parcel import Parcel
-from riemkit.solvers._program import Program, Report
-from riemkit.solvers._result import Result, result_of, summary
-from riemkit.solvers._space import Space
-from riemkit.solvers._stopping import Status
-from riemkit.solvers._trust_region import TrustRegion
+from riemkit.solvers._compile import Run
+from riemkit.solvers._problem import Cost, Problem, Unknowns, require_cost
+from riemkit.solvers._result import Report, Result, make_result, summary
+from riemkit.solvers._termination import Status
+from riemkit.solvers.methods import METHODS
 
-_METHODS: dict[str, type[Method[Any]]] = {
-    "gradient-descent": GradientDescent,
-    "cg": ConjugateGradient,
-    "lbfgs": LBFGS,
-    "trust-region": TrustRegion,
-}
-# Compiled code returns about this often, so that Ctrl-C works and progress shows.
-_SECONDS = 0.2
+# Compiled code returns to Python about this often, so that Ctrl-C works and progress shows.
+_CHUNK_SECONDS = 0.2
 
 
 def minimize(
@@ -48,8 +35,9 @@ def minimize(
 ) -> Result:
     """Find a local minimum of a smooth function on a manifold.
 
-    The loop is compiled, and used again while `cost`, the data that it reads and the shapes stay
-    the same. A cost that cannot be compiled is called from Python, with a warning.
+    Each call traces `cost`, and so sees the data that it reads now. The compiled loop is used again
+    for any cost that does the same operations on data of the same shapes. A cost that cannot be
+    compiled is called from Python, with a warning.
 
     Args:
         cost: A function from a point to a scalar, written with backend tensors.
@@ -83,42 +71,43 @@ def minimize(
     """
     require_cost(cost)
     _check_options(method, tol, max_iterations, callback)
-    space, parts = Space.of(x0, manifold, "x0", batched)
-    with prepared(cost, _METHODS[method](space), parts, _bound(tol, space.dtype)) as (program, run):
-        for result in _results(program, run, min(max_iterations, 2**30), callback):
-            if verbose:
-                print(f"\r{method}: {summary(result)}".ljust(80), end="", flush=True)
+    unknowns = Unknowns(x0, manifold, "x0", batched)
+    run = Run(Problem(cost, unknowns), METHODS[method], _tolerance(tol, unknowns.space.dtype))
+    for result in _results(run, unknowns, min(max_iterations, 2**30), callback):
+        if verbose:
+            print(f"\r{method}: {summary(result)}".ljust(80), end="", flush=True)
     if verbose:
         print("" if batched else f"\n{result.message}")
     return result
 
 
 def _results(
-    program: Program, run: Parcel, most: int, callback: Callable[[Result], Any] | None
+    run: Run, unknowns: Unknowns, max_iterations: int, callback: Callable[[Result], Any] | None
 ) -> Iterator[Result]:
-    """The result so far, each time that the loop returns."""
-    space = program.space
-    rows = np.empty((0, 2, *space.batch), space.dtype)
-    first, is_wanted = 0, np.ones(space.batch, bool)
+    """Yield the result so far after each chunk of iterations, until every problem has ended."""
+    space = unknowns.space
+    history = np.empty((0, 2, *space.batch), space.dtype)
+    first, is_stopped = 0, np.zeros(space.batch, bool)
     while True:
-        stride, began = 1 if callback else program.pace, time.perf_counter()
-        run, report = program.advance(run, first, np.where(is_wanted, first + stride, 0), most)
+        chunk, began = 1 if callback else run.pace.iterations, time.perf_counter()
+        report = run.advance(first, np.where(is_stopped, 0, first + chunk), max_iterations)
         reached = int(report.iterations.max(initial=0))
         if reached > first and not callback:
-            fitting = (reached - first) * _SECONDS / (time.perf_counter() - began)
-            program.pace = int(np.clip(fitting, 1, program.longest_leg))
-        rows = np.concatenate([rows[:first], report.rows[: reached - first + 1]])
-        report = report._replace(rows=rows)
-        _require_defined(report)
+            fitting = (reached - first) * _CHUNK_SECONDS / (time.perf_counter() - began)
+            run.pace.iterations = int(np.clip(fitting, 1, run.max_chunk))
+        history = np.concatenate([history[:first], report.history[: reached - first + 1]])
+        x, report = unknowns.unflatten(report.parts), report._replace(history=history)
+        _require_finite_start(report)
         if callback and reached > first:
-            is_wanted = is_wanted & ~_asks_to_stop(callback, result_of(space, report, is_wanted))
-        yield result_of(space, report, is_wanted)
-        if not np.any(is_wanted & (report.status == Status.STEPPING)):
+            is_stopped = is_stopped | _asks_to_stop(callback, make_result(x, report, is_stopped))
+        yield make_result(x, report, is_stopped)
+        if not np.any(~is_stopped & (report.status == Status.STEPPING)):
             return
         first = reached
 
 
 def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
+    """Call the callback. Returns whether it stops the run, as one boolean or one a problem."""
     try:
         answer = callback(result)
     except StopIteration:
@@ -138,17 +127,17 @@ def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
     return stops
 
 
-def _require_defined(report: Report) -> None:
-    """In a batch, a problem that cannot start merely fails, as long as another can."""
-    if report.status.size and np.all(report.status == Status.UNDEFINED):
-        cost = report.rows.flat[0]
+def _require_finite_start(report: Report) -> None:
+    """Raise if no problem is finite at its start. While one is, the others fail alone."""
+    if report.status.size and np.all(report.status == Status.NOT_FINITE_AT_START):
+        cost = report.history.flat[0]
         subject = "The gradient of the cost" if np.isfinite(cost) else "The cost"
         place = "the start `x0`" + " of any problem" * (report.status.size > 1)
         raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
 
 
 @functools.lru_cache(maxsize=64)
-def _bound(tol: float | None, dtype: str) -> Tensor:
+def _tolerance(tol: float | None, dtype: str) -> Tensor:
     """`tol` rounded down, or −1 for the default."""
     kind = np.dtype(dtype).type
     bound = kind(-1 if tol is None else min(tol, float(np.finfo(kind).max)))
@@ -158,8 +147,8 @@ def _bound(tol: float | None, dtype: str) -> Tensor:
 
 
 def _check_options(method: Any, tol: Any, max_iterations: Any, callback: Any) -> None:
-    if not isinstance(method, str) or method not in _METHODS:
-        raise ValueError(f"Unknown `method` {method!r}. It must be one of {list(_METHODS)}.")
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"Unknown `method` {method!r}. It must be one of {list(METHODS)}.")
     is_number = isinstance(tol, numbers.Real) and not isinstance(tol, bool)
     if tol is not None and not (is_number and tol >= 0):
         raise ValueError(f"`tol` must be None or a non-negative number; got {tol!r}.")

@@ -1,24 +1,25 @@
-"""What a run has found."""
+"""The result of `minimize`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from riemkit.solvers._program import Report
-from riemkit.solvers._space import Space
-from riemkit.solvers._stopping import Status
+from riemkit.backend import Tensor
+from riemkit.solvers._termination import Status
 
 _MESSAGES: dict[int, str] = {
     Status.STEPPING: "Running.",
     Status.CONVERGED: "Converged: the gradient norm is within the tolerance.",
-    Status.EXHAUSTED: "Stopped at the maximum number of iterations, `max_iterations`.",
+    Status.MAX_ITERATIONS: "Stopped at the maximum number of iterations, `max_iterations`.",
     Status.STALLED: (
         "Stalled: no step lowers the cost or the gradient. The tolerance is below what the dtype "
         "can resolve, or the cost is not smooth here, or its gradient is wrong."
     ),
-    Status.BLOCKED: "Stalled: downhill of this point, the cost or its gradient is not finite.",
-    Status.UNDEFINED: "Failed: the cost or its gradient is not finite at the start.",
+    Status.NOT_FINITE_DOWNHILL: (
+        "Stalled: downhill of this point, the cost or its gradient is not finite."
+    ),
+    Status.NOT_FINITE_AT_START: "Failed: the cost or its gradient is not finite at the start.",
     Status.STOPPED: "Stopped by the callback.",
 }
 
@@ -58,16 +59,29 @@ class Result:
         return f"Result({summary(self)}: {self.message!r})"
 
 
-def result_of(space: Space, report: Report, is_wanted: Any) -> Result:
-    """From a report whose rows begin at the start. A problem is not wanted after its callback."""
-    parts, status, iterations, tol, rows = report
-    status = np.where(~is_wanted & (status == Status.STEPPING), Status.STOPPED, status)
+class Report(NamedTuple):
+    """What the loop returns to Python. Its numbers have the shape of the batch."""
+
+    parts: list[Tensor]  # The arrays of the best point.
+    status: Any
+    iterations: Any
+    tol: Any
+    history: Any  # [iteration, cost or gradient norm, *batch]
+
+
+def make_result(x: Any, report: Report, is_stopped: Any) -> Result:
+    """The result at `x`, for a report whose history begins at the start.
+
+    `is_stopped` marks the problems for which the callback has returned True.
+    """
+    _, status, iterations, tol, rows = report
+    status = np.where(is_stopped & (status == Status.STEPPING), Status.STOPPED, status)
     fields = [("cost", rows.dtype), ("grad_norm", rows.dtype)]
     history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], dtype=fields)
     numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
     cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
     message = [_MESSAGES[s] for s in status.tolist()] if status.ndim else _MESSAGES[int(status)]
-    return Result(space.packed(parts), cost, norm, iterations, converged, message, tol, history)
+    return Result(x, cost, norm, iterations, converged, message, tol, history)
 
 
 def summary(result: Result) -> str:

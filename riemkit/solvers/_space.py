@@ -1,79 +1,76 @@
-"""Where a solver searches: the product of all factors, whose points and tangents are vectors."""
+"""The search space: the product of the manifolds of all unknowns, with vectors as its points."""
 
-import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from riemkit.backend import Tensor
-from riemkit.backend.dtypes import as_tensor, constant, dtype_of, epsilon
-from riemkit.manifolds import Product
-from riemkit.solvers._arguments import Factor, Nest, pack, unpack
+from riemkit.backend import Binder, Tensor, Trace, native
+from riemkit.backend.dtypes import as_tensor, constant, epsilon
+from riemkit.manifolds import Euclidean, Manifold, Product
 
-_PERIOD = 1021  # A pattern repeats, so that a large problem compiles no large constant.
+_PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
 
 
-@dataclasses.dataclass(frozen=True)
-class Space:
-    """A value that says all that a compiled solver depends on, apart from the cost.
+class Factor(NamedTuple):
+    """One array of the unknowns. `dtype` is the precision that its values were given in."""
 
-    Attributes:
-        batch: `(count,)` for independent problems, and `()` for one.
-    """
-
-    nest: Nest | None
-    factors: tuple[Factor, ...]
-    batch: tuple[int, ...]
+    manifold: Manifold
+    shape: tuple[int, ...]
     dtype: str
 
-    @classmethod
-    def of(cls, point: Any, manifold: Any, name: str, batched: bool) -> tuple[Self, list[Tensor]]:
-        """The space of the argument `name`, and the parts of that point."""
-        nest, factors, parts = unpack(point, manifold, name)
-        batch = factors[0].shape[:1] if batched else ()
-        for factor in factors:
-            if batched and (
-                len(factor.shape) <= factor.manifold.ndims or factor.shape[:1] != batch
-            ):
-                raise ValueError(
-                    f"With batched=True, each array needs the same first axis of problems before "
-                    f"the axes of a point; got { ({f.name: f.shape for f in factors}) }."
-                )
-            if 0 in factor.shape[len(batch) :]:
-                raise ValueError(f"`{factor.name}` has shape {factor.shape}, and so no unknowns.")
-        return cls(nest, factors, batch, dtype_of(parts[0])), parts
+    def contains(self, part: Tensor) -> Tensor:
+        """Whether each point of `part` is on the manifold, to that precision."""
+        return self.manifold.check_each_point(ops.cast(part, self.dtype))
+
+
+class Space:
+    """The geometry that a method sees. Vectors are `[*batch, size]`, and numbers `[*batch, 1]`.
+
+    Attributes:
+        factors: The arrays of the unknowns, in the order that they have in a vector.
+        batch: `(count,)` for independent problems, and `()` for one.
+        dtype: That of all vectors and numbers.
+        size: The number of coordinates of one problem.
+    """
+
+    def __init__(self, factors: Sequence[Factor], batch: tuple[int, ...], dtype: str) -> None:
+        self.factors, self.batch, self.dtype = tuple(factors), batch, dtype
+        self._sizes = [math.prod(factor.shape[len(batch) :]) for factor in factors]
+        self.size, self.epsilon = sum(self._sizes), epsilon(dtype)
 
     @functools.cached_property
     def manifold(self) -> Product:
         return Product(*((f.manifold, f.shape[len(self.batch) :]) for f in self.factors))
 
-    @property
-    def size(self) -> int:
-        """The number of coordinates of one problem."""
-        return sum(math.prod(shape) for _, shape in self.manifold.factors)
+    def join(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        """The vector of a point, and whether all its parts are on their manifolds.
 
-    @property
-    def epsilon(self) -> float:
-        return epsilon(self.dtype)
+        A part that was given in a narrower dtype is projected.
+        """
+        pairs = list(zip(self.factors, parts, strict=True))
+        projected = [part if f.dtype == self.dtype else f.manifold.projx(part) for f, part in pairs]
+        checks = [ops.all(factor.contains(part)) for factor, part in pairs]
+        return self.manifold.join(projected), ops.all(ops.stack(checks))
 
-    def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        """The vector of a point. A part that was given in a narrower type is projected."""
-        pairs = zip(self.factors, parts, strict=True)
-        return self.manifold.join(
-            [part if f.dtype == self.dtype else f.manifold.projx(part) for f, part in pairs]
-        )
+    def split(self, x: Tensor) -> list[Tensor]:
+        """The array of each factor."""
+        ends = list(itertools.accumulate(self._sizes, initial=0))
+        parts = [x[..., a:b] for a, b in itertools.pairwise(ends)] if len(ends) > 2 else [x]
+        return [ops.reshape(part, f.shape) for f, part in zip(self.factors, parts, strict=True)]
 
-    def packed(self, parts: Sequence[Tensor]) -> Any:
-        """A point in the user's form."""
-        return pack(self.nest, iter(parts))
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.manifold.proju(x, u)
 
-    def full(self, value: float, dtype: str | None = None) -> Tensor:
-        """One number for each problem."""
-        return ops.full((*self.batch, 1), value, dtype or self.dtype)
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        return self.manifold.egrad2rgrad(x, g)
+
+    def retr_transp(self, x: Tensor, u: Tensor, tangents: Tensor) -> tuple[Tensor, Tensor]:
+        return self.manifold.retr_transp(x, u, tangents)
 
     def norm(self, x: Tensor, u: Tensor) -> Tensor:
         return self.manifold.norm(x, u, keepdims=True)
@@ -82,15 +79,100 @@ class Space:
         return self.manifold.inner(x, u, v, keepdims=True)
 
     def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
-        """Several inner products at one point, for the price of working out its metric once."""
+        """The inner product of each pair of tangents. The metric at `x` is computed once."""
         firsts, seconds = (ops.stack(side) for side in zip(*pairs, strict=True))
         return ops.unstack(self.inner(x, firsts, seconds))
 
-    def pattern(self) -> Tensor:
-        """A fixed vector of generic numbers, of either sign and of sizes from 1/2 to 3/2."""
+    def full(self, value: float, dtype: str | None = None) -> Tensor:
+        """The same number for each problem."""
+        return ops.full((*self.batch, 1), value, dtype or self.dtype)
+
+    def generic_vector(self) -> Tensor:
+        """A fixed vector of pseudorandom numbers, of either sign and of sizes from 1/2 to 3/2."""
         noise = np.random.default_rng(0).uniform(-1, 1, min(self.size, _PERIOD))
         period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
         return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
+
+    def trace(self, parts: Sequence[Tensor], stack_size: int) -> Trace:
+        """This space as a key and arrays, from which compiled code rebuilds it.
+
+        Args:
+            parts: A point.
+            stack_size: The number of tangents that `retr_transp` is given.
+        """
+        if not native.compiles:
+            return Trace(None, [], lambda: lambda _: self)
+        if all(factor.manifold.is_builtin for factor in self.factors):
+            return self._trace_parameters()
+        return self._trace_operations(parts, stack_size)
+
+    def _trace_parameters(self) -> Trace:
+        """A built-in manifold depends only on its static config and its array parameters."""
+        factors, batch, dtype = self.factors, self.batch, self.dtype
+        key = tuple((f.manifold.static_config(), f.shape, f.dtype) for f in factors), batch, dtype
+        arrays = [[_snapshot(a, dtype) for a in f.manifold.array_parameters()] for f in factors]
+
+        def detach() -> Binder:
+            copies = _with_parameters(factors, arrays)
+            return lambda arrays: Space(_with_parameters(copies, arrays), batch, dtype)
+
+        return Trace(key, arrays, detach)
+
+    def _trace_operations(self, parts: Sequence[Tensor], stack_size: int) -> Trace:
+        """A user's manifold may read any data, so each operation is traced, as the cost is."""
+        batch, dtype = self.batch, self.dtype
+        x, is_on_manifold = self.join(*parts)
+        u = ops.zeros_like(x)
+        arguments = {
+            "proju": (x, u),
+            "egrad2rgrad": (x, u),
+            "retr_transp": (x, u, ops.zeros((stack_size, *x.shape), dtype)),
+            "norm": (x, u),
+            "inner": (x, u, u),
+        }
+        # Uncompiled first, so that whatever the manifold builds on first use holds values.
+        for name, xs in arguments.items() if is_on_manifold else ():
+            getattr(self, name)(*xs)
+        arguments["join"] = tuple(parts)
+        traces = {name: native.trace(getattr(self, name), *xs) for name, xs in arguments.items()}
+        factors = [factor._replace(manifold=Euclidean()) for factor in self.factors]
+        keys = [trace.key for trace in traces.values()]
+
+        def detach() -> Binder:
+            binders = {name: trace.detach() for name, trace in traces.items()}
+            return lambda arrays: _TracedSpace(
+                factors, batch, dtype, {name: bind(arrays[name]) for name, bind in binders.items()}
+            )
+
+        key = None if None in keys else (*keys, batch)
+        return Trace(key, {name: trace.arrays for name, trace in traces.items()}, detach)
+
+
+class _TracedSpace(Space):
+    """A space whose geometric operations are replaced with traced ones, each of fixed shapes."""
+
+    def __init__(
+        self,
+        factors: Sequence[Factor],
+        batch: tuple[int, ...],
+        dtype: str,
+        operations: dict[str, Callable[..., Any]],
+    ) -> None:
+        super().__init__(factors, batch, dtype)
+        vars(self).update(operations)
+
+    def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
+        return [self.inner(x, u, v) for u, v in pairs]
+
+
+def _snapshot(array: Any, dtype: str) -> Tensor:
+    """The present value of an array or variable, which later changes to it do not reach."""
+    return as_tensor(np.array(ops.convert_to_numpy(array)), dtype)
+
+
+def _with_parameters(factors: Sequence[Factor], arrays: list[list[Tensor]]) -> list[Factor]:
+    pairs = zip(factors, arrays, strict=True)
+    return [f._replace(manifold=f.manifold.with_array_parameters(own)) for f, own in pairs]
 
 
 def finite_or(value: Tensor, default: float) -> Tensor:

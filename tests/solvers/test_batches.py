@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit import manifolds, minimize
 from tests.budget import jax_share, share
-from tests.solvers.problems import METHODS, rotations
+from tests.solvers.problems import METHODS, rotations, slow
 from tests.support import array, assert_close, assert_same, tensor, variable
 
 SO = manifolds.SpecialOrthogonal()
@@ -49,7 +49,7 @@ def test_each_problem_has_its_own_steps_and_its_own_end(method):
     assert_close(mixed.x[4:], best[4:], 1e-6)
 
 
-@pytest.mark.parametrize("method", share(METHODS, []))
+@pytest.mark.parametrize("method", share(METHODS, slow(["cg"])))
 def test_a_problem_in_a_batch_takes_the_steps_that_it_takes_alone(method):
     """The last has a wall of NaN before its minimum."""
     goals, x0 = np.float32([[1, 1], [3, 9], [-9, 0]]), np.float32([[0.5, 2]] * 3)
@@ -67,7 +67,7 @@ def test_a_problem_in_a_batch_takes_the_steps_that_it_takes_alone(method):
         assert_close(array(together.x)[i], alone.x, 1e-6)
 
 
-@pytest.mark.parametrize("count", share([0, 1, 3], []))
+@pytest.mark.parametrize("count", share([0, 1, 3], slow([0])))
 def test_a_batch_of_tuples_of_any_size(count):
     goals = np.arange(1.0, count + 1)
 

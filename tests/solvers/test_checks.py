@@ -56,7 +56,7 @@ def test_the_order_of_special_costs(cost, x, order, dtype):
 
 @pytest.mark.parametrize(
     ("manifold", "x"),
-    share(
+    (
         [
             (manifolds.Poincare(), [0.999, 0, 0]),
             (manifolds.Hyperboloid(), [math.cosh(6), math.sinh(6), 0]),
@@ -64,8 +64,7 @@ def test_the_order_of_special_costs(cost, x, order, dtype):
             (manifolds.SPDLogCholesky(), [[200, 100], [100, 300]]),
             (manifolds.SPDAffineInvariant(), [[2e-8, 1e-8], [1e-8, 3e-8]]),
             (SPHERE, np.full(10_000, 0.01)),
-        ],
-        [],
+        ][: share(None, 1)]
     ),
 )
 def test_the_checks_are_right_at_awkward_points(manifold, x, dtype):

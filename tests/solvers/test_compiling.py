@@ -1,66 +1,196 @@
-"""A cost is compiled once, never goes stale, and still runs if it cannot be compiled."""
+"""A solve sees current data, new data compiles nothing, and any cost runs."""
 
-import collections
-import dataclasses
 import functools
 import gc
-import types
 import weakref
 
 import keras
 import numpy as np
-import scipy.sparse
+import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from riemkit.solvers._reads import reads
-from tests.support import assert_close, only_on, tensor, variable
+from riemkit.solvers import _compile, _loop
+from tests.support import BACKEND, array, assert_close, only_on, tensor, variable
 
 FLAT = manifolds.Euclidean(1)
 GOAL = np.zeros(2)
 
 
-@only_on("tensorflow", "jax")
-def test_compiled_code_is_kept_while_the_cost_lives_and_its_constants_stay():
-    class Fit:
-        def __init__(self):
-            self.calls, self.shift, self.goal = [], np.zeros(2), variable([1.0, 2.0])
+@pytest.fixture
+def compiled_loops(monkeypatch):
+    """A list that grows each time that the loop is traced, which compiling it begins with."""
+    traces, propose = [], _loop.propose
 
-        def cost(self, x):
-            self.calls.append(None)
-            return ops.sum(ops.square(x - self.goal.value - tensor(self.shift)))
+    def counted(*args):
+        traces.extend([None] * (BACKEND != "torch"))
+        return propose(*args)
 
-    def solve(fit, *start, **options):
-        fit.calls.clear()
-        return minimize(fit.cost, np.array(start), manifolds.Euclidean(1), "cg", **options).x
+    monkeypatch.setattr(_loop, "propose", counted)
+    return traces
 
-    fit = Fit()
-    assert_close(solve(fit, 0.0, 0.0), [1, 2], 1e-8)
-    assert len(fit.calls) == 2  # One to check it, and one to trace it.
-    fit.goal.assign(tensor([3.0, 4.0]))
-    assert_close(solve(fit, 5.0, 1.0, tol=1e-9, max_iterations=9, callback=[].append), [3, 4], 1e-8)
-    assert not fit.calls
-    fit.shift[1] = 10
-    assert_close(solve(fit, 0.0, 0.0), [3, 14], 1e-7)
-    alive = weakref.ref(fit)
-    del fit
-    gc.collect()
-    assert alive() is None
+
+def distance(x, goal):
+    """Most costs here have this one graph, and so share a compiled loop."""
+    return ops.sum(ops.square(x - ops.convert_to_tensor(goal, "float64")))
+
+
+def solve(cost, manifold=FLAT, start=(0.0, 0.0), **options):
+    return minimize(cost, np.array(start), manifold, "gradient-descent", **options).x
+
+
+def test_new_data_of_the_same_shape_compiles_nothing(compiled_loops):
+    def closure(goal):
+        return lambda x: distance(x, goal)
+
+    assert_close(solve(closure(np.array([1.0, 2.0]))), [1, 2], 1e-8)
+    compiled_loops.clear()
+    for goal in np.random.default_rng(0).normal(size=(3, 2)):
+        options = {"start": goal[::-1], "tol": 1e-9, "max_iterations": 9, "callback": [].append}
+        assert_close(solve(closure(goal), **options), goal, 1e-8)
+    assert not compiled_loops
 
 
 @only_on("jax")
-def test_data_that_is_converted_on_first_use_or_hidden_in_a_library_does_not_go_stale():
-    store, hidden = {"goal": np.ones(2)}, functools.cache(lambda: np.zeros(2))
+def test_new_data_reaches_no_compiler():
+    import jax
+
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    solve(functools.partial(distance, goal=np.ones(2)))
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        solve(functools.partial(distance, goal=np.zeros(2)))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert events
+    assert not [event for event in events if "backend_compile" in event]
+
+
+def test_a_cost_sees_its_data_wherever_it_keeps_it():
+    class Fit:
+        goal = np.zeros(2)
+
+        def cost(self, x):
+            return distance(x, self.goal)
+
+    own, fit, hidden = np.zeros(2), Fit(), functools.cache(lambda: np.zeros(2))
+    store = {"goal": np.zeros(2)}
+
+    def converted_on_first_use(x):
+        store["goal"] = ops.convert_to_tensor(store["goal"], "float64")
+        return distance(x, store["goal"])
+
+    for cost, change in [
+        (lambda x: distance(x, own), own.fill),
+        (lambda x: distance(x, GOAL), GOAL.fill),
+        (fit.cost, lambda value: setattr(fit, "goal", np.full(2, value))),
+        (lambda x: distance(x, hidden()), hidden().fill),
+        (converted_on_first_use, lambda value: store.update(goal=np.full(2, value))),
+    ]:
+        for value in (1.0, -1.0):  # The cost at the start is the same for both.
+            change(value)
+            assert_close(solve(cost), [value] * 2, 1e-8)
+
+
+def test_variables_and_numbers_are_data_too(compiled_loops):
+    goal, layer = variable([1.0, 2.0]), keras.layers.Dense(2, dtype="float64")
 
     def cost(x):
-        store["goal"] = ops.convert_to_tensor(store["goal"], "float64")
-        return ops.sum(ops.square(x - store["goal"] - tensor(hidden())))
+        return distance(x, shift + goal + layer(ops.zeros((1, 1), "float64"))[0])
 
-    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [1, 1], 1e-8)
-    store["goal"] = -np.ones(2)  # The cost at the start is the same.
-    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [-1, -1], 1e-8)
-    hidden()[0] = 5
-    assert_close(minimize(cost, np.zeros(2), FLAT, "cg").x, [4, -1], 1e-8)
+    shift = 0.0
+    assert_close(solve(cost), [1, 2], 1e-8)  # It builds the layer.
+    compiled_loops.clear()
+    goal.assign(tensor([3.0, 4.0]))
+    layer.bias.assign(tensor([0.0, 10.0]))
+    shift = 0.5
+    assert_close(solve(cost), [3.5, 14.5], 1e-7)
+    assert not compiled_loops
+
+
+def test_the_cache_is_bounded_and_keeps_no_data_alive(monkeypatch):
+    monkeypatch.setattr(_compile, "_cache", _compile._cache.copy())
+    goal = np.ones(2)
+    cost = functools.partial(distance, goal=goal)
+    solve(cost)
+    references = weakref.ref(goal), weakref.ref(cost)
+    del goal, cost
+    gc.collect()
+    assert all(reference() is None for reference in references)
+
+    kept = _compile._cached("in use", object)
+    for key in range(3 * _compile._CACHE_SIZE):
+        _compile._cached(key, object)
+        assert _compile._cached("in use", object) is kept
+    assert len(_compile._cache) == _compile._CACHE_SIZE
+
+
+def test_a_users_manifold_is_read_anew_by_each_call(compiled_loops):
+    class Line(manifolds.Manifold):
+        ndims = 1
+
+        def __init__(self):
+            self.direction = np.array([1.0, 0.0])  # It is no argument, and so in no config.
+
+        def projx(self, x):
+            unit = tensor(self.direction)
+            return ops.sum(x * unit, axis=-1, keepdims=True) * unit
+
+        def proju(self, x, u):
+            return self.projx(u)
+
+    line, cost = Line(), functools.partial(distance, goal=np.array([5.0, 10.0]))
+    assert_close(solve(cost, line), [5, 0], 1e-7)
+    compiled_loops.clear()
+    line.direction[:] = 0.6, 0.8
+    assert_close(solve(cost, line), [6.6, 8.8], 1e-7)
+    assert_close(solve(cost, Line()), [5, 0], 1e-7)
+    assert not compiled_loops
+
+
+@pytest.mark.slow
+def test_a_tensor_curvature_is_data(compiled_loops):
+    goal, curvature = np.array([0.25, 0.5]), variable(-1.0)
+    ball = manifolds.Poincare(curvature)
+
+    def first_gradient_norm(manifold):
+        cost = functools.partial(distance, goal=goal)
+        result = minimize(cost, goal / 2, manifold, "gradient-descent")
+        assert_close(result.x, goal, 1e-7)
+        return result.history.grad_norm[0]
+
+    def expected(c):
+        return np.linalg.norm(goal) * (1 + c * goal @ goal / 4) / 2
+
+    assert first_gradient_norm(ball) == pytest.approx(expected(-1))
+    compiled_loops.clear()
+    curvature.assign(tensor(-2.0))
+    assert first_gradient_norm(ball) == pytest.approx(expected(-2))
+    assert first_gradient_norm(manifolds.Poincare(tensor(-0.5))) == pytest.approx(expected(-0.5))
+    assert not compiled_loops
+    assert first_gradient_norm(manifolds.Poincare(-3.0)) == pytest.approx(expected(-3))
+
+
+@pytest.mark.slow
+def test_data_in_a_branch_or_a_custom_gradient_is_current():
+    goal, tilt = np.zeros(2), np.zeros(2)
+
+    @ops.custom_gradient
+    def tilted(x):
+        def gradient(*args, upstream=None):
+            return (args[-1] if upstream is None else upstream) * tensor(tilt)
+
+        return ops.sum(x * tensor(tilt)), gradient
+
+    def cost(x):
+        return ops.cond(x[0] < 99, lambda: distance(x, tensor(goal)), lambda: x[0]) + tilted(x)
+
+    for goal[0], tilt[1] in [(1, 2), (3, 2), (3, 4)]:
+        assert_close(solve(cost), goal - tilt / 2, 1e-7)
 
 
 def test_a_cost_with_a_python_branch_still_runs(recwarn):
@@ -70,68 +200,49 @@ def test_a_cost_with_a_python_branch_still_runs(recwarn):
         return ops.sum(ops.square(x - 1)) + x[0] ** 4
 
     for _ in range(2):
-        assert_close(minimize(cost, [-2.0, 3.0], FLAT, "gradient-descent").x, [1, 1], 1e-5)
+        assert_close(solve(cost, start=(-2.0, 3.0)), [1, 1], 1e-5)
     warned = [w for w in recwarn if "cannot compile" in str(w.message)]
-    assert [w.filename for w in warned] == [__file__] * (keras.backend.backend() != "torch")
+    assert [w.filename for w in warned] == [__file__] * (BACKEND != "torch")
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    weight: float = 1.0
+@only_on("tensorflow", "jax")
+@pytest.mark.filterwarnings("ignore:minimize cannot compile")
+def test_a_callback_into_python_sees_current_data():
+    def fetch(goal):
+        if BACKEND == "jax":
+            import jax
+
+            return jax.pure_callback(lambda: np.float32(goal), ops.ones(2))
+        import tensorflow as tf
+
+        return tf.py_function(lambda: np.float32(goal), [], "float32")
+
+    for goal in ([1, 2], [3, 4]):
+        found = solve(lambda x, goal=goal: distance(x, ops.cast(fetch(goal), "float64")))
+        assert_close(found, goal, 1e-7)
 
 
-def _from_global():
-    return [GOAL for _ in range(1)]
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_an_operation_that_xla_lacks_is_tried_once(compiled_loops):
+    import tensorflow as tf
+
+    def cost(x):
+        return distance(x, tf.strings.to_number(tf.strings.as_string(x * 0 + 2), "float64"))
+
+    with pytest.warns(UserWarning, match="cannot compile"):
+        assert_close(solve(cost), [2, 2], 1e-7)
+    compiled_loops.clear()
+    assert_close(solve(cost), [2, 2], 1e-7)
+    assert not compiled_loops
 
 
-def changes():
-    """Pairs of something that a cost may hold, and a change to what it would read there."""
-    array, items, table = np.zeros((2, 3))[:, ::2], [1, [2.0]], {"a": {"b": 1}}
-    options, slotted = types.SimpleNamespace(rate=0.1), Slotted()
-    sparse, module = scipy.sparse.eye(3, format="csr"), types.ModuleType("settings")
-    layer, number, constant = keras.layers.Dense(2), 1.0, tensor([1.0])
+@only_on("tensorflow")
+def test_a_tape_around_the_call_does_not_differentiate_it():
+    import tensorflow as tf
 
-    class Base:
-        rate = 1
-
-    class Derived(Base):
-        @property
-        def twice(self):
-            return 2 * number
-
-    def rebind():
-        nonlocal number, constant
-        number, constant = number + 1, tensor([2.0])
-
-    yield lambda: array, lambda: array.fill(1)
-    yield lambda: _from_global(), lambda: GOAL.__iadd__(1)
-    yield lambda: number, rebind
-    yield lambda: constant, rebind
-    yield lambda kept=items: kept, lambda: items[1].append(3.0)
-    yield functools.partial(print, kept=table), lambda: table["a"].update(b=2)
-    yield lambda: options, lambda: setattr(options, "rate", 0.2)
-    yield lambda: slotted, lambda: setattr(slotted, "weight", 2.0)
-    yield lambda: sparse, lambda: sparse.data.fill(2)
-    yield lambda: module, lambda: setattr(module, "rate", 2)
-    yield Derived(), lambda: setattr(Base, "rate", 2)
-    yield Derived(), rebind
-    yield (own := Derived()), lambda: setattr(own, "rate", 3)
-    yield layer, lambda: layer.build((None, 3))
-    yield keras.Sequential([layer]), lambda: setattr(layer, "use_bias", False)
-    yield (queue := collections.deque([1], 1)), lambda: queue.append(2)
-
-
-def test_a_change_is_noticed_wherever_a_cost_can_reach_it():
-    for index, (cost, change) in enumerate(changes()):
-        before = reads(cost)
-        assert before.holds_in(reads(cost)), index
-        change()
-        assert not before.holds_in(reads(cost)), index
-
-
-def test_the_weights_of_a_model_are_found_but_their_values_are_not_marked():
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
-    before = reads(model)
-    assert {id(v) for v in before.variables} == {id(v) for v in model.variables}
-    model.layers[0].bias.assign([1.0, 2.0])
-    assert before.holds_in(reads(model))
+    goal = tf.Variable([1.0, 2.0], dtype="float64")
+    with tf.GradientTape() as tape:
+        x = solve(lambda x: distance(x, goal))
+    assert_close(x, array(goal), 1e-8)
+    assert tape.gradient(x, goal) is None

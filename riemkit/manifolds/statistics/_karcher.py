@@ -4,84 +4,85 @@ import functools
 import math
 from typing import NamedTuple
 
+import keras
 from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
+from riemkit.numerics._barzilai_borwein import inverse_short_step
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._memoize import memoizing
 from riemkit.numerics._norms import total
-from riemkit.numerics._scalar import nan_where, nonzero
+from riemkit.numerics._scalar import nan_where
 
-_MOST_ROUNDS = 200
-# A search ends with this many strikes in a row. A step that overshoots is one, and a step that
-# changes nothing but rounding is more.
-_STRIKES, _IDLE_STRIKES = 8, 4
+_MAX_ITERATIONS = 200
+# A descent ends after this many rejected steps in a row. A step that changes nothing but rounding
+# counts as several.
+_MAX_REJECTIONS, _ROUNDING_REJECTIONS = 8, 4
 
 
-class _Search(NamedTuple):
+class _State(NamedTuple):
     """The best point so far. Its numbers keep the axes of a point."""
 
     mean: Tensor
-    pull: Tensor  # Σ w log(mean, x): the way downhill.
-    pull2: Tensor  # Its squared length.
+    direction: Tensor  # Σ w log(mean, x), the negative gradient of Σ w dist² / 2.
+    norm2: Tensor  # Its squared norm.
     cost: Tensor  # The least Σ w dist² so far.
-    rate: Tensor
-    strikes: Tensor
+    step_size: Tensor
+    rejections: Tensor
 
 
 def karcher_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
-    """Descent at the rates of Barzilai and Borwein. Each mean of the batch stops on its own.
+    """The mean of `points` over their first axis. Each mean of the batch stops on its own.
 
-    The usual rate of 1 diverges on widely spread points where the curvature is negative.
+    It takes the short step size of Barzilai and Borwein, as Karcher's step size of 1 diverges on
+    widely spread points where the curvature is negative. A step that raises the cost is rejected.
     """
     start, eps = manifold._mean_guess(points, weights), epsilon(dtype_of(points))
 
-    def is_moving(state: _Search) -> Tensor:
+    def is_active(iteration: Tensor, state: _State) -> Tensor:
         enough = constant((8 * eps) ** 2, start) * state.cost
-        return (state.strikes < _STRIKES) & (state.pull2 > enough)
+        return (iteration < 1) | ((state.rejections < _MAX_REJECTIONS) & (state.norm2 > enough))
 
-    def is_unfinished(rounds: Tensor, *state: Tensor) -> Tensor:
-        return (rounds < 1) | ((rounds < _MOST_ROUNDS) & ops.any(is_moving(_Search(*state))))
+    def is_unfinished(iteration: Tensor, state: _State) -> Tensor:
+        return (iteration < _MAX_ITERATIONS) & ops.any(is_active(iteration, state))
 
-    def advance(rounds: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
-        old = _Search(*state)
-        new, secant = _trial(manifold, old, points, weights)
-        # Near the minimum the cost is flat to rounding, and only the pull tells two points apart.
+    def iterate(iteration: Tensor, old: _State) -> tuple[Tensor, _State]:
+        new = _step(manifold, old, points, weights)
+        # Near the minimum the cost is flat to rounding, and only gradients tell two points apart.
         overshot = ~(new.cost <= old.cost * constant(1 + math.sqrt(eps), start))
         is_cheaper = new.cost < old.cost * constant(1 - 16 * eps, start)
-        is_better = (rounds < 1) | is_cheaper | (~overshot & (new.pull2 < old.pull2))
-        success = new._replace(
-            cost=ops.minimum(new.cost, old.cost), rate=ops.minimum(secant, 4 * old.rate)
+        accepts = (iteration < 1) | is_cheaper | (~overshot & (new.norm2 < old.norm2))
+        accepted = new._replace(
+            cost=ops.minimum(new.cost, old.cost),
+            step_size=ops.minimum(new.step_size, 4 * old.step_size),
         )
-        failure = old._replace(
-            rate=ops.minimum(secant, old.rate / 2),
-            strikes=ops.where(overshot, old.strikes + 1, old.strikes + _IDLE_STRIKES),
+        rejected = old._replace(
+            step_size=ops.minimum(new.step_size, old.step_size / 2),
+            rejections=old.rejections + ops.where(overshot, 1, _ROUNDING_REJECTIONS),
         )
-        moves = (rounds < 1) | is_moving(old)
-        choices = zip(success, failure, old, strict=True)
-        return rounds + 1, *(ops.where(moves, ops.where(is_better, a, b), c) for a, b, c in choices)
+        active = is_active(iteration, old)
+        return iteration + 1, keras.tree.map_structure(
+            lambda a, r, o: ops.where(active, ops.where(accepts, a, r), o), accepted, rejected, old
+        )
 
-    # The first round takes no step, and so measures `start`.
+    # The first iteration takes no step, and so evaluates `start`.
     zero = total(ops.zeros_like(start), manifold.ndims)
-    first = _Search(start, ops.zeros_like(start), zero, zero + math.inf, zero + 0.25, zero)
-    last = _Search(*ops.while_loop(is_unfinished, advance, (ops.zeros((), "int32"), *first))[1:])
-    return nan_where(~ops.isfinite(last.pull2), last.mean)
+    count = ops.cast(zero, "int32")
+    first = _State(start, ops.zeros_like(start), zero, zero + math.inf, zero + 0.25, count)
+    _, last = ops.while_loop(is_unfinished, iterate, (ops.zeros((), "int32"), first))
+    return nan_where(~ops.isfinite(last.norm2), last.mean)
 
 
 @memoizing(True)
-def _trial(
-    manifold: Manifold, old: _Search, points: Tensor, weights: Tensor
-) -> tuple[_Search, Tensor]:
-    """The state after one step, and the rate that would have left the shortest pull."""
-    mean, carried = manifold.retr_transp(old.mean, old.rate * old.pull, old.pull)
+def _step(manifold: Manifold, old: _State, points: Tensor, weights: Tensor) -> _State:
+    """The state after one step. Its step size is infinite where the cost was not convex."""
+    mean, transported = manifold.retr_transp(old.mean, old.step_size * old.direction, old.direction)
     inner = functools.partial(manifold.inner, mean, keepdims=True)
     logs = manifold.log(mean, points)
-    pull, cost = weighted_sum(weights, logs), weighted_sum(weights, inner(logs, logs))
-    change = carried - pull
-    bend = inner(change, carried)
-    is_convex = bend > 0
-    secant = old.rate * bend / nonzero(inner(change, change), ~is_convex)
-    new = _Search(mean, pull, inner(pull, pull), cost, old.rate, ops.zeros_like(cost))
-    return new, ops.where(is_convex, secant, constant(math.inf, secant))
+    direction, cost = weighted_sum(weights, logs), weighted_sum(weights, inner(logs, logs))
+    y = transported - direction
+    step_size = old.step_size / inverse_short_step(inner(y, transported), inner(y, y))
+    norm2 = inner(direction, direction)
+    return _State(mean, direction, norm2, cost, step_size, ops.zeros_like(old.rejections))

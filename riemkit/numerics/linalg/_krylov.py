@@ -1,21 +1,86 @@
-"""Linear systems that are given as a function."""
+"""Conjugate gradients for a linear system whose matrix is given as a function.
+
+See Nocedal and Wright, Numerical Optimization: algorithm 5.2, and 7.2 for the truncated form of
+Steihaug and Toint.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import keras
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of
 from riemkit.numerics._norms import dot, range_scale
 from riemkit.numerics._scalar import nonzero
+
+
+class CGState(NamedTuple):
+    """An iterate for `A z = b`, which is the minimum of the model `⟨z, A z⟩ / 2 − ⟨b, z⟩`."""
+
+    z: Tensor
+    z_norm: Tensor  # Kept up only within a radius.
+    model: Tensor  # The value of the model at `z`.
+    residual: Tensor  # b − A z.
+    residual2: Tensor  # Its squared norm.
+    direction: Tensor  # Of norm 1, so that its curvature cannot overflow.
+    direction_norm: Tensor  # The norm that it has in the textbook's recurrence.
+
+
+def cg_start(b: Tensor, norm: Tensor) -> CGState:
+    """The state at `z = 0`, given the norm of `b`."""
+    zero = ops.zeros_like(norm)
+    return CGState(ops.zeros_like(b), zero, zero, b, norm * norm, _unit(b, norm), norm)
+
+
+def cg_step(
+    state: CGState,
+    image: Tensor,
+    inners: Callable[..., Sequence[Tensor]],
+    *,
+    radius: Tensor | None = None,
+    least_curvature: Tensor = 0,
+    project: Callable[[Tensor], Tensor] = lambda residual: residual,
+) -> tuple[CGState, Tensor]:
+    """One iteration. Returns the new state, and whether the iteration can go on from it.
+
+    Args:
+        state: The present iterate.
+        image: `A` times `state.direction`.
+        inners: From pairs of vectors to the inner product of each pair.
+        radius: If given, a step that would leave this ball, or whose curvature is not positive,
+            ends on its boundary.
+        least_curvature: Without a radius, no step is taken where the curvature is at most this.
+        project: Removes from the residual what has left the subspace of the system.
+    """
+    z, d, residual = state.z, state.direction, state.residual
+    if radius is None:
+        curvature, fall = inners((d, image), (d, residual))
+        goes_on, last_step = ~(curvature <= least_curvature), ops.zeros_like(fall)
+    else:
+        curvature, along, fall = inners((d, image), (d, z), (d, residual))
+        room = ops.relu((radius - state.z_norm) * (radius + state.z_norm))
+        last_step = ops.sqrt(along * along + room) - along
+        goes_on = fall < curvature * last_step
+    step = ops.where(goes_on, fall / nonzero(curvature, ~goes_on), last_step)
+    z, residual = z + step * d, project(residual - step * image)
+
+    pairs = (residual, residual), (residual, d), (z, z)
+    residual2, overlap, *z2 = inners(*pairs[: 2 if radius is None else 3])
+    beta = residual2 / nonzero(state.residual2, state.residual2 <= 0) * state.direction_norm
+    norm = ops.sqrt(residual2 + 2 * beta * overlap + beta * beta)
+    model = state.model + step * (step * curvature / 2 - fall)
+    z_norm = ops.sqrt(z2[0]) if z2 else state.z_norm
+    new = CGState(z, z_norm, model, residual, residual2, _unit(residual + beta * d, norm), norm)
+    return new, goes_on & (norm > 0)
 
 
 def conjugate_gradient(
     operator: Callable[[Tensor], Tensor],
     b: Tensor,
     tolerance: Tensor,
-    most_rounds: int,
+    max_iterations: int,
     *,
     ndims: int = 2,
     inner: Callable[[Tensor, Tensor], Tensor] | None = None,
@@ -28,27 +93,27 @@ def conjugate_gradient(
     meets a direction in which the operator is no more than `least_curvature`, or 0.
     """
     product = inner or functools.partial(dot, ndims=ndims)
+    least = 0 if least_curvature is None else least_curvature
     scale = range_scale(b, ndims)
     b = b * scale
-    first = product(b, b)
-    enough = first * tolerance * tolerance
+    first = cg_start(b, ops.sqrt(product(b, b)))
+    enough = first.residual2 * tolerance * tolerance
 
-    def is_unfinished(rounds: Tensor, _z: Tensor, _r: Tensor, _d: Tensor, left: Tensor) -> Tensor:
-        return (rounds < most_rounds) & ops.any(left > enough)
+    def inners(*pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
+        return [product(u, v) for u, v in pairs]
 
-    def improve(
-        rounds: Tensor, z: Tensor, residual: Tensor, d: Tensor, before: Tensor
-    ) -> tuple[Tensor, ...]:
-        image = operator(d)
-        curvature = product(d, image)
-        flat = 0 if least_curvature is None else least_curvature * product(d, d)
-        rests = (before <= enough) | (curvature <= flat)
-        moves = ops.cast(~rests, dtype_of(b))
-        step = moves * before / nonzero(curvature, rests)
-        residual = moves * (residual - step * image)
-        left = product(residual, residual)
-        turn = left / nonzero(before, rests)
-        return rounds + 1, z + step * d, residual, residual + turn * d, left
+    def is_unfinished(iteration: Tensor, is_active: Tensor, _: CGState) -> Tensor:
+        return (iteration < max_iterations) & ops.any(is_active)
 
-    start = ops.zeros((), "int32"), 0 * b, b, b, first
-    return ops.while_loop(is_unfinished, improve, start)[1] / scale
+    def iterate(iteration: Tensor, is_active: Tensor, old: CGState) -> tuple[Tensor, ...]:
+        new, goes_on = cg_step(old, operator(old.direction), inners, least_curvature=least)
+        new = keras.tree.map_structure(functools.partial(ops.where, is_active), new, old)
+        return iteration + 1, is_active & goes_on & (new.residual2 > enough), new
+
+    start = ops.zeros((), "int32"), first.residual2 > enough, first
+    last = ops.while_loop(is_unfinished, iterate, start)[2]
+    return (last.z + 0 * b) / scale  # A right-hand side that is not finite gives NaN.
+
+
+def _unit(vector: Tensor, norm: Tensor) -> Tensor:
+    return vector / nonzero(norm, norm <= 0)

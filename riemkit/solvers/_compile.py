@@ -1,0 +1,200 @@
+"""Compile the loop, and keep it for later problems whose traces have the same keys.
+
+Compiled code takes the data of the manifolds and of the cost as arguments, and holds none of it.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Binder, Tensor, native
+from riemkit.solvers import _loop
+from riemkit.solvers._loop import Limits, LoopState
+from riemkit.solvers._method import Method
+from riemkit.solvers._problem import Problem, require_gradient
+from riemkit.solvers._result import Report
+from riemkit.solvers._space import Space
+from riemkit.solvers._tree import ravel
+
+T = TypeVar("T")
+Raveled: TypeAlias = list[Tensor]
+
+_CACHE_SIZE = 32  # A problem takes two entries: its `_Loop`, and that loop compiled with its cost.
+_cache: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_cache_lock = threading.Lock()
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
+
+
+class _Loop:
+    """The loop of one method on one space, for any cost. Each part compiles on its first call."""
+
+    def __init__(self, method: Method[Any], bind_space: Binder, batch: tuple[int, ...]) -> None:
+        self._method, self._bind_space = method, bind_space
+        # Each round writes the whole history of its chunk, so a large batch gets short chunks.
+        self.max_chunk = int(np.clip(2**16 / max(1, math.prod(batch)), 16, 256))
+        self.start = native.compile_constant(self._start)
+        self._propose = native.compile_constant(lambda a, *xs: self._proposal(bind_space(a), *xs))
+        self._update = native.compile_constant(lambda a, *xs: self._updated(bind_space(a), *xs))
+
+    def compiled_chunk(self, bind_cost: Binder) -> Callable[..., tuple[Raveled, Report]]:
+        """`eager_chunk` as one compiled loop, which takes the cost's arrays in place of it."""
+
+        def chunk(cost_arrays: Any, space_arrays: Any, raveled: Raveled, counts: Tensor) -> Any:
+            space, evaluate = self._bind_space(space_arrays), bind_cost(cost_arrays)
+            state, history, limits = self._enter(raveled, counts)
+
+            def one_round(state: LoopState, history: Tensor) -> tuple[LoopState, Tensor]:
+                proposal = self._proposal(space, state, limits)
+                evaluation = require_gradient(*evaluate(proposal.end))
+                return self._updated(space, state, history, limits, proposal, *evaluation)
+
+            def is_active(state: LoopState, _: Tensor) -> Tensor:
+                return _loop.is_active(state, limits)
+
+            return _leave(space, *ops.while_loop(is_active, one_round, (state, history)))
+
+        return native.compile_constant(chunk)
+
+    def eager_chunk(
+        self, problem: Problem, space_arrays: Any, raveled: Raveled, counts: Any
+    ) -> tuple[Raveled, Report]:
+        """Run rounds up to the limits `counts`, with the cost called from Python."""
+        state, history, limits = self._enter(raveled, ops.convert_to_tensor(counts))
+        while _loop.is_active(state, limits):
+            proposal = self._propose(space_arrays, state, limits)
+            cost = problem.value_and_gradient(proposal.end)
+            state, history = self._update(space_arrays, state, history, limits, proposal, *cost)
+        return _leave(problem.unknowns.space, state, history)
+
+    def _start(self, space_arrays: Any, parts: Sequence[Tensor], tol: Tensor) -> Any:
+        space = self._bind_space(space_arrays)
+        x, is_on_manifold = space.join(*parts)
+        raveled, self._unravel = ravel(_loop.init(self._method, space, x, tol))
+        return raveled, x, is_on_manifold
+
+    def _enter(self, raveled: Raveled, counts: Tensor) -> tuple[LoopState, Tensor, Limits]:
+        state, limits = self._unravel(raveled), Limits(*ops.unstack(counts[..., None]))
+        return state, _loop.init_history(state, self.max_chunk + 1), limits
+
+    def _proposal(self, space: Space, state: LoopState, limits: Limits) -> _loop.Proposal:
+        return _loop.propose(self._method, space, state, limits)
+
+    def _updated(
+        self, space: Space, state: LoopState, history: Tensor, limits: Limits, *evaluated: Any
+    ) -> tuple[LoopState, Tensor]:
+        state = _loop.update(self._method, space, state, limits, *evaluated)
+        return state, _loop.update_history(history, state, limits)
+
+
+def _leave(space: Space, state: LoopState, history: Tensor) -> tuple[Raveled, Report]:
+    parts, iterations = space.split(state.best.x), state.progress.iterations
+    return ravel(state)[0], Report(parts, state.status, iterations, state.scale.tol, history)
+
+
+class Pace:
+    """How many iterations of a loop fit in one chunk, as last measured."""
+
+    iterations = 1
+
+
+class _Program(NamedTuple):
+    """A loop that is compiled with its cost, or the reason why it cannot be."""
+
+    chunk: Callable[..., tuple[Raveled, Report]] | None
+    failure: str | None
+    pace: Pace
+
+
+class Run:
+    """One problem on its way to a minimum, in compiled code as far as its cost allows.
+
+    Attributes:
+        max_chunk: The most iterations that one call of `advance` may take.
+        pace: Kept with the compiled code, so that a later run needs few calls.
+    """
+
+    def __init__(self, problem: Problem, method: Method[Any], tol: Tensor) -> None:
+        unknowns = problem.unknowns
+        self._batch = batch = unknowns.space.batch
+        space = unknowns.space.trace(unknowns.parts, 2 + method.transported_count)
+        key = None if space.key is None else (method, space.key)
+        loop = _cached(key, lambda: _Loop(method, space.detach(), batch))
+        self._state, x, is_on_manifold = loop.start(space.arrays, unknowns.parts, tol)
+        if not is_on_manifold:
+            unknowns.require_on_manifold()
+        self.max_chunk, self.pace = loop.max_chunk, Pace()
+        self._chunk = functools.partial(loop.eager_chunk, problem, space.arrays)
+        if native.compiles:
+            problem.check(x)
+            if failure := self._compile(problem, x, loop, key, space.arrays):
+                problem.value_and_gradient(x)  # It raises if the cost cannot run this way either.
+                _warn_once(problem.cost, failure)
+
+    def advance(self, first: int, pause: Any, max_iterations: int) -> Report:
+        """Run each problem from the iteration `first` to its `pause`, or to its end."""
+        counts = np.stack(np.broadcast_arrays(first, pause, max_iterations)).astype("int32")
+        self._state, (parts, *numbers) = self._chunk(self._state, counts)
+        return Report(parts, *(ops.convert_to_numpy(n)[..., 0] for n in numbers))
+
+    def _compile(
+        self, problem: Problem, x: Tensor, loop: _Loop, key: Hashable | None, space_arrays: Any
+    ) -> str | None:
+        """Switch to a loop that is compiled with the cost, or return why there is none."""
+        try:
+            cost = problem.trace(x)
+        except Exception as error:
+            return _first_line(error)
+
+        def build() -> _Program:
+            try:
+                chunk = loop.compiled_chunk(cost.detach())
+                # XLA compiles on the first call, so make one that takes no step.
+                chunk(cost.arrays, space_arrays, self._state, np.zeros((3, *self._batch), "int32"))
+            except Exception as error:
+                return _Program(None, _first_line(error), Pace())
+            return _Program(chunk, None, Pace())
+
+        program = _cached(None if key is None or cost.key is None else (key, cost.key), build)
+        if program.chunk:
+            self._chunk = functools.partial(program.chunk, cost.arrays, space_arrays)
+        self.pace = program.pace
+        return program.failure
+
+
+def _cached(key: Hashable | None, build: Callable[[], T]) -> T:
+    """`build()`, or its earlier result for `key`. The least recently used entries are dropped."""
+    if key is None:
+        return build()
+    with _cache_lock:
+        if key in _cache:
+            _cache.move_to_end(key)
+            return _cache[key]
+    value = build()
+    with _cache_lock:
+        _cache[key] = value
+        while len(_cache) > _CACHE_SIZE:
+            _cache.popitem(last=False)
+    return value
+
+
+def _warn_once(cost: Any, failure: str) -> None:
+    function = getattr(cost, "__func__", cost)  # A bound method is a new object each time.
+    with contextlib.suppress(TypeError):  # Not every callable can be kept in a weak set.
+        if function in _warned:
+            return
+        _warned.add(function)
+    message = "minimize cannot compile this cost, and calls it from Python, which is slower."
+    warnings.warn(f"{message} {failure}", stacklevel=4)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
