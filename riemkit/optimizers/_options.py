@@ -15,7 +15,8 @@ from riemkit.backend.dtypes import as_tensor
 from riemkit.backend.keras_internals import OptimizerInternals
 from riemkit.optimizers import _multipliers, _saved
 from riemkit.optimizers._arguments import Hyperparameter, require_in, require_period, require_rate
-from riemkit.optimizers._snapshot import Snapshot, rebuilt
+from riemkit.optimizers._snapshot import Snapshot, picklable, rebuilt
+from riemkit.variable._tags import tagged_manifold
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -133,9 +134,8 @@ class OptimizerOptions(OptimizerInternals):
         config["lr_multipliers"] = _multipliers.checked(own.multipliers)
         records = {"manifolds": own.tags, "selections": own.selections}
         if self.built:
-            variables = self._trained()
-            records["manifolds"] = None  # Release 0.1 wrote it, and `build` has used it.
-            records["selections"] = _saved.record_selections(own.matches, own.undecayed, variables)
+            selections = _saved.record_selections(own.matches, own.undecayed, self._trained())
+            records = {"selections": selections}  # `build` has moved `manifolds` to the variables.
         return config | {key: record for key, record in records.items() if record}
 
     @classmethod
@@ -146,18 +146,23 @@ class OptimizerOptions(OptimizerInternals):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Keras's own way drops the state, as the copy is not built when it is loaded.
-        state = None
+        state, values = None, [variable.numpy() for variable in self.variables]
         if self.built:
-            state = [tuple(v.shape) for v in self._trained()], [v.numpy() for v in self.variables]
+            manifolds = {i: picklable(tagged_manifold(v)) for i, v in enumerate(self._trained())}
+            state = [tuple(v.shape) for v in self._trained()], values, manifolds
         elif snapshot := self._untracked.snapshot:
-            state = snapshot.shapes, [v.numpy() for v in self.variables] + snapshot.waiting
+            state = snapshot.shapes, values + snapshot.values, snapshot.manifolds
         return rebuilt, (type(self), self.get_config()), state
 
-    def __setstate__(self, state: tuple[list[tuple[int, ...]], list[Any]]) -> None:
-        shapes, values = state
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        own = self._untracked
+        if len(state) == 2:  # Release 0.1 knew only the manifolds that its config lists.
+            known = _saved.manifolds_by_position(own.tags, len(state[0]))
+            state = (*state, {i: picklable(manifold) for i, manifold in known.items()})
+        shapes, values, manifolds = state
         for variable, value in zip(self.variables, values, strict=False):
             variable.assign(value)
-        self._untracked.snapshot = Snapshot(shapes, values[len(self.variables) :])
+        own.snapshot = Snapshot(shapes, values[len(self.variables) :], manifolds)
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._hyperparameter_names()}

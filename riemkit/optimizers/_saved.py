@@ -10,6 +10,7 @@ import warnings
 from typing import Any, TypeAlias
 
 from riemkit.backend import Variable
+from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.optimizers._multipliers import Matches
 from riemkit.variable._tags import assigned_manifold, name_of, tag
@@ -37,13 +38,19 @@ def restore_tags(saved: Record | None, variables: list[Variable]) -> None:
             tag(variables[index], manifold)
 
 
+def manifolds_by_position(saved: Record | None, count: int) -> dict[int, Manifold]:
+    """The manifolds that a config of release 0.1 lists, if it describes `count` variables."""
+    entries = saved["tags"] if saved and len(saved["names"]) == count else []
+    return {e["index"]: as_manifold(e["manifold"]) for e in entries if e["index"] is not None}
+
+
 def record_selections(
     matches: Matches, undecayed: list[int], variables: list[Variable]
 ) -> Record | None:
     """The record of what the keys of `lr_multipliers` found, and of what does not decay."""
     if not matches and not undecayed:
         return None
-    names, entries = _roster(variables)
+    names, entries = _names_and_entries(variables)
     return {
         "names": names,
         "matches": [
@@ -68,7 +75,7 @@ def restore_selections(
     return matches, [i for i in _find(saved, saved["undecayed"], variables) if i is not None]
 
 
-def _roster(variables: list[Variable]) -> tuple[list[str], list[Entry]]:
+def _names_and_entries(variables: list[Variable]) -> tuple[list[str], list[Entry]]:
     """The names of the trainable variables, and an entry for every variable."""
     # Loading builds the optimizer on the variables that are trainable when the model is saved.
     trainable = [variable for variable in variables if variable.trainable]

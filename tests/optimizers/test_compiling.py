@@ -10,6 +10,7 @@ import pytest
 from keras import ops
 
 import riemkit
+from riemkit.backend import native
 from riemkit.manifolds import Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.optimizers.table import afforded_families, rewinder
@@ -24,6 +25,8 @@ from tests.support import (
     tensor,
     variable,
 )
+
+LARGE = 30_000  # Rows of a table that JAX's eager step donates.
 
 
 def problem(case):
@@ -153,9 +156,10 @@ def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch, request):
     assert int(optimizer.iterations) == 2
 
 
-def test_a_step_spares_tensors_that_the_user_holds():
-    first = tensor(np.full((100, 3), 0.1), "float32")
-    w = variable(np.zeros((100, 3)), Poincare(), "float32")
+@pytest.mark.parametrize("rows", [100, LARGE])
+def test_a_step_spares_tensors_that_the_user_holds(rows):
+    first = tensor(np.full((rows, 3), 0.1), "float32")
+    w = variable(np.zeros((rows, 3)), Poincare(), "float32")
     w.assign(first)
     optimizer, held = RiemannianAdam(0.1), [first]
     for _ in range(3):
@@ -166,12 +170,24 @@ def test_a_step_spares_tensors_that_the_user_holds():
 
 
 @only_on("jax")
+@pytest.mark.parametrize(
+    "hold", [lambda w: w.value, lambda w: np.asarray(w.value), lambda w: keras.Variable(w.value)]
+)
+def test_on_jax_a_value_that_is_held_across_steps_stays_as_it_was(hold):
+    w, optimizer = variable(np.zeros((LARGE, 3)), dtype="float32"), RiemannianSGD(1.0)
+    grad = sparse([0], np.ones((1, 3), "float32"))
+    optimizer.apply([grad], [w])
+    held = hold(w)
+    for _ in range(3):
+        optimizer.apply([grad], [w])
+    assert_close(np.array(held)[0], -1)
+    assert_close(w.numpy()[0], -4)
+
+
+@only_on("jax")
 def test_a_sparse_step_on_jax_reuses_the_table():
-    w, optimizer, addresses = (
-        variable(np.zeros((1000, 3)), Poincare(), "float32"),
-        RiemannianAdam(),
-        [],
-    )
+    w, optimizer = variable(np.zeros((LARGE, 3)), Poincare(), "float32"), RiemannianAdam()
+    addresses = []
     for _ in range(4):
         optimizer.apply([sparse([1], np.ones((1, 3), "float32"))], [w])
         addresses.append(w.value.unsafe_buffer_pointer())
@@ -179,13 +195,20 @@ def test_a_sparse_step_on_jax_reuses_the_table():
 
 
 @only_on("tensorflow")
-def test_a_sparse_step_between_stabilisations_copies_no_table():
-    w = variable(np.tile(np.eye(1, 8), (5000, 1)), Sphere(), "float32")
-    optimizer = RiemannianAdam(stabilize=10)
-    optimizer.build([w])
-    grads = {0: sparse(np.arange(64), np.ones((64, 8), "float32"))}
-    step = optimizer._current_step().compiled(grads, in_place=True)
-    program = step.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
-    copying = [part for part in program.split("\n\n") if re.search(r"\[5000,8]\S* copy\(", part)]
-    assert "[5000,8]" in program
-    assert all(part.startswith("%while_body") for part in copying)
+def test_a_sparse_step_between_stabilizations_copies_no_table(monkeypatch):
+    def table_copies():
+        w = variable(np.tile(np.eye(1, 8), (5000, 1)), Sphere(), "float32")
+        optimizer = RiemannianAdam(stabilize=10)
+        optimizer.build([w])
+        grads = {0: sparse(np.arange(64), np.ones((64, 8), "float32"))}
+        step = optimizer._current_step().compiled(grads, in_place=True)
+        program = step.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
+        assert "[5000,8]" in program
+        # The body of the loop runs only on the steps that stabilize.
+        always = [part for part in program.split("\n\n") if not part.startswith("%while_body")]
+        return re.findall(r"\[5000,8]\S* copy\(", "".join(always))
+
+    assert not table_copies()
+    # With a plain `cond` XLA does copy the tables, which shows that the search can find a copy.
+    monkeypatch.setattr(type(native), "cond_in_place", type(native).cond)
+    assert table_copies()
