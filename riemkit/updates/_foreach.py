@@ -27,7 +27,7 @@ def foreach(
     groups: dict[Hashable, list[Key]] = {}
     for key in tensors:
         groups.setdefault(_signature(rule, specs[key]) or key, []).append(key)
-    results = {}
+    results: dict[Key, Slots] = {}
     for first, *others in groups.values():
         if others:
             results |= _batched(function, [first, *others], specs, tensors)

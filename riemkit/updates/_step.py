@@ -21,6 +21,7 @@ from riemkit.updates._rule import (
     Slot,
     Slots,
     TangentSlot,
+    is_set,
     scalar_like,
 )
 from riemkit.updates._sparse import coalesce, to_dense
@@ -108,7 +109,7 @@ def step(
     tables |= {k: update(k, specs[k], t) for k, t in inputs.items() if specs[k].is_lazy}
 
     curved = {key: tables[key] for key in grads if specs[key].manifold}
-    if hyper.stabilize is not None and curved:
+    if is_set(hyper.stabilize) and curved:
         stabilize = functools.partial(foreach, functools.partial(_stabilize, rule), rule, specs)
         tables |= native.cond_in_place(ops.equal(count % hyper.stabilize, 0), stabilize, curved)
 
