@@ -8,9 +8,10 @@ export KERAS_BACKEND
 unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
 
-.PHONY: demo vowels fashion digits notebooks docs dist test test-install lint bench accuracy
+.PHONY: demo vowels fashion digits notebooks docs dist test test-slow test-install lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
@@ -29,7 +30,10 @@ dist: .venv/has-dev
 	$(BIN)/python -m build
 
 test: .venv/has-dev $(BACKEND)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/has-dev $(BACKEND)
+	$(PYTEST) -m slow $(ARGS)
 
 # Installs the wheel, the sdist and the repository's URL, or those that ARGS names.
 test-install: .venv/has-dev

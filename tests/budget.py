@@ -2,7 +2,8 @@
 
 The mathematics is written once, and PyTorch, which compiles nothing, runs every case of it. Each
 new shape and dtype costs TensorFlow a trace and JAX a compilation of every operation, so those two
-take a share. `EVERYTHING=1 make test` gives them all of it, in about twice the time.
+take a share. `EVERYTHING=1` gives them all of it, in about twice the time. Of what a backend runs,
+`make test` leaves the tests that are marked `slow` to `make test-slow`.
 """
 
 import os
@@ -24,6 +25,14 @@ def jax_share(whole, part):
 
 
 beyond_jax_share = pytest.mark.skipif(jax_share(False, True), reason="run it with EVERYTHING=1")
+# For what takes seconds to trace and compile, and so is quick on PyTorch.
+slow_to_compile = pytest.mark.slow if BACKEND != "torch" else pytest.mark.usefixtures("_seeded")
+
+
+def quick_only(cases, quick):
+    """`cases` as parameters, of which all but those in `quick` are slow to compile."""
+    rows = [(case if isinstance(case, tuple) else (case,), case in quick) for case in cases]
+    return [pytest.param(*row, marks=() if is_quick else slow_to_compile) for row, is_quick in rows]
 
 
 def dtypes(**shares):

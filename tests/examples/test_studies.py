@@ -37,6 +37,7 @@ def write_garments(folder, count):
     return images, labels
 
 
+@pytest.mark.slow
 @only_on("tensorflow")
 @pytest.mark.parametrize(("example", "least"), [(vowels, 0.8), (fashion, 0.6), (digits, 0.5)])
 def test_the_short_form_learns_reports_and_draws(example, least, tmp_path, capsys):

@@ -14,7 +14,7 @@ from hierarchy.training import train
 
 import riemkit
 from tests import oracles
-from tests.budget import share
+from tests.budget import share, slow_to_compile
 from tests.support import assert_close, assert_same, only_on, run_python
 
 
@@ -64,6 +64,7 @@ def test_the_start_keeps_the_trees_of_a_forest_apart(dim):
     assert np.mean(np.take(trees, nearest) == trees) > 0.95
 
 
+@pytest.mark.slow
 @only_on("tensorflow")
 def test_the_demo_reaches_its_targets(tmp_path):
     result = run_python("examples/wordnet.py", "--out", tmp_path)
@@ -77,6 +78,7 @@ def test_the_demo_reaches_its_targets(tmp_path):
     assert precision >= 0.98
 
 
+@slow_to_compile
 @pytest.mark.parametrize(("dim", "model"), [*share([(2, "Poincare")], []), (3, "Hyperboloid")])
 def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim, model):
     edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"

@@ -10,9 +10,9 @@ import pytest
 import riemkit
 from riemkit import layers
 from riemkit.layers._base import GeometricLayer
-from tests.budget import beyond_jax_share, share
+from tests.budget import beyond_jax_share, share, slow_to_compile
 from tests.layers.networks import NETWORKS, build, fit, samples
-from tests.layers.table import CASES
+from tests.layers.table import AFFORDED, CASES
 from tests.support import array, assert_close, assert_same, dtype_of
 
 STORED = Path(__file__).parents[1] / "stored" / "0.1" / "layers"
@@ -46,6 +46,7 @@ def test_the_networks_hold_every_layer():
     assert names == {*layers.__all__} - {"ManifoldEmbedding"}
 
 
+@slow_to_compile
 @pytest.mark.parametrize(("network", "style", "policy"), RUNS, indirect=["policy"])
 def test_fit_save_load_and_fit_again(network, style, policy, tmp_path):
     model = build(network, style)
@@ -83,7 +84,8 @@ def test_a_config_rebuilds_the_layer(case):
     assert twin.get_config() == layer.get_config()
 
 
-@pytest.mark.parametrize("case", share(CASES, []), ids=repr)
+@slow_to_compile
+@pytest.mark.parametrize("case", AFFORDED, ids=repr)
 @pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)
 def test_a_16_bit_input_an_empty_batch_and_a_later_policy_give_float32(case, policy):
     layer, x = case.make(), case.inputs(np.random.default_rng(0)).astype("float16")

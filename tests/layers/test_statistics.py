@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit import frechet_mean, layers
 from riemkit.manifolds import Euclidean, Stiefel
-from tests.budget import beyond_jax_share, share
+from tests.budget import beyond_jax_share, share, slow_to_compile
 from tests.layers import formulas
 from tests.layers.table import BALL, SPACES, SPD, SPHERE
 from tests.oracles import having
@@ -75,9 +75,9 @@ def test_a_batch_without_statistics_leaves_the_running_ones():
         assert_same(new, old)
 
 
-@pytest.mark.parametrize("manifold", share([Stiefel()], []), ids=repr)
-def test_a_mean_beyond_the_reach_of_log_is_taken_over(manifold):
-    norm, mirror = layers.ManifoldBatchNorm(manifold, **EXACT), np.diag([1.0, -1.0])
+@slow_to_compile
+def test_a_mean_beyond_the_reach_of_log_is_taken_over():
+    norm, mirror = layers.ManifoldBatchNorm(Stiefel(), **EXACT), np.diag([1.0, -1.0])
     norm(np.array([mirror, mirror]), training=True)
     assert_close(norm.moving_mean.numpy(), mirror, 1e-12)
 

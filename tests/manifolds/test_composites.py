@@ -15,6 +15,7 @@ from riemkit.manifolds import (
     Sphere,
     Stiefel,
 )
+from tests.budget import slow_to_compile
 from tests.optimizers.table import each_kind_of_state, slots_of
 from tests.support import array, assert_close, assert_same, sparse, variable
 
@@ -43,6 +44,7 @@ def test_split_and_join_in_a_model_that_saves(tmp_path):
     assert_close(loaded(np.float32([[1, 2, 3]])), [[-1, -2, 3]])
 
 
+@slow_to_compile
 @each_kind_of_state
 def test_factors_train_as_they_would_in_variables_of_their_own(case):
     rng, x = np.random.default_rng(0), array(MIXED.random((5, 20), "float64", seed=0))

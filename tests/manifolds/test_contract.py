@@ -47,9 +47,9 @@ def times(numbers, batch):
 
 
 def on_samples(test):
-    """Run `test(geometry, s)` on a sample of each shape. One such example is worth eight."""
+    """Run `test(geometry, s)` on samples of each shape. A sample is a batch, so fewer serve."""
 
-    @settings(max_examples=max(1, settings().max_examples // 8))
+    @settings(max_examples=max(2, settings().max_examples // 4))
     @given(seed=st.integers(0, 2**31 - 1))
     def run(geometry, dtype, seed):
         for shape in share(geometry.shapes, geometry.shapes[:1]):

@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds
-from tests.budget import dtypes, share
+from tests.budget import dtypes, share, slow_to_compile
 from tests.oracles import AFFORDED
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor
 
@@ -59,7 +59,7 @@ def test_the_basis_is_orthonormal_and_spans_the_tangent_space(geometry, dtype):
         assert_close(manifold.from_coordinates(x.astype(dtype), c), u, 100 * eps(dtype))
 
 
-@pytest.mark.slow
+@slow_to_compile
 @pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
 def test_coordinates_broadcast_compile_and_have_derivatives(geometry):
     manifold, rng = geometry.manifold, np.random.default_rng(1)

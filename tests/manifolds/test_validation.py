@@ -22,7 +22,7 @@ from riemkit.manifolds import (
     Stiefel,
 )
 from riemkit.manifolds._mixins import Square
-from tests.budget import EVERYTHING, share
+from tests.budget import EVERYTHING, quick_only, share
 from tests.oracles import AFFORDED, BY_NAME, DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH, having
 from tests.support import (
     array,
@@ -36,9 +36,6 @@ from tests.support import (
 )
 
 every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
-
-
-distinct_code = pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
 # Each new shape is traced or compiled anew.
 on_any_shapes = pytest.mark.parametrize("geometry", share(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
 
@@ -107,7 +104,7 @@ def test_an_empty_batch(geometry):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@distinct_code
+@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
@@ -136,7 +133,9 @@ WITH_GRADIENTS = share(
 
 
 @only_on("jax")
-@pytest.mark.parametrize("geometry", WITH_GRADIENTS, ids=repr)
+@pytest.mark.parametrize(
+    "geometry", quick_only(WITH_GRADIENTS, [BY_NAME["Poincare-5.0"]]), ids=repr
+)
 def test_compiled_values_and_gradients_equal_eager_ones(geometry):
     import jax
 
@@ -144,14 +143,18 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
         table, backward = jax.vjp(functools.partial(compiled_table, geometry), *args)
         return table | dict(zip("xyuv", backward(jax.tree.map(ops.ones_like, table)), strict=True))
 
-    args = [tensor(a) for a in draw(geometry, "float64")]  # Where shortcuts show most.
+    args = [tensor(a) for a in draw(geometry, "float64")]  # Where XLA's approximations show most.
     assert_tables_close(compiled(everything)(*args), everything(*args), geometry, "float64")
 
 
 @only_on("tensorflow")
 @pytest.mark.parametrize(
     ("geometry", "jit_compile"),
-    [(g, True) for g in DISTINCT_CODE] + [(g, False) for g in share(DISTINCT_CODE, WITH_GRADIENTS)],
+    quick_only(
+        [(g, True) for g in DISTINCT_CODE]
+        + [(g, False) for g in share(DISTINCT_CODE, WITH_GRADIENTS)],
+        [(BY_NAME["Sphere"], True), (BY_NAME["Grassmannian"], False)],
+    ),
     ids=str,
 )
 def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
@@ -164,7 +167,7 @@ def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
             results["projx"] = manifold.projx(x + u)
         return results
 
-    dtype = "float64" if jit_compile else "float32"  # XLA's shortcuts show most in float64.
+    dtype = "float64" if jit_compile else "float32"  # XLA's approximations show most in float64.
     signature = [tf.TensorSpec((None, *geometry.shape), dtype)] * 4
     traced = tf.function(everything, signature, autograph=False, jit_compile=jit_compile)
     args, tables = [tensor(a) for a in draw(geometry, dtype)], []
@@ -213,7 +216,7 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@distinct_code
+@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]

@@ -81,6 +81,7 @@ def pictures(notebook):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_the_short_form_runs_draws_and_gets_its_results(name):
     notebook = read(name)

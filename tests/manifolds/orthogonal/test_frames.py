@@ -8,7 +8,7 @@ from scipy.stats import ortho_group
 
 from riemkit.manifolds import Grassmannian, SpecialOrthogonal, Stiefel
 from tests import oracles
-from tests.budget import dtypes
+from tests.budget import dtypes, quick_only
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float64", jax="float32")
@@ -36,7 +36,11 @@ def test_long_geodesics_lose_accuracy_only_with_their_length(metric, dtype):
     assert_close(end, oracle.exp(x, u), 10 * 300 * eps(dtype))
 
 
-@pytest.mark.parametrize("manifold", [*(Stiefel(*o) for o in OPTIONS[:4]), grassmannian], ids=repr)
+@pytest.mark.parametrize(
+    "manifold",
+    quick_only([*(Stiefel(*o) for o in OPTIONS[:4]), grassmannian], [grassmannian]),
+    ids=repr,
+)
 def test_no_n_by_n_matrix_is_formed(manifold):
     x = manifold.random((400_000, 2), seed=0)  # Its square would take 640 GB.
     u = manifold.random_tangent(x, seed=0)

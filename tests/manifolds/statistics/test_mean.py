@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 from riemkit import frechet_mean, manifolds
-from tests.budget import beyond_jax_share, dtypes, jax_share, share
+from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_to_compile
 from tests.oracles import BY_NAME, having
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, only_on, tensor
 
@@ -51,7 +51,10 @@ def test_the_mean_is_stationary_and_its_gradient_equals_finite_differences(geome
     assert_close(np.sum(grads[0] * u) + grads[1] @ w, (ahead - behind) / 2e-6, tolerance)
 
 
-@pytest.mark.parametrize("geometry", share(having("log"), []), ids=repr)
+@slow_to_compile
+@pytest.mark.parametrize(
+    "geometry", share(having("log"), [BY_NAME["Sphere"], *OF_NOTE[1:]]), ids=repr
+)
 def test_equal_points_are_their_own_mean_and_share_its_gradient(geometry, dtype):
     rng, manifold = np.random.default_rng(0), geometry.manifold
     x = geometry.points(rng, 1)
