@@ -51,8 +51,13 @@ def test_starts_on_the_manifold(geometry, dtype, start):
     assert layer.compute_output_shape((None, 2)) == (None, 2, *geometry.shape)
 
 
+FITTED = share(ROWS, [*ONE_OF_EACH[1:], oracles.BY_NAME["SPDAffineInvariant"]])
+
+
 @pytest.mark.parametrize(
-    "geometry", share(ROWS, [*ONE_OF_EACH[1:], oracles.BY_NAME["SPDAffineInvariant"]]), ids=repr
+    "geometry",
+    [FITTED[0], *(pytest.param(g, marks=pytest.mark.slow) for g in FITTED[1:])],
+    ids=repr,
 )
 def test_fit_equals_the_numpy_reference_and_survives_saving(geometry, tmp_path):
     rng, case = np.random.default_rng(0), BY_NAME["adam"]
@@ -77,6 +82,7 @@ def test_fit_equals_the_numpy_reference_and_survives_saving(geometry, tmp_path):
     assert_same(loaded.embeddings.numpy(), table)
 
 
+@pytest.mark.slow
 @only_on("tensorflow", "jax")
 @each_kind_of_state
 def test_jit_compile_changes_nothing(case):
@@ -117,7 +123,9 @@ def test_an_id_outside_the_table_reads_zeros_and_trains_no_row():
     assert np.flatnonzero((model.get_weights()[0] != before).any(axis=1)).tolist() == [2]
 
 
-@pytest.mark.parametrize("manifold", [Grassmannian(), Stiefel()], ids=repr)
+@pytest.mark.parametrize(
+    "manifold", [Grassmannian(), pytest.param(Stiefel(), marks=pytest.mark.slow)], ids=repr
+)
 def test_a_table_that_is_one_point(manifold):
     model = model_of(ManifoldEmbedding(20, 3, manifold=manifold))
     before = model.get_weights()[0]
@@ -213,6 +221,7 @@ def test_bad_arguments(args, options, message):
         ManifoldEmbedding(*args, **options)
 
 
+@pytest.mark.slow
 @only_on("tensorflow", "jax")
 def test_an_exported_model_serves_without_riemkit(tmp_path):
     model = model_of(ManifoldEmbedding(5, (3, 2), Stiefel()))

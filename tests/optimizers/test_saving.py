@@ -29,6 +29,7 @@ def assert_has_its_manifolds(model):
     assert [riemkit.get_manifold(weight) for weight in model.weights] == expected
 
 
+@pytest.mark.slow
 def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_path):
     ends, others = {}, itertools.cycle([".weights.h5", ".pickle", ".backup"])
     for case, other in zip(AFFORDED_FAMILIES, others, strict=False):
@@ -51,6 +52,7 @@ def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_pat
             assert_weights(actual, ends[path], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_model_trains_like_its_original():
     model = fit(build())
     twin = copy.deepcopy(model)
@@ -65,6 +67,7 @@ def test_a_copy_of_a_model_trains_like_its_original():
     assert_weights(fit(twin).get_weights(), fit(model).get_weights())
 
 
+@pytest.mark.slow
 def test_backup_and_restore_in_the_middle_of_an_accumulation_and_an_average(tmp_path):
     def run(*callbacks):
         optimizer = RiemannianRMSprop(0.05, use_ema=True, gradient_accumulation_steps=3)
@@ -84,6 +87,7 @@ def test_backup_and_restore_in_the_middle_of_an_accumulation_and_an_average(tmp_
     assert_weights(model.get_weights(), run().get_weights())
 
 
+@pytest.mark.slow
 @each_family
 def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
     first, second = ([variable([0.6, 0.8], Sphere(), "float32")] for _ in range(2))
@@ -100,6 +104,18 @@ def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
         stranger.build([variable(np.ones(3), dtype="float32")])
     assert "starts afresh" in str(caught[-1].message)
     assert int(stranger.iterations) == 0
+
+
+def test_a_copy_of_a_model_or_of_its_optimizer_has_the_same_state():
+    model = build()
+    model.optimizer.build(model.trainable_variables)
+    state = [np.full(v.shape, i + 1) for i, v in enumerate(model.optimizer.variables)]
+    model.optimizer.set_weights(state)
+    twin, alone = copy.deepcopy(model), copy.deepcopy(model.optimizer)
+    alone.build(twin.trainable_variables)
+    assert_has_its_manifolds(twin)
+    for optimizer in (twin.optimizer, alone):
+        assert_weights([v.numpy() for v in optimizer.variables], state)
 
 
 @pytest.mark.filterwarnings("ignore:.*lambda")
@@ -168,6 +184,7 @@ def test_configs_round_trip_through_json(case):
 
 
 @only_on("tensorflow")
+@pytest.mark.slow
 @each_family
 def test_checkpoint_of_raw_tf_variables(case, tmp_path):
     import tensorflow as tf

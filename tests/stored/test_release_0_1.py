@@ -23,7 +23,7 @@ from riemkit.variable._tags import other_constraint
 from tests.optimizers import resumable
 from tests.optimizers.table import slots_of
 from tests.stored import recipes
-from tests.support import BACKEND, array, assert_close, assert_same, only_on, variable
+from tests.support import BACKEND, array, assert_close, assert_same, only_on, run_python, variable
 
 STORED = Path(__file__).parent / "0.1"
 PLAIN = Euclidean()
@@ -72,6 +72,22 @@ def test_every_public_name_is_found_where_its_pickles_look_for_it():
     for public, pickled in lines:
         assert pkgutil.resolve_name(pickled) is pkgutil.resolve_name(public), pickled
     assert unpickled("public") == {public: pkgutil.resolve_name(public) for public, _ in lines}
+
+
+def test_the_one_private_name_in_its_pickles_is_found():
+    """The pickle of an optimizer calls it with the optimizer's class and config."""
+    rebuilt = pkgutil.resolve_name("riemkit.optimizers._snapshot:rebuilt")
+    assert rebuilt(riemkit.optimizers.RiemannianSGD, {"learning_rate": 0.5}).learning_rate == 0.5
+
+
+@pytest.mark.slow
+def test_a_pickle_loads_in_a_process_that_has_not_imported_riemkit(tmp_path):
+    path = tmp_path / "ball.pickle"
+    path.write_bytes(read("manifolds/Poincare.pickle"))
+    result = run_python(
+        "-c", "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))", path
+    )
+    assert result.stdout.strip() == repr(Poincare(-2.0)), result.stderr
 
 
 def test_the_recipes_hold_every_manifold_optimizer_and_layer_of_the_release():
@@ -297,6 +313,7 @@ def test_the_models_of_all_seven_optimizers_train_on(tmp_path):
         assert_all_close(actual, np.load(f"{path}.npz").values(), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_that_took_one_step_of_adam_on_a_product_of_every_geometry():
     model = saved("optimizers/geometries")()
     wanted = np.load(STORED / "optimizers" / "geometries.npz")

@@ -156,7 +156,7 @@ def test_tf_variables():
 
 
 @pytest.mark.parametrize("optimizer", [keras.optimizers.Adam, RiemannianAdam])
-@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("by_hand", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_any_optimizer_keeps_a_tagged_weight_on_its_manifold(optimizer, by_hand):
     layer = keras.layers.Dense(3, kernel_constraint=None if by_hand else OnManifold(Stiefel()))
     layer.build((None, 5))
