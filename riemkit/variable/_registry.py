@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 from riemkit.backend import Variable, native
+from riemkit.backend.keras_internals import check_before_training
 from riemkit.manifolds import Manifold
 from riemkit.variable._projection import can_project, project_all
 from riemkit.variable._tags import described, skips_projection, tagged_manifold
@@ -16,6 +17,11 @@ from riemkit.variable._tags import described, skips_projection, tagged_manifold
 _built: weakref.WeakKeyDictionary[Any, dict[int, Manifold | None]] = weakref.WeakKeyDictionary()
 # {optimizer: the variable whose manifold has changed since, in words}
 _outdated: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+def extend_keras() -> None:
+    """Make `fit` refuse an outdated optimizer, even if it has compiled its step already."""
+    check_before_training(require_same_manifolds)
 
 
 def register(optimizer: Any, variables: list[Variable]) -> set[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from riemkit.backend.keras_internals import extend_cloning, extend_layer_configs
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._registry import invalidate_optimizers
@@ -13,6 +14,12 @@ from riemkit.variable._tags import assigned_manifold, tag
 
 # The key of the record in a serialized layer, beside "config" and "build_config".
 KEY = "riemkit_constraints"
+
+
+def extend_keras() -> None:
+    """Make Keras record and restore the tags whenever it serializes or clones a layer."""
+    extend_layer_configs(KEY, record_tags, restore_tags)
+    extend_cloning(record_tags, restore_tags)
 
 
 def record_tags(layer: keras.Layer) -> dict[str, Any] | None:

@@ -50,7 +50,8 @@ def tag(var: Variable, manifold: Manifold, *, skip_projection: bool = False) -> 
 
     An optimizer projects the variable when it builds, unless `skip_projection` is set.
     """
-    vars(var).pop(_MANIFOLD_OF_0_1, None)
+    if hasattr(var, _MANIFOLD_OF_0_1):
+        delattr(var, _MANIFOLD_OF_0_1)
     constraint = OnManifold(manifold)
     constraint._other = other_constraint(var)
     for alias in native.aliases(var):
