@@ -6,7 +6,7 @@ import keras
 
 from riemkit.backend._interface import Backend
 from riemkit.backend._tracing import Binder, Trace
-from riemkit.backend._types import SparseRows, Tensor, Variable
+from riemkit.backend._types import Function, SparseRows, Tensor, Variable
 
 _name = keras.backend.backend()
 if _name not in ("tensorflow", "jax", "torch"):
@@ -16,4 +16,4 @@ if _name not in ("tensorflow", "jax", "torch"):
 
 native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
 
-__all__ = ["Binder", "SparseRows", "Tensor", "Trace", "Variable", "native"]
+__all__ = ["Binder", "Function", "SparseRows", "Tensor", "Trace", "Variable", "native"]

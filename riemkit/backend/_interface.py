@@ -11,7 +11,7 @@ from keras import ops
 
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._tracing import Trace
-from riemkit.backend._types import F, SparseRows, Tensor, Variable
+from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 
 
 class Backend(abc.ABC):
@@ -25,26 +25,44 @@ class Backend(abc.ABC):
         """`a @ b` at the dtype's full precision, also where an accelerator defaults to TF32."""
         return a @ b
 
-    @abc.abstractmethod
     def with_derivative(
-        self,
-        function: Callable[[Tensor], Tensor],
-        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> Callable[[Tensor], Tensor]:
-        """`y = function(x)` with the first derivative `derivative(x, y, dx)`.
+        self, function: Function, *rules: Rule | Function | None, linear: bool = False
+    ) -> Function:
+        """`y = function(*args)`, differentiated by `rules` and never through its own operations.
 
-        The derivative must be self-adjoint in `dx`, as it serves forward and reverse mode alike.
+        A higher derivative differentiates the rule. It is therefore right if the rule is written in
+        differentiable operations of `y` and `args`. A rule that holds something constant instead
+        must multiply its result by `refuse_derivative` of what that depends on.
+
+        Args:
+            function: From tensors to one tensor, which has the shape of the first. It may loop.
+            *rules: The partial derivative in each argument, as a pair of functions of
+                `(change, y, *args)`: the Jacobian times `change`, and its transpose times `change`.
+                One function serves as both where the Jacobian is symmetric. An argument whose
+                rule is None, or missing, has the partial derivative 0. Rules are linear in
+                `change`, which they may pass to a loop only within a `linear` function.
+            linear: Whether `function` is a symmetric linear map of its first argument, and so is
+                its own rule there. `rules` then start at the second argument.
         """
+
+        def itself(change: Tensor, _y: Tensor, _first: Tensor, *others: Tensor) -> Tensor:
+            return differentiable(change, *others)
+
+        given = (itself, *rules) if linear else rules
+        pairs = {i: r if isinstance(r, tuple) else (r, r) for i, r in enumerate(given) if r}
+        differentiable = self._with_rules(function, pairs, linear)
+        return differentiable
 
     @abc.abstractmethod
-    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """A function of `(x, *constants)` that is 0, with the derivative `linear(dx, *constants)`.
+    def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
+        """`with_derivative`, given the rules by the position of their argument."""
 
-        `linear` must be self-adjoint. It may loop, and runs only when a derivative is asked for.
-        """
+    def refuse_derivative(self, x: Tensor, message: str) -> Tensor:
+        """The number 1, whose derivative in `x` raises `NotImplementedError(message)`."""
+        return _refusing(self, message)(ops.ones((), x.dtype), x)
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """The gradient of a scalar `function` at `x`, also within the `linear` of `linearized`."""
+        """The gradient of a scalar `function` at `x`. It also works while a rule is running."""
         return ops.grad(function)(x)
 
     @abc.abstractmethod
@@ -255,6 +273,14 @@ class Backend(abc.ABC):
     def padded_length(self, length: Any) -> Any:
         """The length to pad `length` rows to, so that a step compiles for few shapes."""
         return next(size for size in PADDED_LENGTHS if size >= length)
+
+
+@functools.cache
+def _refusing(backend: Backend, message: str) -> Function:
+    def refuse(*_: Tensor) -> Tensor:
+        raise NotImplementedError(message)
+
+    return backend.with_derivative(lambda one, _x: one, None, refuse)
 
 
 # Four lengths to each doubling: padding adds at most a quarter to a sparse step.

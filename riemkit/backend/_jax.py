@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+from jax.custom_derivatives import SymbolicZero
 
 from riemkit.backend import _jax_tracing
 from riemkit.backend._interrupts import uninterrupted
-from riemkit.backend._types import F, SparseRows, Tensor, Variable
+from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
 
 _DONATED_SIZE = 2**16  # Copying a smaller array costs less than asking whether it may be donated.
@@ -25,27 +27,36 @@ class Native(Xla):
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
 
-    def with_derivative(
-        self,
-        function: Callable[[Tensor], Tensor],
-        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> Callable[[Tensor], Tensor]:
-        differentiable = jax.custom_jvp(function)
-        differentiable.defjvps(lambda dx, y, x: derivative(x, y, dx))
-        return jax.jit(differentiable)
+    def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
+        function = jax.jit(function)
 
-    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def derivative(primals: tuple[Tensor, ...], tangents: tuple[Tensor, ...]) -> Any:
-            def apply(_: Any, dx: Tensor) -> Tensor:
-                return linear(dx, *primals[1:])
+        def jvp(args: tuple[Tensor, ...], changes: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+            y = custom(*args)
+            terms = [
+                forward(changes[i], y, *args)
+                for i, (forward, _) in rules.items()
+                if not isinstance(changes[i], SymbolicZero)
+            ]
+            zero = SymbolicZero(jax.typeof(y).to_tangent_aval())
+            return y, functools.reduce(operator.add, terms) if terms else zero
 
-            # The one way to tell JAX that a loop is its own transpose. The operator goes unused.
-            change = jax.lax.custom_linear_solve(lambda z: z, tangents[0], apply, symmetric=True)
-            return jnp.zeros_like(primals[0]), change
+        custom = jax.custom_jvp(function)
+        custom.defjvp(jvp, symbolic_zeros=True)
 
-        zero = jax.custom_jvp(lambda x, *_: jnp.zeros_like(x))
-        zero.defjvp(derivative)
-        return jax.jit(zero)
+        # A rule applies a linear function to a tangent. There JAX would inline a `custom_jvp`, lose
+        # its rules, and fail to transpose its loops. It keeps a linear solve whole, so `L b` is
+        # posed as one: [[−L, I], [I, 0]] (b, L b) = (0, b). The matrix is only ever differentiated.
+        def as_linear_solve(b: Tensor, *others: Tensor) -> Tensor:
+            if len(rules) == 1:
+                return solve(lambda z: z, b, lambda _, r: function(r, *others))
+            return solve(
+                lambda z: (z[1] - custom(z[0], *others), z[0]),
+                (jnp.zeros_like(b), b),
+                lambda _, r: (r[1], r[0] + function(r[1], *others)),
+            )[1]
+
+        solve = functools.partial(jax.lax.custom_linear_solve, symmetric=True)
+        return jax.jit(as_linear_solve if linear else custom)
 
     def value_and_gradient(
         self, function: Callable[[Tensor], Tensor], x: Tensor

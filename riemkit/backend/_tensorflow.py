@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ import tensorflow as tf
 from riemkit.backend import _batched_cholesky, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
-from riemkit.backend._types import F, SparseRows, Tensor, Variable
+from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing
 from riemkit.backend.keras_internals import backing
 
@@ -31,28 +32,37 @@ class Native(Xla):
             return tf.cast(tf.cast(a, tf.float64) @ tf.cast(b, tf.float64), tf.float32)
         return a @ b
 
-    def with_derivative(
-        self,
-        function: Callable[[Tensor], Tensor],
-        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> Callable[[Tensor], Tensor]:
-        @tf.custom_gradient
-        def differentiable(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-            y = tf.stop_gradient(function(tf.stop_gradient(x)))
-            return y, lambda dy: derivative(x, y, tf.convert_to_tensor(dy))
+    def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
+        def attached(value: Tensor, args: tuple[Tensor, ...]) -> Tensor:
+            def term(value: Tensor, i: int) -> Tensor:
+                def gradient(change: Tensor) -> Tensor:
+                    # Forward mode asks for the gradient before the result exists.
+                    y = result if result is not None else attached(whole, args)
+                    return rules[i][1](tf.convert_to_tensor(change), y, *args)
+
+                return tf.custom_gradient(lambda _: (value, gradient))(args[i])
+
+            # A term for each argument, as a custom gradient is not told which ones are wanted.
+            result, whole, (first, *others) = None, value, rules
+            result = sum((term(tf.zeros_like(value), i) for i in others), term(value, first))
+            return result
+
+        def differentiable(*args: Tensor) -> Tensor:
+            return attached(tf.stop_gradient(function(*map(tf.stop_gradient, args))), args)
 
         return differentiable
 
-    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def zero(x: Tensor, *constants: Tensor) -> Tensor:
-            # Forward mode differentiates the gradient, so that has its own gradient too.
-            @tf.custom_gradient
-            def gradient(dy: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-                return linear(tf.stop_gradient(dy), *constants), gradient
+    def refuse_derivative(self, x: Tensor, message: str) -> Tensor:
+        graph = tf.compat.v1.get_default_graph()
 
-            return self.with_derivative(tf.zeros_like, lambda _x, _y, dy: gradient(dy))(x)
+        def gradient(_: Tensor) -> Tensor:
+            if tf.compat.v1.get_default_graph() is graph:
+                raise NotImplementedError(message)
+            # TensorFlow builds the gradient of a tf.function, cond or loop in all of its inputs,
+            # also where none is asked for. So it must not raise, and is NaN for whoever uses it.
+            return tf.fill(tf.shape(x), tf.constant(math.nan, x.dtype))
 
-        return zero
+        return tf.custom_gradient(lambda _: (tf.ones((), x.dtype), gradient))(x)
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         def in_graph(x: Tensor) -> Tensor:

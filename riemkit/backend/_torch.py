@@ -10,7 +10,7 @@ import torch
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, spreads
-from riemkit.backend._types import F, SparseRows, Tensor, Variable
+from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 
 _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
 
@@ -28,41 +28,42 @@ class _Unsharded(Replicas):
 class Native(Backend):
     replicas = _Unsharded()
 
-    def with_derivative(
-        self,
-        function: Callable[[Tensor], Tensor],
-        derivative: Callable[[Tensor, Tensor, Tensor], Tensor],
-    ) -> Callable[[Tensor], Tensor]:
+    def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
         class Differentiable(torch.autograd.Function):
             generate_vmap_rule = True
 
             @staticmethod
-            def forward(x: Tensor) -> Tensor:
-                # Keras infers shapes with tensors that have no values to iterate on.
-                return torch.empty_like(x) if x.is_meta else function(x)
+            def forward(*args: Tensor) -> Tensor:
+                if args[0].is_meta:  # Keras infers shapes with tensors that have no values.
+                    return torch.empty_like(args[0])
+                y = function(*args)
+                return y.clone() if any(y is x for x in args) else y
 
             @staticmethod
-            def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-                ctx.save_for_backward(*inputs, output)
-                ctx.save_for_forward(*inputs, output)
+            def setup_context(ctx: Any, args: tuple[Tensor, ...], y: Tensor) -> None:
+                ctx.set_materialize_grads(False)
+                ctx.save_for_backward(y, *args)
+                ctx.save_for_forward(y, *args)
 
             @staticmethod
-            def backward(ctx: Any, change: Tensor) -> Tensor:
-                x, y = ctx.saved_tensors
-                return derivative(x, y, change)
+            def backward(ctx: Any, change: Tensor | None) -> tuple[Tensor | None, ...]:
+                return tuple(
+                    rules[i][1](change, *ctx.saved_tensors)
+                    if is_needed and i in rules and change is not None
+                    else None
+                    for i, is_needed in enumerate(ctx.needs_input_grad)
+                )
 
-            jvp = backward
+            @staticmethod
+            def jvp(ctx: Any, *changes: Tensor | None) -> Tensor:
+                terms = (
+                    forward(changes[i], *ctx.saved_tensors)
+                    for i, (forward, _) in rules.items()
+                    if changes[i] is not None
+                )
+                return sum(terms, torch.zeros_like(ctx.saved_tensors[0]))
 
         return Differentiable.apply
-
-    def linearized(self, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        def zero(x: Tensor, *constants: Tensor) -> Tensor:
-            def derivative(_x: Tensor, _y: Tensor, dx: Tensor) -> Tensor:
-                return linear(dx, *constants)
-
-            return self.with_derivative(torch.zeros_like, derivative)(x)
-
-        return zero
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return torch.func.grad(function)(x)  # Unlike `ops.grad`, it runs within `torch.func`.

@@ -7,6 +7,9 @@ Tensor: TypeAlias = Any
 Variable: TypeAlias = Any
 F = TypeVar("F", bound=Callable[..., Any])
 
+Function: TypeAlias = Callable[..., Tensor]
+Rule: TypeAlias = tuple[Function, Function]  # A partial derivative and its adjoint.
+
 
 class SparseRows(NamedTuple):
     """The gradient of a table that is zero except in a few rows, on any backend.

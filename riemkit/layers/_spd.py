@@ -3,19 +3,17 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.layers._arguments import checked_positive, checked_size
 from riemkit.layers._base import GeometricLayer, InputShape
 from riemkit.layers._masks import point_mask
 from riemkit.manifolds import Stiefel
 from riemkit.manifolds.protocol import BOUND, Shape
-from riemkit.numerics._divided_differences import log_divided_difference
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import clamped
+from riemkit.numerics.linalg._spectral import clamped, floored_logm
 
 _WANTED = "(batch, ..., n, n)"
 
@@ -117,12 +115,5 @@ class LogEig(MatrixLayer):
 
     def call(self, inputs: Tensor) -> Tensor:
         """The logarithm of the symmetric part of each matrix."""
-        x = Spectrum.of(self._floats(inputs))
-        dtype = dtype_of(x.values)
-        least = constant(BOUND[dtype] ** -2, x.values)
-        floor = ops.maximum(constant(epsilon(dtype), least) * x.values[..., -1:], least)
-        is_low = x.values < least
-        values = ops.where(is_low, floor, x.values)
-        slopes = log_divided_difference(transpose(values), values)
-        is_flat = is_low & transpose(is_low)
-        return x.apply(ops.log(values), ops.where(is_flat, ops.zeros_like(slopes), slopes))
+        x = self._floats(inputs)
+        return floored_logm(Spectrum.of(x), constant(BOUND[dtype_of(x)] ** -2, x))

@@ -16,7 +16,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._compensated import power_of_two, split_mantissa
-from riemkit.numerics._first_order import refined
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._norms import dot, total
 from riemkit.numerics._pairwise import pairwise_dot, pairwise_noise
 from riemkit.numerics._scalar import safe_sqrt
@@ -34,7 +34,7 @@ def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
         return (exact - rest) * constant(c, x)
     (c_head, c_tail), (exact_head, exact_tail) = split_mantissa(c), split_mantissa(exact)
     gap = (1 - c_head * exact_head) - (c_head * exact_tail + c_tail * exact + c * rest)
-    return refined(1 - c * dot(x, x), gap)
+    return straight_through(1 - c * dot(x, x), gap)
 
 
 def pairwise_length(xs: Tensor, ys: Tensor, c: float | Tensor) -> Tensor:

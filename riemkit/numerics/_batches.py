@@ -13,6 +13,9 @@ from riemkit.backend import Tensor
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
     """The tensors at their common shape, which need not be known before run time."""
+    shapes = {tuple(tensor.shape) for tensor in tensors}
+    if len(shapes) == 1 and None not in shapes.pop():
+        return list(tensors)
     zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
     return [tensor + zero for tensor in tensors]
 

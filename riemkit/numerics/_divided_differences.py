@@ -1,5 +1,7 @@
 """Divided differences `(f(a) − f(b)) / (a − b)`, which tend to `f′` without cancellation."""
 
+import math
+
 from keras import ops
 
 from riemkit.backend import Tensor
@@ -20,21 +22,40 @@ def exp_divided_difference(a: Tensor, b: Tensor) -> Tensor:
 
 
 def log_second_divided_difference(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """The second divided difference of log: for close numbers, by its series about their mean."""
-    low, high = ops.minimum(ops.minimum(a, b), c), ops.maximum(ops.maximum(a, b), c)
-    middle = ops.maximum(ops.minimum(a, b), ops.minimum(ops.maximum(a, b), c))
+    """`log[a, b, c]`: for close numbers, by its Taylor series about their mean."""
+    low, middle, high = _sorted(a, b, c)
     close, mean = high - low < high / 8, (a + b + c) / 3
-    quotient = (
-        log_divided_difference(high, middle) - log_divided_difference(middle, low)
-    ) / nonzero(high - low, close)
-    # The terms are the complete symmetric polynomials of three offsets that sum to 0.
-    a, b, c = (1 - t / mean for t in (a, b, c))
+    rise = log_divided_difference(high, middle) - log_divided_difference(middle, low)
+    terms = _symmetric_polynomials(*(1 - t / mean for t in (a, b, c)))
+    series = sum(term / (k + 2) for k, term in enumerate(terms))
+    return ops.where(close, -series / (mean * mean), rise / nonzero(high - low, close))
+
+
+def exp_second_divided_difference(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`exp[a, b, c]`: for close numbers, by its Taylor series about their mean."""
+    low, middle, high = _sorted(a, b, c)
+    close, mean = high - low < 0.25, (a + b + c) / 3
+    rise = exp_divided_difference(high, middle) - exp_divided_difference(middle, low)
+    terms = _symmetric_polynomials(*(t - mean for t in (a, b, c)))
+    series = sum(term * constant(1 / math.factorial(k + 2), a) for k, term in enumerate(terms))
+    return ops.where(close, series * ops.exp(mean), rise / nonzero(high - low, close))
+
+
+def _sorted(a: Tensor, b: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = ops.minimum(a, b), ops.maximum(a, b)
+    return ops.minimum(low, c), ops.maximum(low, ops.minimum(high, c)), ops.maximum(high, c)
+
+
+def _symmetric_polynomials(a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
+    """The complete homogeneous symmetric polynomials of three small numbers that sum to 0.
+
+    They are the second divided differences of the powers. The list has a term for each digit.
+    """
     pairs, triple = a * b + b * c + c * a, a * b * c
     terms = [1, 0, -pairs]
     while 0.1 ** len(terms) > epsilon(dtype_of(a)):
         terms.append(triple * terms[-3] - pairs * terms[-2])
-    series = sum(term / (k + 2) for k, term in enumerate(terms))
-    return ops.where(close, -series / (mean * mean), quotient)
+    return terms
 
 
 def divided_differences(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:

@@ -19,10 +19,18 @@ from riemkit.numerics._matrix import (
     tmatmul,
     transpose,
 )
-from riemkit.numerics._norms import clip_angle, clip_length, dot, length
+from riemkit.numerics._norms import clip_angle, clip_length
 from riemkit.numerics._scalar import safe_sqrt
 from riemkit.numerics.linalg._orthonormal import polar_factor, rotation_factor
-from riemkit.numerics.linalg._rotations import generator, hat, quaternion, rotation, size_for, vee
+from riemkit.numerics.linalg._rotations import (
+    generator,
+    hat,
+    quaternion,
+    rotation,
+    rotation_distance,
+    size_for,
+    vee,
+)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -72,18 +80,16 @@ class SpecialOrthogonal(Square, Frames):
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The Frobenius norm of `logm(xᵀy)`: in three dimensions, `√2` times the angle."""
-        return self._per_point(length(generator(x, y, for_length=True), 2), keepdims)
+        return self._per_point(rotation_distance(x, y, squared=False), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        turn = generator(x, y, for_length=True)
-        return self._per_point(dot(turn, turn, 2), keepdims)
+        return self._per_point(rotation_distance(x, y, squared=True), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances: up to SO(3), from one product of quaternions."""
         if xs.shape[-1] > 3:
-            turn = generator(*self._all_pairs(xs, ys), for_length=True)
-            return length(turn, 2)[..., 0, 0]
+            return rotation_distance(*self._all_pairs(xs, ys), squared=False)[..., 0, 0]
         cos = matmul(quaternion(xs), transpose(quaternion(ys)))  # Of half the angle.
         cos = ops.where(cos < 0, -cos, cos)
         sin = safe_sqrt((1 - cos) * (1 + cos), 8 * epsilon(dtype_of(xs)))

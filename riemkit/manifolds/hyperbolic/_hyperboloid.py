@@ -17,7 +17,7 @@ from riemkit.manifolds.hyperbolic._saturation import DEEPEST, FARTHEST, inside_r
 from riemkit.numerics._ball import pairwise_length
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._compensated import split_mantissa
-from riemkit.numerics._first_order import refined
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total
@@ -54,7 +54,9 @@ class Hyperboloid(Hyperbolic, Framed):
         timelike = self._tau(s) * self._radius(s) * u[..., :1]
         product = total(along) - timelike
         noise = 8 * epsilon(dtype_of(x)) * (total(ops.abs(along)) + ops.abs(timelike))
-        product = refined(product, ops.where(ops.abs(product) < noise, 0 * product, product))
+        product = straight_through(
+            product, ops.where(ops.abs(product) < noise, 0 * product, product)
+        )
         return self._tangent(s, _spatial(u) + self._c(s) * product * s)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:

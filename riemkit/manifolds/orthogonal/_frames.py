@@ -54,6 +54,15 @@ def normal_part(x: Tensor, c: Tensor) -> Tensor:
     return Complement(x).combination(ops.reshape(c, (*ops.shape(c)[:-1], n - p, p)))
 
 
+def endpoint_gradients(x: Tensor, y: Tensor, g: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """`[(x, g), (y, the gradient in y)]`, for a distance whose gradient in `x` is the tangent `g`.
+
+    No rotation of space changes the distance, so the moments `g xᵀ − x gᵀ` at its ends cancel.
+    """
+    moved = matmul(x, tmatmul(g, y)) - matmul(g, tmatmul(x, y))
+    return [(x, g), (y, moved - matmul(y, tmatmul(y, moved)) / 2)]
+
+
 def geodesic_flow(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
     """The frame `[x q] expm([[turn, −bᵀ], [b, 0]]) [I; 0]`, where `across = q b`.
 
@@ -62,8 +71,13 @@ def geodesic_flow(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
     `across` times that integral is the part along `q`.
     """
     p = x.shape[-1]
-    b = tmatmul(ops.stop_gradient(polar_factor(ops.stop_gradient(across))), across)
-    zero = ops.zeros_like(b)
-    blocks = [[turn, -transpose(b), zero], [b, zero, zero], [identity(b) + zero, zero, zero]]
+    q = ops.stop_gradient(polar_factor(ops.stop_gradient(across)))
+    b = tmatmul(q, across)
+    rest, zero = (
+        across - matmul(q, b),
+        ops.zeros_like(b),
+    )  # `rest` is 0, but its square has a Hessian.
+    first = [turn, -transpose(b), -tmatmul(rest, rest)]
+    blocks = [first, [b, zero, zero], [identity(b) + zero, zero, zero]]
     flow = expm(ops.concatenate([ops.concatenate(row, axis=-1) for row in blocks], axis=-2))
     return matmul(x, flow[..., :p, :p]) + matmul(across, flow[..., 2 * p :, :p])

@@ -11,11 +11,13 @@ from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
+    endpoint_gradients,
     geodesic_flow,
     normal_coordinates,
     normal_part,
 )
-from riemkit.numerics._batches import max_weight_entry
+from riemkit.numerics._batches import broadcast, max_weight_entry
+from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
 from riemkit.numerics._matrix import (
     identity,
     matmul,
@@ -73,17 +75,13 @@ class Grassmannian(Frames):
         moved = v - matmul(x + y, matmul(ops.inv(without_nan(system)), tmatmul(y, v)))
         return matmul(moved, transpose(alignment))
 
-    # A distance is stationary in the alignment, whose derivative blows up at the cut locus.
-
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The 2-norm of the principal angles between the two subspaces."""
-        u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
-        return self._per_point(length(u, 2), keepdims)
+        return self._per_point(self._distance(x, y, squared=False), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The sum of the squared principal angles, which is smooth where they are 0."""
-        u = self._log(x, y, ops.stop_gradient(_alignment(x, y)))
-        return self._per_point(dot(u, u, 2), keepdims)
+        return self._per_point(self._distance(x, y, squared=True), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances, from a `p x p` product for each pair."""
@@ -92,7 +90,8 @@ class Grassmannian(Frames):
         ratio = _angle_over_sine(cos)
         sin2 = identity(cos) - matmul(cos, cos)
         noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
-        return safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
+        table = safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
+        return first_order_only(table, "Grassmannian.pairwise_dist")
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The entries of `qᵀu`, for an orthonormal basis `q` of the complement of `x`."""
@@ -112,6 +111,13 @@ class Grassmannian(Frames):
         aligned = matmul(points, ops.stop_gradient(_alignment(anchor, points)))
         mean = super()._mean(aligned, weights, solve)
         return matmul(mean, _alignment(anchor, mean))
+
+    def _distance(self, x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
+        """Its gradient needs no derivative of the alignment, which blows up at the cut locus."""
+        x, y = broadcast(x, y)
+        u = self._log(x, y, _alignment(x, y))
+        value = dot(u, u, 2) if squared else length(u, 2)
+        return with_distance_gradient(value, endpoint_gradients(x, y, -u), squared=squared)
 
     def _log(self, x: Tensor, y: Tensor, alignment: Tensor) -> Tensor:
         """In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`."""

@@ -15,7 +15,7 @@ from riemkit.manifolds.orthogonal._frames import (
     normal_part,
     stiefel_tangent,
 )
-from riemkit.manifolds.orthogonal._stiefel_log import logarithm
+from riemkit.manifolds.orthogonal._stiefel_log import distance, logarithm
 from riemkit.numerics._matrix import (
     expm,
     identity,
@@ -100,13 +100,11 @@ class Stiefel(Frames):
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The length of `log(x, y)`, and NaN where that is."""
-        u, failed = logarithm(x, y, self.metric, for_length=True)
-        return self._per_point(nan_where(failed, self.norm(x, u, keepdims=True)), keepdims)
+        return self._per_point(distance(x, y, self.metric, squared=False), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        u, failed = logarithm(x, y, self.metric, for_length=True)
-        return self._per_point(nan_where(failed, self.inner(x, u, u, keepdims=True)), keepdims)
+        return self._per_point(distance(x, y, self.metric, squared=True), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances. It takes an iteration for each pair."""

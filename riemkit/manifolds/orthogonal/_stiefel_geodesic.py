@@ -41,7 +41,7 @@ class _Flow(NamedTuple):
         return congruence(last, self.planes.weigh(self.weights, congruence(transpose(first), e)))
 
 
-class Shot(NamedTuple):
+class Geodesic(NamedTuple):
     """The geodesic of a velocity. Rows beyond those of `z` are directions outside its space."""
 
     main: _Flow
@@ -64,6 +64,14 @@ class Shot(NamedTuple):
         inside, outside = self._rows(u)
         u = ops.concatenate([inside + tmatmul(self.main.change, inside), outside], -2)
         return tangent(u if self.spin is None else u + matmul(u, self.spin.change))
+
+    def to_end(self, u: Tensor) -> Tensor:
+        """The transpose of `from_end`."""
+        u = tangent(u)
+        if self.spin is not None:
+            u = u + matmul(u, transpose(self.spin.change))
+        inside, outside = self._rows(u)
+        return ops.concatenate([inside + matmul(self.main.change, inside), outside], -2)
 
     def jacobian(self, u: Tensor, *, adjoint: bool = False) -> Tensor:
         """From a change of `z` to `from_end` of the change of the end."""

@@ -11,69 +11,112 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds.orthogonal._frames import stiefel_tangent
+from riemkit.manifolds.orthogonal._frames import endpoint_gradients, stiefel_tangent
 from riemkit.manifolds.orthogonal._path_straightening import first_guess
-from riemkit.manifolds.orthogonal._stiefel_geodesic import Shot, row_weights, tangent
+from riemkit.manifolds.orthogonal._stiefel_geodesic import Geodesic, row_weights, tangent
 from riemkit.numerics._batches import broadcast
-from riemkit.numerics._first_order import variation
-from riemkit.numerics._matrix import matmul, polish, tmatmul
+from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
+from riemkit.numerics._matrix import matmul, polish, tmatmul, transpose
 from riemkit.numerics._norms import clip_length, dot, length, normalize
-from riemkit.numerics._scalar import clamp
+from riemkit.numerics._scalar import clamp, nan_where
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
 _MOST_SHOTS = 60
 
 
-def logarithm(
-    x: Tensor, y: Tensor, metric: str, *, for_length: bool = False
-) -> tuple[Tensor, Tensor]:
-    """`log(x, y)`, and where that was not found and 0 stands in for it.
-
-    With `for_length`, only the derivative of its length is right.
-    """
+def logarithm(x: Tensor, y: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+    """`log(x, y)`, and a mask of the pairs for which it was not found and 0 stands in for it."""
     x, y = broadcast(x, y)
-    dx, dy = (stiefel_tangent(ops.stop_gradient(point), variation(point)) for point in (x, y))
-    x, y = ops.stop_gradient(x), ops.stop_gradient(y)
-    basis, z, shot, lost = _solver(metric)(x, y)
+    basis, z, failed = _solver(metric)(x, y)
+    # One argument holds both points, so that a gradient solves one linear system for the two.
+    u = _differentiable(metric)(matmul(basis, z), ops.stack([x, y]), basis, z)
+    return first_order_only(u, "the Stiefel logarithm"), failed
 
-    def turned(u: Tensor) -> Tensor:
-        """The change of `u` under a rotation of space that changes `x` by `dx`."""
-        along = tmatmul(x, u)
-        return matmul(dx, along) - matmul(x, tmatmul(dx, u) + matmul(tmatmul(x, dx), along))
 
-    # That rotation carries the whole geodesic along. What is left is a change of its end.
-    u, miss = matmul(basis, z), dy - turned(y)
-    inside, size = tmatmul(basis, miss), z.shape[-2]
-    outside = [miss - matmul(basis, inside)] * (size < x.shape[-2])
-    dz = shot.from_end(ops.concatenate([inside, *outside], axis=-2))
-    if not for_length:  # By Gauss's lemma, the Jacobian does not change the part along `z`.
-        dz = _inverse(metric)(shot.jacobian(dz, adjoint=True), z)
-    u = u + turned(u) + matmul(basis, dz[..., :size, :])
-    return (u + dz[..., size:, :] if outside else u), lost
+def distance(x: Tensor, y: Tensor, metric: str, *, squared: bool) -> Tensor:
+    """The length of `log(x, y)`, or its square, as `[..., 1, 1]`; NaN where that was not found."""
+    x, y = broadcast(x, y)
+    u, failed = logarithm(x, y, metric)
+    along = matmul(x, tmatmul(x, u)) if metric == "canonical" else 0
+    isometric = u - along * constant(1 - math.sqrt(0.5), u)
+    value = dot(isometric, isometric, 2) if squared else length(isometric, 2)
+    gradients = endpoint_gradients(x, y, along / 2 - u)
+    return nan_where(failed, with_distance_gradient(value, gradients, squared=squared))
 
 
 @functools.cache
-def _inverse(metric: str) -> Callable[[Tensor, Tensor], Tensor]:
-    def solve(b: Tensor, z: Tensor) -> Tensor:
-        return Shot.of(z, metric).solve(tangent(b), constant(epsilon(dtype_of(b)), b))
+def _solver(metric: str) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    """From two frames to a basis, the logarithm's coordinates in it, and the mask of failures."""
 
-    return native.linearized(native.nondifferentiable(solve))
-
-
-@functools.cache
-def _solver(metric: str) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Shot, Tensor]]:
-    def solve(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Shot, Tensor]:
-        x, y = map(_sharpened, (x, y))
+    def solve(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x, y = map(_reorthonormalized, (x, y))
         basis = _basis(x, y)
-        z, lost = _shoot(tmatmul(basis, y - x), metric)
-        return basis, z, Shot.of(z, metric), lost
+        return basis, *_shoot(tmatmul(basis, y - x), metric)
 
     return native.nondifferentiable(solve)
 
 
-def _sharpened(x: Tensor) -> Tensor:
+@functools.cache
+def _differentiable(metric: str) -> Function:
+    """The logarithm `u = basis z`, with its derivative in the stacked points.
+
+    The rotation of space that changes `x` by `dx` carries the whole geodesic along. What is left is
+    a change of its end, which the inverse of the geodesic's Jacobian turns into one of `z`.
+    """
+    geodesic_of = native.nondifferentiable(lambda z: Geodesic.of(z, metric))
+
+    def solve(b: Tensor, z: Tensor) -> Tensor:
+        return Geodesic.of(z, metric).solve(tangent(b), constant(epsilon(dtype_of(b)), b))
+
+    solve_normal = native.with_derivative(native.nondifferentiable(solve), linear=True)
+
+    def jvp(d: Tensor, _: Tensor, u: Tensor, points: Tensor, basis: Tensor, z: Tensor) -> Tensor:
+        x, y, geodesic = points[0], points[1], geodesic_of(z)
+        dx, dy = stiefel_tangent(x, d[0]), stiefel_tangent(y, d[1])
+        miss = geodesic.from_end(_split(basis, dy - _rotated(x, y, dx)))
+        dz = solve_normal(geodesic.jacobian(miss, adjoint=True), z)
+        return _rotated(x, u, dx) + _join(basis, dz)
+
+    def vjp(g: Tensor, _: Tensor, u: Tensor, points: Tensor, basis: Tensor, z: Tensor) -> Tensor:
+        x, y, geodesic = points[0], points[1], geodesic_of(z)
+        at_end = geodesic.to_end(geodesic.jacobian(solve_normal(_split(basis, g), z)))
+        gy = _join(basis, at_end)
+        gx = _rotated_adjoint(x, u, g) - _rotated_adjoint(x, y, gy)
+        return ops.stack([stiefel_tangent(x, gx), stiefel_tangent(y, gy)])
+
+    return native.with_derivative(lambda u, *_: u, None, (jvp, vjp))
+
+
+def _rotated(x: Tensor, w: Tensor, dx: Tensor) -> Tensor:
+    """The change of `w` under a rotation of space that changes `x` by `dx`."""
+    along = tmatmul(x, w)
+    return matmul(dx, along) - matmul(x, tmatmul(dx, w) + matmul(tmatmul(x, dx), along))
+
+
+def _rotated_adjoint(x: Tensor, w: Tensor, g: Tensor) -> Tensor:
+    """The transpose of `_rotated` as a map of `dx`."""
+    along = tmatmul(x, g)
+    return matmul(g - matmul(x, along), tmatmul(w, x)) - matmul(w, transpose(along))
+
+
+def _split(basis: Tensor, u: Tensor) -> Tensor:
+    """The coordinates of `u` in the basis, above the rest of `u` if the basis is not complete."""
+    inside = tmatmul(basis, u)
+    if basis.shape[-1] == basis.shape[-2]:
+        return inside
+    return ops.concatenate([inside, u - matmul(basis, inside)], axis=-2)
+
+
+def _join(basis: Tensor, rows: Tensor) -> Tensor:
+    """The inverse of `_split`."""
+    n, size = basis.shape[-2:]
+    inside = matmul(basis, rows[..., :size, :])
+    return inside if n == size else inside + rows[..., size:, :]
+
+
+def _reorthonormalized(x: Tensor) -> Tensor:
     """A frame that was stored in a narrower type, made orthonormal. Any other keeps its bits."""
     sharp = polish(polish(x))
     return ops.where(length(sharp - x, 2) > 2.0**-14, sharp, x)
@@ -108,7 +151,7 @@ def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
         return (shots < _MOST_SHOTS) & ops.any(ops.abs(step) > 0)
 
     def improve(shots: Tensor, z: Tensor, step: Tensor, best: Tensor) -> tuple[Tensor, ...]:
-        shot = Shot.of(z + step, metric)
+        shot = Geodesic.of(z + step, metric)
         miss = target - shot.offset(p)
         residual = shot.from_end(miss)
         # A small miss has a normal part from the points' rounding, which no shot can remove.

@@ -12,15 +12,23 @@ from riemkit.manifolds._mixins import BOUND, Linear
 from riemkit.manifolds.spd._base import SPD, bounded, square_of
 from riemkit.manifolds.spd._saturation import saturated
 from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._divided_differences import log_divided_difference
-from riemkit.numerics._first_order import refined, variation
 from riemkit.numerics._matrix import congruence, identity, matmul, sym, transpose
 from riemkit.numerics._norms import clip_length, dot, length
 from riemkit.numerics._scalar import tanhc_sqrt
 from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._spectral import definite, expm, logm, sqrtm, without_rounding
+from riemkit.numerics.linalg._spectral import (
+    definite,
+    expm,
+    inverse_sqrtm,
+    logm,
+    sqrtm,
+    with_square,
+    without_rounding,
+)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -107,7 +115,7 @@ class SPDAffineInvariant(SPD):
 
     def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
         """`√new (√old⁻¹ x √old⁻¹)^scale √new`: parallel transport by way of the identity."""
-        x = congruence(_inverse_root(old), x)
+        x = congruence(inverse_sqrtm(definite(old)), x)
         if scale is not None:
             x = expm(Spectrum.of(scale * logm(definite(x))))
         return sym(congruence(sqrtm(Spectrum.of(new)), x))
@@ -126,20 +134,12 @@ def _whitened_log(start: CholeskyFactor, end: CholeskyFactor, offset: Tensor) ->
     plain, excess = 2 * logm(root), start.whiten(offset)
     ratios = log_divided_difference(ops.square(root.values), ops.ones_like(root.values))
     precise = sym(matmul(excess, root.out_of(identity(ratios) * ratios)))
-    return refined(plain, ops.where(length(excess, 2) < 0.5, precise, plain))
+    return straight_through(plain, ops.where(length(excess, 2) < 0.5, precise, plain))
 
 
 def _root(b: Tensor) -> Spectrum:
     """The spectrum of `√(b bᵀ)`, from the polar decomposition of `b`."""
     aligned = matmul(b, transpose(polar_factor(ops.stop_gradient(b))))
     root = without_rounding(Spectrum.of(aligned), epsilon(dtype_of(b)))
-    shares = root.values / (root.values + transpose(root.values))
-    change = congruence(transpose(root.basis), variation(aligned))
-    return root._replace(change=2 * sym(change * shares))
-
-
-def _inverse_root(x: Tensor) -> Tensor:
-    spectrum = definite(x)
-    inverses = ops.rsqrt(spectrum.values)
-    sums = 1 / inverses + transpose(1 / inverses)
-    return spectrum.apply(inverses, -inverses * transpose(inverses) / sums)
+    rotated = congruence(transpose(root.basis), aligned)
+    return with_square(root.values, root.basis, matmul(rotated, transpose(rotated)))

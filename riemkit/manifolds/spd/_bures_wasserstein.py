@@ -9,12 +9,12 @@ from riemkit.backend import Tensor
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, square_of
 from riemkit.manifolds.spd._saturation import saturated
-from riemkit.numerics._first_order import refined
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._spectral import definite, sqrtm
+from riemkit.numerics.linalg._spectral import definite, sqrtm, square_root, sylvester
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -68,13 +68,8 @@ class SPDBuresWasserstein(SPD):
 
     def _frame(self, x: Tensor) -> Linear:
         spectrum = definite(x)
-        sums = spectrum.values + transpose(spectrum.values)
-
-        def frame(u: Tensor) -> Tensor:
-            u = spectrum.into(u)
-            return (u - sym(matmul(spectrum.change, u / sums))) / ops.sqrt(2 * sums)
-
-        return frame
+        root = square_root(spectrum).rotated
+        return lambda u: matmul(sylvester(spectrum, spectrum.into(u)), root)
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         start = definite(x)
@@ -84,9 +79,7 @@ class SPDBuresWasserstein(SPD):
 
 def _stretch(x: Spectrum, u: Tensor) -> Tensor:
     """The `s` with `s x + x s = u`."""
-    sums = x.values + transpose(x.values)
-    s = x.into(u) / sums
-    return x.out_of(s - 2 * sym(matmul(x.change, s)) / sums)
+    return x.out_of(sylvester(x, x.into(u)))
 
 
 def _shift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,4 +90,4 @@ def _shift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     # The logarithm is also y − x − shift shiftᵀ, to which a short shift adds little of its error.
     precise = matmul(_stretch(start, y - x - matmul(plain, transpose(plain))), root)
     precise = ops.where(dot(plain, plain, 2) < start.values[..., :1], precise, plain)
-    return root, refined(plain, ops.where(every(ops.equal(x, y), 2), 0 * plain, precise))
+    return root, straight_through(plain, ops.where(every(ops.equal(x, y), 2), 0 * plain, precise))

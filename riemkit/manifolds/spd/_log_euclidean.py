@@ -7,21 +7,19 @@ from typing import Self
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
-from riemkit.numerics._batches import broadcast
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._divided_differences import (
     exp_divided_difference,
     log_divided_difference,
-    log_second_divided_difference,
 )
-from riemkit.numerics._first_order import refined
 from riemkit.numerics._matrix import identity, sym, transpose
 from riemkit.numerics._norms import length
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import definite, expm, logm
+from riemkit.numerics.linalg._spectral import LOG, definite, expm, logm
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -54,26 +52,30 @@ class _Logarithm:
         return self.spectrum.out_of(self.frame(u))
 
     def frame(self, u: Tensor) -> Tensor:
-        u = self.spectrum.into(u)
-        return self.slopes * u + self._bend(u)
+        return LOG.derivative(self.spectrum, self.slopes, self.spectrum.into(u))
 
     def pull(self, w: Tensor) -> Tensor:
-        u = self.spectrum.into(w) / self.slopes
-        return self.spectrum.out_of(u - self._bend(u) / self.slopes)
+        w = self.spectrum.into(w)
+        u = w / self.slopes
+        # A step of iterative refinement adds nothing to `u` but its derivative in the point.
+        residual = w - LOG.derivative(self.spectrum, self.slopes, u)
+        return self.spectrum.out_of(u + residual / self.slopes)
 
     gradient = pull
 
     def offset(self, other: Self) -> Tensor:
         slopes = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
         precise = self.spectrum.difference(other.spectrum, slopes, other.x - self.x)
-        return refined(other.value() - self.value(), precise)
+        return straight_through(other.value() - self.value(), precise)
 
     def moved(self, w: Tensor) -> Tensor:
         # In the eigenbasis, and in units of the largest eigenvalue, whose logarithm would round.
         spectrum, eye, w = self.spectrum, identity(w), self.spectrum.into(w)
         unit = spectrum.values[..., -1:]
-        start = Spectrum(ops.log(spectrum.values / unit), eye, self.slopes * spectrum.change)
-        end = Spectrum.of(eye * start.values + start.change + w)
+        start = LOG.apply(spectrum, ops.log(spectrum.values / unit), self.slopes)._replace(
+            basis=eye
+        )
+        end = Spectrum.of(start.rotated + w)
         room = constant(math.log(2 * BOUND[dtype_of(w)] ** 2), w) - ops.relu(ops.log(unit))
         end = end._replace(values=ops.minimum(end.values, room))
         plain = unit * spectrum.out_of(expm(end))
@@ -81,19 +83,4 @@ class _Logarithm:
             end, exp_divided_difference(transpose(end.values), start.values), w
         )
         precise = sym(self.x) + unit * spectrum.out_of(change)  # So that 0 leaves `x` as it is.
-        return refined(plain, ops.where(length(w, 2) < 0.5, precise, plain))
-
-    def _bend(self, u: Tensor) -> Tensor:
-        """Zero, with the derivative in `x` of the logarithm's derivative along `u`."""
-        change, u = broadcast(self.spectrum.change, u)
-        return _second_derivative(change, self.spectrum.values, ops.stop_gradient(u))
-
-
-@native.linearized
-def _second_derivative(change: Tensor, values: Tensor, u: Tensor) -> Tensor:
-    unit = values[..., -1:]
-    values, change, u = values / unit, sym(change) / unit, u / unit
-    slopes = log_second_divided_difference(
-        transpose(values)[..., None], values[..., None], values[..., None, :]
-    )
-    return 2 * sym(ops.sum(slopes * u[..., None] * change[..., None, :, :], axis=-2))
+        return straight_through(plain, ops.where(length(w, 2) < 0.5, precise, plain))

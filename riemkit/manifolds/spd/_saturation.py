@@ -10,7 +10,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import BOUND
 from riemkit.numerics._compensated import rounded
-from riemkit.numerics._first_order import refined
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import diagonal, identity, sym, transpose, without_nan
 from riemkit.numerics._norms import clip_length, every, length
 from riemkit.numerics.linalg._eigen import Spectrum
@@ -26,7 +26,7 @@ def projected(x: Tensor) -> Tensor:
 
 def narrowed(x: Tensor, dtype: str) -> Tensor:
     """A definite matrix in a 16-bit type, with weaker correlations if rounding would undo it."""
-    near = refined(x, rounded(x, round(-math.log2(epsilon(dtype)))))
+    near = straight_through(x, rounded(x, round(-math.log2(epsilon(dtype)))))
     shrunk = _shrunk(x, min(math.sqrt(x.shape[-1]) * epsilon(dtype), 1.0), BOUND[dtype])
     return ops.cast(ops.where(_is_inside(near, BOUND[dtype]), near, shrunk), dtype)
 

@@ -14,6 +14,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
 from riemkit.manifolds.statistics._karcher import karcher_descent
 from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._derivatives import first_order_only
 from riemkit.numerics.linalg._krylov import conjugate_gradient
 
 _MAX_CG_ITERATIONS = 200
@@ -26,17 +27,24 @@ def iterative_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tenso
 
 
 def _solver(manifold: Manifold) -> Callable[..., Tensor]:
-    # `linearized` wants symmetric maps. The Hessian's inverse is one only if it starts from a
-    # covector, so the metric makes one first.
-    lowered = native.linearized(lambda u, mean: _covector(manifold, mean, u))
-    solved = native.linearized(lambda g, *at: _newton_step(manifold, g, *at))
+    # The inverse Hessian is symmetric as a map from covectors, so the metric first makes one.
+    lower = native.with_derivative(lambda u, mean: _covector(manifold, mean, u), linear=True)
+    newton = native.with_derivative(functools.partial(_newton_step, manifold), linear=True)
+
+    def jvp(change: Tensor, _y: Tensor, _residual: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
+        return newton(lower(change, mean), mean, *sample)
+
+    def vjp(change: Tensor, _y: Tensor, _residual: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
+        return lower(newton(change, mean, *sample), mean)
+
+    root = native.with_derivative(lambda _residual, mean, *_: mean, (jvp, vjp))
 
     @native.jit
     def solve(points: Tensor, weights: Tensor) -> Tensor:
-        fixed = ops.stop_gradient(points), ops.stop_gradient(weights)
-        mean = ops.stop_gradient(karcher_descent(manifold, *fixed))
-        pull = weighted_sum(weights, manifold.log(mean, points))
-        return mean + solved(lowered(pull, mean), mean, *fixed)
+        sample = ops.stop_gradient(points), ops.stop_gradient(weights)
+        mean = ops.stop_gradient(karcher_descent(manifold, *sample))
+        residual = weighted_sum(weights, manifold.log(mean, points))
+        return first_order_only(root(residual, mean, *sample), "an iterative Fréchet mean")
 
     return solve
 

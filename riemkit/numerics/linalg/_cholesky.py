@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
-from riemkit.numerics._first_order import refined
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import congruence, diagonal, identity, matmul, sym, transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import length
@@ -48,7 +48,7 @@ class CholeskyFactor(NamedTuple):
         t = matmul(matmul(other.inverse, sym(offset)), transpose(self.inverse))
         share = diagonal(self.lower) / diagonal(self.lower + other.lower)
         precise = matmul(other.lower, t * (below(t) + identity(t) * share))
-        return refined(plain, ops.where(length(t, 2) < 1, precise, plain))
+        return straight_through(plain, ops.where(length(t, 2) < 1, precise, plain))
 
 
 def below(a: Tensor) -> Tensor:

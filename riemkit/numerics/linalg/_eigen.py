@@ -1,4 +1,4 @@
-"""Symmetric eigendecompositions, at full precision on every backend, and their first variation."""
+"""Symmetric eigendecompositions, at full precision on every backend."""
 
 import math
 from typing import NamedTuple, Self
@@ -7,7 +7,6 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon
-from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import (
     congruence,
     diagonal,
@@ -27,22 +26,27 @@ _MOST_SWEEPS = 8
 
 
 class Spectrum(NamedTuple):
-    """A symmetric matrix as `basis (diag(values) + change) basisᵀ`.
+    """A symmetric matrix as `basis rotated basisᵀ`, where `rotated` is `diag(values)`.
 
-    `values`, an ascending row, and `basis` are constants. `change` is zero, and carries the whole
-    derivative: unlike that of eigenvectors, it exists where eigenvalues repeat.
+    `values`, an ascending row, and `basis` are constants. `rotated` carries the whole derivative,
+    which unlike that of eigenvectors exists where eigenvalues repeat. Its value is diagonal only to
+    rounding, so the functions of `_spectral.py` compute with `values` and differentiate in it.
     """
 
     values: Tensor
     basis: Tensor
-    change: Tensor
+    rotated: Tensor
 
     @classmethod
     @memoized
     def of(cls, x: Tensor) -> Self:
-        """The spectrum of the symmetric part of `x`."""
+        """The eigendecomposition of the symmetric part of `x`."""
         values, basis = eigh(x)
-        return cls(values, basis, sym(congruence(transpose(basis), variation(x))))
+        return cls(values, basis, sym(congruence(transpose(basis), x)))
+
+    def matrix(self) -> Tensor:
+        """The matrix itself."""
+        return self.out_of(self.rotated)
 
     def into(self, a: Tensor) -> Tensor:
         """The symmetric part of `a`, in the eigenbasis."""
@@ -51,13 +55,6 @@ class Spectrum(NamedTuple):
     def out_of(self, a: Tensor) -> Tensor:
         """The inverse of `into`."""
         return sym(congruence(self.basis, a))
-
-    def apply(self, images: Tensor, slopes: Tensor) -> Tensor:
-        """f(x), from f at the eigenvalues and its divided differences between them.
-
-        The derivative is that of Daleckii and Krein (Higham, Functions of Matrices, §3.2).
-        """
-        return self.out_of(identity(images) * images + slopes * self.change)
 
     def difference(self, other: Self, slopes: Tensor, offset: Tensor) -> Tensor:
         """f(y) − f(x) with the relative accuracy of `offset`, which is `y − x`.

@@ -12,7 +12,9 @@ from riemkit.backend.dtypes import (
     require_float,
     working_dtype,
 )
+from riemkit.numerics._derivatives import first_order_only
 from riemkit.numerics._divided_differences import divided_differences
+from riemkit.numerics._matrix import identity
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import expm, logm, sqrtm
 
@@ -20,7 +22,7 @@ from riemkit.numerics.linalg._spectral import expm, logm, sqrtm
 def sym_logm(x: Tensor) -> Tensor:
     """The logarithm of positive definite matrices, `[..., n, n]`; NaN for any other.
 
-    It reads the symmetric part of `x` and has first derivatives only.
+    It reads the symmetric part of `x` and has first and second derivatives.
 
     Examples:
         >>> round(float(sym_logm([[1.0, 0.0], [0.0, 100.0]])[1, 1]), 4)
@@ -32,7 +34,7 @@ def sym_logm(x: Tensor) -> Tensor:
 def sym_expm(x: Tensor) -> Tensor:
     """The exponential of symmetric matrices, `[..., n, n]`.
 
-    It reads the symmetric part of `x` and has first derivatives only.
+    It reads the symmetric part of `x` and has first and second derivatives.
 
     Examples:
         >>> round(float(sym_expm([[0.0, 1.0], [1.0, 0.0]])[0, 0]), 4)
@@ -44,7 +46,7 @@ def sym_expm(x: Tensor) -> Tensor:
 def sym_sqrtm(x: Tensor) -> Tensor:
     """The square root of positive semidefinite matrices, `[..., n, n]`; NaN for any other.
 
-    It reads the symmetric part of `x` and has first derivatives only. The derivative within a null
+    It reads the symmetric part of `x` and has derivatives of every order. That within a null
     space, which would be infinite, is 0.
 
     Examples:
@@ -58,7 +60,7 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
     """The matrices with the eigenvectors of `x`, and `f` of its eigenvalues.
 
     The first derivative is that of Daleckii and Krein, and so is right at repeated eigenvalues.
-    Higher ones are not.
+    A second one raises `NotImplementedError`.
 
     Args:
         x: Symmetric matrices, `[..., n, n]`.
@@ -81,9 +83,18 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
             (as_tensor(g(values), dtype_of(values)) + zeros)[..., None, :] for g in (f, df)
         )
         slopes = ops.stop_gradient(divided_differences(x.values, images, derivatives))
-        return x.apply(images, ops.where(ops.isfinite(slopes), slopes, ops.zeros_like(slopes)))
+        slopes = ops.where(ops.isfinite(slopes), slopes, ops.zeros_like(slopes))
+        result = _daleckii_krein(identity(slopes) * images, x.rotated, slopes)
+        return first_order_only(x.out_of(result), "sym_funcm")
 
     return _of_matrices("sym_funcm", funcm, x)
+
+
+_daleckii_krein = native.with_derivative(
+    lambda diagonal, _x, _slopes: diagonal,
+    lambda change, *_: change,
+    lambda dx, _y, _diagonal, _x, slopes: slopes * dx,
+)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -13,6 +13,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
+    congruence,
     diagonal,
     identity,
     is_reflection,
@@ -26,7 +27,8 @@ from riemkit.numerics._matrix import (
 )
 from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
-from riemkit.numerics.linalg._eigen import eigh
+from riemkit.numerics.linalg._eigen import Spectrum, eigh
+from riemkit.numerics.linalg._spectral import sylvester
 
 
 def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
@@ -97,31 +99,21 @@ def _rotation_value(a: Tensor) -> Tensor:
     return native.cond(ops.any(is_mirror), unmirror, q)
 
 
-def _polar_derivative(a: Tensor, q: Tensor, da: Tensor) -> Tensor:
+def _polar_derivative(da: Tensor, q: Tensor, a: Tensor) -> Tensor:
     """With `a = q h`: `dq = q Ω + (I − q qᵀ) da h⁻¹`, where `h Ω + Ω h = qᵀ da − daᵀ q`.
 
     It divides by sums of singular values, never by differences, so repeated ones are harmless.
     Directions in which the factor is not unique get derivative 0.
     """
     scale = range_scale(a, 2)
-    h = without_nan(sym(tmatmul(q, a * scale)))
-    values, basis = eigh(h)
-    sums = values + transpose(values)
-    unique = sums > values[..., -1:] * epsilon(dtype_of(a))
-    weights = ops.where(unique, 1 / nonzero(sums, ~unique), ops.zeros_like(sums))
-
-    def roughly(b: Tensor) -> Tensor:
-        return matmul(matmul(basis, matmul(tmatmul(basis, b), basis) * weights), transpose(basis))
-
-    def sylvester(b: Tensor) -> Tensor:
-        """The `z` with `h z + z h = b`. The second pass gives it a derivative in `h`."""
-        z = roughly(b)
-        return z + roughly(b - matmul(h, z) - matmul(z, h))
-
+    h = Spectrum.of(without_nan(sym(tmatmul(q, a * scale))))
+    least = h.values[..., -1:] * epsilon(dtype_of(a))
     along = tmatmul(q, da)
-    dq = matmul(q, sylvester(2 * skew(along)))
+    turn = sylvester(h, congruence(transpose(h.basis), 2 * skew(along)), least)
+    dq = matmul(q, congruence(h.basis, turn))
     if a.shape[-2] != a.shape[-1]:
-        dq = dq + matmul(da - matmul(q, along), sylvester(2 * identity(h)))
+        inverse = h.out_of(sylvester(h, 2 * identity(a), least))
+        dq = dq + matmul(da - matmul(q, along), inverse)
     return dq * scale
 
 

@@ -5,10 +5,10 @@ import math
 import numpy as np
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
-from riemkit.numerics._first_order import variation
+from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
 from riemkit.numerics._matrix import (
     diagonal,
     expm,
@@ -20,10 +20,10 @@ from riemkit.numerics._matrix import (
     sym,
     tmatmul,
 )
-from riemkit.numerics._norms import dot, normalize, total
+from riemkit.numerics._norms import dot, length, normalize, total
 from riemkit.numerics._scalar import nan_where, sinc_sqrt, versinc_sqrt
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._schur import log_change, rotation_log
+from riemkit.numerics.linalg._schur import log_derivative, rotation_log
 
 
 def rotation(turn: Tensor) -> Tensor:
@@ -35,20 +35,28 @@ def rotation(turn: Tensor) -> Tensor:
     return identity(turn) + sinc_sqrt(angle2) * turn + versine * matmul(turn, turn)
 
 
-def generator(x: Tensor, y: Tensor, *, for_length: bool = False) -> Tensor:
-    """A shortest skew matrix with `y = x rotation(generator)`; NaN if one is a reflection.
-
-    With `for_length`, only the derivative of its length need be right, which is cheaper.
-    """
-    # The sine comes from y − x, so that it is exact for close points.
-    relative, offset = tmatmul(x, y), tmatmul(x, y - x)
-    defect = (tmatmul(relative, relative) - identity(x)) / 2
-    cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
-    return nan_where(is_reflection(relative), _generator(relative, cos, sin, for_length))
+def generator(x: Tensor, y: Tensor) -> Tensor:
+    """A shortest skew matrix with `y = x rotation(generator)`; NaN if one is a reflection."""
+    relative = tmatmul(x, y)
+    return nan_where(is_reflection(relative), _generator(relative, tmatmul(x, y - x)))
 
 
-def _generator(relative: Tensor, cos: Tensor, sin: Tensor, for_length: bool) -> Tensor:
+def rotation_distance(x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
+    """The Frobenius norm of `generator(x, y)`, or its square, as `[..., 1, 1]`."""
+    relative = tmatmul(x, y)
+    turn = _generator(relative, tmatmul(x, y - x))
+    distance = dot(turn, turn, 2) if squared else length(turn, 2)
+    if relative.shape[-1] > 3:
+        gradient = matmul(relative, turn)
+        distance = with_distance_gradient(distance, [(relative, gradient)], squared=squared)
+    return nan_where(is_reflection(relative), distance)
+
+
+def _generator(relative: Tensor, offset: Tensor) -> Tensor:
+    """The logarithm of a rotation, given also `offset = relative − I` without cancellation."""
     n = relative.shape[-1]
+    defect = (tmatmul(relative, relative) - identity(relative)) / 2
+    cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
     if n == 1:
         return sin
     if n == 2:
@@ -56,9 +64,17 @@ def _generator(relative: Tensor, cos: Tensor, sin: Tensor, for_length: bool) -> 
     if n == 3:
         q = _quaternion(cos, sin)
         return hat(2 * Arc(q[..., 1:], q[..., :1]).log(default=ops.zeros_like(q[..., 1:])))
-    turn = rotation_log(cos, sin)
-    change = skew(tmatmul(ops.stop_gradient(relative), variation(relative)))
-    return turn + (change if for_length else log_change(turn, change))
+    turn = _differentiable_log(relative, rotation_log(cos, sin))
+    return first_order_only(turn, "the logarithm of a rotation in more than three dimensions")
+
+
+_differentiable_log = native.with_derivative(
+    lambda _r, turn: turn,
+    (
+        lambda dr, _y, r, turn: log_derivative(turn, skew(tmatmul(r, dr))),
+        lambda change, _y, r, turn: matmul(r, log_derivative(-turn, skew(change))),
+    ),
+)
 
 
 def quaternion(x: Tensor) -> Tensor:

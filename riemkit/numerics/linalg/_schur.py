@@ -97,7 +97,7 @@ def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
     return skew(congruence(basis, native.cond(ops.any(is_far), turn_far_planes, rest)))
 
 
-def log_change(generator: Tensor, e: Tensor) -> Tensor:
+def log_derivative(generator: Tensor, e: Tensor) -> Tensor:
     """The change of the generator when its rotation `r` changes by `r e`, for a small skew `e`.
 
     It is 0 in the directions in which a half turn has many generators.

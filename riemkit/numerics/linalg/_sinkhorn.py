@@ -6,7 +6,6 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.numerics._first_order import variation
 from riemkit.numerics._matrix import identity, matmul, tmatmul, without_nan
 from riemkit.numerics._norms import every, largest, total
 from riemkit.numerics._scalar import nonzero
@@ -16,8 +15,7 @@ _MOST_ROUNDS = 100
 
 def balanced(a: Tensor) -> Tensor:
     """The doubly stochastic `diag(r) a diag(c)`, for entries within 1e30 of each other."""
-    y = _balance(a)
-    return y + _scaling_change(variation(a) / ops.stop_gradient(a), y)
+    return _balanced(a)
 
 
 def without_sums(x: Tensor, u: Tensor) -> Tensor:
@@ -35,7 +33,15 @@ def without_sums(x: Tensor, u: Tensor) -> Tensor:
     return ops.where(largest(ops.abs(_column_sums(u))) > rounding, even, u)
 
 
-_scaling_change = native.linearized(lambda relative, y: without_sums(y, y * relative))
+# The change of a balanced matrix `y` for a relative change of the entries that it was scaled from.
+_scaling_change = native.with_derivative(
+    lambda relative, y: without_sums(y, y * relative),
+    (
+        lambda dy, result, _, y: _scaling_change((dy / y) * (result / y), y),
+        lambda change, result, _, y: (_scaling_change(change, y) / y) * (result / y),
+    ),
+    linear=True,
+)
 
 
 @native.nondifferentiable
@@ -63,6 +69,15 @@ def _balance(a: Tensor) -> Tensor:
 
     y = ops.while_loop(is_unfinished, improve, (ops.zeros((), "int32"), _unit_rows(a)))[1]
     return ops.where(is_done(y), y, _rounded(y))
+
+
+_balanced = native.with_derivative(
+    _balance,
+    (
+        lambda da, y, a: _scaling_change(da / a, y),
+        lambda change, y, a: _scaling_change(change, y) / a,
+    ),
+)
 
 
 def _rounded(y: Tensor) -> Tensor:

@@ -1,39 +1,196 @@
-"""Functions of a symmetric matrix that is given by its `Spectrum`."""
+"""Functions of a symmetric matrix that is given by its `Spectrum`, and their derivative rules.
+
+The rules work in the eigenbasis. There the first derivative multiplies each entry by a divided
+difference of the function between two eigenvalues (Daleckii and Krein; Higham, Functions of
+Matrices, §3.2), and the second sums over divided differences between three. Neither is singular
+where eigenvalues repeat.
+"""
 
 import math
+from collections.abc import Callable
 
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.numerics._divided_differences import exp_divided_difference, log_divided_difference
-from riemkit.numerics._matrix import transpose
+from riemkit.numerics._batches import broadcast
+from riemkit.numerics._derivatives import no_derivative
+from riemkit.numerics._divided_differences import (
+    exp_divided_difference,
+    exp_second_divided_difference,
+    log_divided_difference,
+    log_second_divided_difference,
+)
+from riemkit.numerics._matrix import diagonal, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._scalar import clamp, nan_where, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
 
+# (eigenvalues, first divided differences) -> (second divided differences times unit², unit).
+# The unit keeps the `[..., n, n, n]` table in range.
+SecondDifferences = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class SpectralFunction:
+    """A function of symmetric matrices that has two derivatives. A third one raises.
+
+    Its methods take `slopes`, the `[..., n, n]` table of the first divided differences. The table
+    of the second ones is formed only when a second derivative is taken.
+    """
+
+    def __init__(self, name: str, second_differences: SecondDifferences) -> None:
+        def second(dx: Tensor, _: Tensor, u: Tensor, x: Tensor, *constants: Tensor) -> Tensor:
+            table, unit = second_differences(*constants)
+            terms = table * (u / unit)[..., None] * (sym(dx) / unit)[..., None, :, :]
+            refusal = no_derivative(x, f"third derivative of {name}")
+            return 2 * sym(ops.sum(terms, axis=-2)) * refusal
+
+        def first(dx: Tensor, _y: Tensor, x: Tensor, _images: Tensor, *constants: Tensor) -> Tensor:
+            return self._derivative(sym(dx), x, *constants)
+
+        self._derivative = native.with_derivative(
+            lambda u, _x, _values, slopes: slopes * u, second, linear=True
+        )
+        self._value = native.with_derivative(lambda x, images, *_: identity(x) * images, first)
+
+    def apply(self, x: Spectrum, images: Tensor, slopes: Tensor) -> Spectrum:
+        """The spectrum of f(x), where `images` is the row of f at the eigenvalues."""
+        return Spectrum(images, x.basis, self._value(x.rotated, images, x.values, slopes))
+
+    def derivative(self, x: Spectrum, slopes: Tensor, u: Tensor) -> Tensor:
+        """The Fréchet derivative at `x` along the symmetric `u`. Both are in the eigenbasis."""
+        return self._derivative(*broadcast(u, x.rotated), x.values, slopes)
+
+
+def triples(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A row of `n` numbers along each of the three axes of an `[..., n, n, n]` table."""
+    return transpose(values)[..., None], values[..., None], values[..., None, :]
+
+
+def _log_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    unit = values[..., -1:]
+    return log_second_divided_difference(*triples(values / unit)), unit
+
+
+def _floored_log_second(values: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    table, unit = _log_second(values, slopes)
+    a, b, c = triples(ops.equal(diagonal(slopes), 0))
+    across = _piecewise_linear_second(values / unit, slopes * unit)[0]
+    return ops.where(a | b | c, across, table), unit
+
+
+def _exp_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    return exp_second_divided_difference(*triples(values)), ops.ones_like(values[..., -1:])
+
+
+def _inverse_sqrt_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    unit = values[..., -1:]
+    a, b, c = triples(ops.sqrt(values / unit))
+    table = (a + b + c) / (a * b * c) / ((a + b) * (b + c) * (a + c))
+    return table * ops.rsqrt(unit)[..., None], unit
+
+
+def _piecewise_linear_second(values: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair of a triple gives a quotient. Their mean, weighted by the gaps, is stable."""
+    a, b, c = triples(values)
+    ab, ac, bc = slopes[..., None], slopes[..., None, :], slopes[..., None, :, :]
+    pairs = [(a - b, ac - bc), (a - c, ab - bc), (b - c, ab - ac)]
+    rise = sum(ops.sign(gap) * change for gap, change in pairs)
+    run = sum(ops.abs(gap) for gap, _ in pairs)
+    return rise / nonzero(run, ops.equal(run, 0)), ops.ones_like(values[..., -1:])
+
+
+LOG = SpectralFunction("a matrix logarithm", _log_second)
+_FLOORED_LOG = SpectralFunction("a matrix logarithm", _floored_log_second)
+_EXP = SpectralFunction("a matrix exponential", _exp_second)
+_INVERSE_SQRT = SpectralFunction("an inverse matrix square root", _inverse_sqrt_second)
+_CLAMP = SpectralFunction("clamped eigenvalues", _piecewise_linear_second)
+
 
 def logm(x: Spectrum) -> Tensor:
-    return x.apply(ops.log(x.values), log_divided_difference(transpose(x.values), x.values))
+    """The logarithm of a positive definite matrix."""
+    slopes = log_divided_difference(transpose(x.values), x.values)
+    return LOG.apply(x, ops.log(x.values), slopes).matrix()
+
+
+def floored_logm(x: Spectrum, least: Tensor) -> Tensor:
+    """`logm`, in which an eigenvalue below `least` counts as one rounding of the largest.
+
+    Such eigenvalues are constants, and no less than `least`.
+    """
+    floor = ops.maximum(constant(epsilon(dtype_of(least)), least) * x.values[..., -1:], least)
+    is_low = x.values < least
+    values = ops.where(is_low, floor, x.values)
+    slopes = log_divided_difference(transpose(values), values)
+    slopes = ops.where(is_low & transpose(is_low), ops.zeros_like(slopes), slopes)
+    return _FLOORED_LOG.apply(x._replace(values=values), ops.log(values), slopes).matrix()
 
 
 def expm(x: Spectrum) -> Tensor:
-    return x.apply(ops.exp(x.values), exp_divided_difference(transpose(x.values), x.values))
+    """The exponential of a symmetric matrix."""
+    slopes = exp_divided_difference(transpose(x.values), x.values)
+    return _EXP.apply(x, ops.exp(x.values), slopes).matrix()
 
 
 def sqrtm(x: Spectrum) -> Tensor:
-    roots = ops.sqrt(without_rounding(x, 0).values)
-    sums = roots + transpose(roots)
-    zero = ops.equal(sums, 0)
-    return x.apply(roots, ops.where(zero, sums, 1 / nonzero(sums, zero)))
+    """The square root of a positive semidefinite matrix. It has derivatives of every order."""
+    return square_root(x).matrix()
+
+
+def inverse_sqrtm(x: Spectrum) -> Tensor:
+    """The inverse of the square root of a positive definite matrix."""
+    images = ops.rsqrt(x.values)
+    slopes = -images * transpose(images) / (1 / images + transpose(1 / images))
+    return _INVERSE_SQRT.apply(x, images, slopes).matrix()
 
 
 def clamped(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
-    """The nearest matrix whose eigenvalues are within the bounds."""
+    """The nearest matrix whose eigenvalues are within the bounds, which count as constants."""
     images, gaps = clamp(x.values, low, high), transpose(x.values) - x.values
     same = ops.equal(gaps, 0)
     slopes = (transpose(images) - images) / nonzero(gaps, same)
     kept = ops.cast(ops.equal(images, x.values), dtype_of(images))
-    return x.apply(images, ops.where(same, kept, slopes))
+    return _CLAMP.apply(x, images, ops.where(same, kept, slopes)).matrix()
+
+
+def sylvester(x: Spectrum, b: Tensor, least: Tensor = 0) -> Tensor:
+    """The `z` with `x z + z x = b`, both in the eigenbasis. It has derivatives of every order.
+
+    An entry for which the sum of two eigenvalues is at most `least` is 0.
+    """
+    sums = x.values + transpose(x.values)
+    singular = sums <= least
+    weights = ops.where(singular, ops.zeros_like(sums), 1 / nonzero(sums, singular))
+    return _sylvester(*broadcast(b, x.rotated), weights)
+
+
+def _sylvester_jvp(dx: Tensor, z: Tensor, _b: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    return -_sylvester(matmul(dx, z) + matmul(z, dx), x, weights)
+
+
+def _sylvester_vjp(dz: Tensor, z: Tensor, _b: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    w = _sylvester(dz, x, weights)
+    return -matmul(w, transpose(z)) - tmatmul(z, w)
+
+
+_sylvester = native.with_derivative(
+    lambda b, _x, weights: weights * b, (_sylvester_jvp, _sylvester_vjp), linear=True
+)
+
+
+def square_root(x: Spectrum) -> Spectrum:
+    """The spectrum of `sqrtm(x)`."""
+    return with_square(ops.sqrt(without_rounding(x, 0).values), x.basis, x.rotated)
+
+
+def with_square(values: Tensor, basis: Tensor, square: Tensor) -> Spectrum:
+    """A known spectrum, with its derivatives as the root of `square`, given in its eigenbasis."""
+    return Spectrum(values, basis, _root(square, values))
+
+
+_root = native.with_derivative(
+    lambda square, values: identity(square) * values,
+    lambda change, root, _square, values: sylvester(Spectrum(values, None, root), change),
+)
 
 
 def definite(x: Tensor) -> Spectrum:
@@ -42,7 +199,7 @@ def definite(x: Tensor) -> Spectrum:
 
 
 def without_rounding(x: Spectrum, fraction: float) -> Spectrum:
-    """Make eigenvalues that rounding took to 0 or below this fraction of the largest one.
+    """Replace eigenvalues that rounding took to 0 or below by this fraction of the largest one.
 
     One that is more negative than rounding explains becomes NaN.
     """

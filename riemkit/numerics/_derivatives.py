@@ -1,0 +1,71 @@
+"""Common uses of `native.with_derivative`, and a choice between two formulas for one quantity."""
+
+import functools
+from collections.abc import Sequence
+
+from keras import ops
+
+from riemkit.backend import Function, Tensor, native
+from riemkit.numerics._norms import dot
+from riemkit.numerics._scalar import nonzero
+
+
+def straight_through(plain: Tensor, precise: Tensor) -> Tensor:
+    """The value of `precise`, with the derivatives of every order of `plain`.
+
+    Both are formulas for the same quantity, so no derivative rule is involved.
+    """
+    return ops.stop_gradient(precise) + (plain - ops.stop_gradient(plain))
+
+
+def no_derivative(x: Tensor, subject: str) -> Tensor:
+    """A factor of 1 for a rule that holds `x` constant. Differentiating it in `x` raises.
+
+    Args:
+        x: What the rule truly depends on.
+        subject: The missing derivative, such as "second derivative of sym_funcm".
+    """
+    message = f"riemkit has no {subject}. Take finite differences of the derivative before it."
+    return native.refuse_derivative(x, message)
+
+
+def first_order_only(y: Tensor, name: str) -> Tensor:
+    """`y`, the result of the function `name`, with a second derivative that raises."""
+    return _first_order_only(name)(y)
+
+
+@functools.cache
+def _first_order_only(name: str) -> Function:
+    subject = f"second derivative of {name}"
+    return native.with_derivative(lambda y: y, lambda dy, _, y: dy * no_derivative(y, subject))
+
+
+def with_distance_gradient(
+    distance: Tensor, gradients: Sequence[tuple[Tensor, Tensor]], *, squared: bool
+) -> Tensor:
+    """A distance between matrices, `[..., 1, 1]`, or its square, with a gradient in closed form.
+
+    That gradient is made of the logarithm, so the first derivative of the distance needs none of
+    the logarithm's, and the second only the logarithm's first.
+
+    Args:
+        distance: The value, as a differentiable function of the logarithm.
+        gradients: For each point, broadcast to the whole batch, the pair of it and the Euclidean
+            gradient of half the squared distance in it.
+        squared: Whether `distance` is the square.
+    """
+    result = ops.stop_gradient(distance)
+    divisor = 0.5 if squared else nonzero(distance, ops.equal(distance, 0))
+    for x, gradient in gradients:
+        result = _with_gradient(result, x, gradient / divisor)
+    return result
+
+
+_with_gradient = native.with_derivative(
+    lambda value, _x, _gradient: value,
+    lambda change, *_: change,
+    (
+        lambda dx, _y, _value, _x, gradient: dot(gradient, dx, 2),
+        lambda change, _y, _value, _x, gradient: change * gradient,
+    ),
+)
