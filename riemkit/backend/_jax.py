@@ -49,11 +49,12 @@ class Native(Xla):
         def as_linear_solve(b: Tensor, *others: Tensor) -> Tensor:
             if len(rules) == 1:
                 return solve(lambda z: z, b, lambda _, r: function(r, *others))
-            return solve(
-                lambda z: (z[1] - custom(z[0], *others), z[0]),
-                (jnp.zeros_like(b), b),
-                lambda _, r: (r[1], r[0] + function(r[1], *others)),
-            )[1]
+
+            def matrix(z: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+                image = custom(z[0], *others)
+                return z[1] - image, z[0] + 0 * image  # JAX transposes no constant zeros here.
+
+            return solve(matrix, (0 * b, b), lambda _, r: (r[1], r[0] + function(r[1], *others)))[1]
 
         solve = functools.partial(jax.lax.custom_linear_solve, symmetric=True)
         return jax.jit(as_linear_solve if linear else custom)

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import record
 
 from riemkit.backend import _batched_cholesky, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
@@ -40,7 +41,7 @@ class Native(Xla):
                     y = result if result is not None else attached(whole, args)
                     return rules[i][1](tf.convert_to_tensor(change), y, *args)
 
-                return tf.custom_gradient(lambda _: (value, gradient))(args[i])
+                return _with_gradient(value, args[i], gradient)
 
             # A term for each argument, as a custom gradient is not told which ones are wanted.
             result, whole, (first, *others) = None, value, rules
@@ -48,21 +49,22 @@ class Native(Xla):
             return result
 
         def differentiable(*args: Tensor) -> Tensor:
-            return attached(tf.stop_gradient(function(*map(tf.stop_gradient, args))), args)
+            value = tf.stop_gradient(function(*map(tf.stop_gradient, args)))
+            return attached(value, tuple(map(_in_this_graph, args)))
 
         return differentiable
 
     def refuse_derivative(self, x: Tensor, message: str) -> Tensor:
-        graph = tf.compat.v1.get_default_graph()
+        x, graph = _in_this_graph(x), tf.compat.v1.get_default_graph()
 
-        def gradient(_: Tensor) -> Tensor:
+        def gradient(change: Tensor) -> Tensor:
             if tf.compat.v1.get_default_graph() is graph:
                 raise NotImplementedError(message)
             # TensorFlow builds the gradient of a tf.function, cond or loop in all of its inputs,
             # also where none is asked for. So it must not raise, and is NaN for whoever uses it.
-            return tf.fill(tf.shape(x), tf.constant(math.nan, x.dtype))
+            return tf.fill(tf.shape(x), change * math.nan)
 
-        return tf.custom_gradient(lambda _: (tf.ones((), x.dtype), gradient))(x)
+        return _with_gradient(tf.ones((), x.dtype), x, gradient)
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         def in_graph(x: Tensor) -> Tensor:
@@ -264,3 +266,21 @@ class Native(Xla):
             return super().padded_length(length)
         sizes = tf.constant(PADDED_LENGTHS)
         return tf.reduce_min(tf.where(sizes >= length, sizes, sizes[-1]))
+
+
+def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:
+    """The constant `value` as a function of `x`, with a custom gradient.
+
+    `tf.custom_gradient` serves the gradient of a whole graph. Tapes are told separately, as within
+    a graph forward mode would see only its identity operation, and give the derivative 0.
+    """
+    with record.stop_recording():
+        in_graph = tf.custom_gradient(lambda _: (value, gradient))
+        y = tf.identity(value) if tf.executing_eagerly() else in_graph(x)
+    record.record_operation("with_derivative", [y], [x], lambda change: [gradient(change)])
+    return y
+
+
+def _in_this_graph(x: Tensor) -> Tensor:
+    """`x` as a tensor of the current graph, the only one whose tensors its gradient may read."""
+    return x if tf.executing_eagerly() else tf.identity(x)

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
@@ -56,12 +57,12 @@ class Native(Backend):
 
             @staticmethod
             def jvp(ctx: Any, *changes: Tensor | None) -> Tensor:
-                terms = (
-                    forward(changes[i], *ctx.saved_tensors)
-                    for i, (forward, _) in rules.items()
-                    if changes[i] is not None
-                )
-                return sum(terms, torch.zeros_like(ctx.saved_tensors[0]))
+                # PyTorch turns forward mode off here, which would make a nested derivative 0.
+                with forward_ad._set_fwd_grad_enabled(True):
+                    saved = [forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors]
+                    given = [i for i in rules if changes[i] is not None]
+                    terms = (rules[i][0](changes[i], *saved) for i in given)
+                    return sum(terms, torch.zeros_like(saved[0]))
 
         return Differentiable.apply
 

@@ -65,7 +65,7 @@ class _Logarithm:
 
     def offset(self, other: Self) -> Tensor:
         slopes = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
-        precise = self.spectrum.difference(other.spectrum, slopes, other.x - self.x)
+        precise = self.spectrum.difference(other.spectrum, slopes, sym(other.x - self.x))
         return straight_through(other.value() - self.value(), precise)
 
     def moved(self, w: Tensor) -> Tensor:

@@ -1,0 +1,156 @@
+"""Second derivatives against finite differences of the values: right, or refused."""
+
+import numpy as np
+import pytest
+from keras import ops
+
+import riemkit
+from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
+from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
+from tests.derivatives import at_zero, finite_difference, float64_throughout, nested
+from tests.manifolds.spd.test_spd import with_spectra
+from tests.oracles import BY_NAME, DISTINCT_CODE
+from tests.support import BACKEND, array, compiled, tensor
+
+# PyTorch compiles nothing. On the other backends each case takes seconds.
+costly = [] if BACKEND == "torch" else [pytest.mark.slow]
+REVERSE = ("reverse", "reverse")
+
+
+@pytest.fixture(autouse=True)
+def _float64():
+    with float64_throughout():
+        yield
+
+
+def along_a_line(function, x):
+    """A generic linear function of `function(x + t dx)`, as a function of the number `t`."""
+    dx, weights = map(tensor, np.random.default_rng(1).standard_normal((2, *x.shape)))
+    return lambda t: ops.sum(weights * function(tensor(x) + t * dx))
+
+
+def assert_right(function, modes, run=lambda f: f):
+    expected = finite_difference(lambda t: array(function(tensor(t, "float64"))), len(modes))
+    tolerance = 1e-6 if len(modes) == 2 else 1e-4
+    assert at_zero(run(nested(function, *modes))) == pytest.approx(expected, tolerance, tolerance)
+
+
+FUNCTIONS = {
+    "sym_logm": sym_logm,
+    "sym_sqrtm": sym_sqrtm,
+    "sym_expm": sym_expm,
+    "ReEig": lambda x: riemkit.layers.ReEig(0.7, dtype="float64")(x),
+    "LogEig": lambda x: riemkit.layers.LogEig(dtype="float64")(x),
+    "polar": polar_factor,
+    "tall polar": lambda x: polar_factor(ops.concatenate([x, 2 * x[..., :1, :]], -2))[..., 1:, :],
+    "qr": qr_factor,
+}
+REPEATED = np.array(
+    [np.eye(3), *with_spectra([[2, 2, 0.5], [1, 1 + 1e-7, 1.2], [0.4, 0.5, 3], [1, 1.1, 1.24]])]
+)
+WAYS = {
+    "eager": (REVERSE, lambda f: f),
+    "compiled": (REVERSE, compiled),
+    "forward over reverse": (("reverse", "forward"), compiled),
+    "reverse over forward": (("forward", "reverse"), lambda f: f),
+}
+QUICK = [("sym_logm", "compiled"), ("sym_sqrtm", "eager"), ("polar", "eager")]
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        pytest.param(name, way, marks=[] if (name, way) in QUICK else costly)
+        for name in FUNCTIONS
+        for way in WAYS
+        if way == "eager" or name in ("sym_logm", "sym_sqrtm", "tall polar")
+    ],
+)
+def test_matrix_functions_at_repeated_eigenvalues(name, way):
+    assert_right(along_a_line(FUNCTIONS[name], REPEATED), *WAYS[way])
+
+
+def test_the_logarithm_of_a_number(dtype):
+    second = nested(lambda t: sym_logm(ops.reshape(t, (1, 1)))[0, 0], *REVERSE)
+    assert float(array(second(tensor(2, dtype)))) == pytest.approx(-0.25)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=costly) for n in ("sym_sqrtm", "polar")])
+def test_rules_that_are_sylvester_equations_have_third_derivatives(name):
+    assert_right(along_a_line(FUNCTIONS[name], REPEATED), ["reverse"] * 3)
+
+
+def test_padding_has_a_finite_second_derivative():
+    line = along_a_line(FUNCTIONS["LogEig"], np.array([np.zeros((3, 3)), np.diag([0.0, 0, 1])]))
+    assert np.isfinite(at_zero(nested(line, *REVERSE)))
+
+
+def along_curves(geometry, method):
+    """A method as a function of a number that moves all its arguments, from 0 and from far."""
+    rng, manifold = np.random.default_rng(0), geometry.manifold
+    x = geometry.points(rng, 2)
+    u = geometry.tangents(rng, x, [0, 0.2 * geometry.oracle.reach])
+    y = geometry.each("retr", x, u)
+    dx, du, dy = (tensor(geometry.tangents(rng, z, geometry.unit)) for z in (x, x, y))
+    x, u, y, weights = map(tensor, (x, u, y, rng.standard_normal(x.shape)))
+
+    def function(t):
+        start = manifold.retr(x, t * dx)
+        if method in ("retr", "exp"):
+            return ops.sum(
+                weights * getattr(manifold, method)(start, manifold.proju(start, u + t * du))
+            )
+        end = manifold.retr(y, t * dy)
+        if method == "mean":
+            return ops.sum(weights * riemkit.frechet_mean(manifold, ops.stack([start, end])))
+        if method == "dist":
+            return manifold.dist(start, end)[1]
+        result = getattr(manifold, method)(start, end)
+        return ops.sum(weights * result if method == "log" else result)
+
+    return function
+
+
+REFUSED = [
+    *((repr(g), "log") for g in DISTINCT_CODE if repr(g).startswith("Stiefel")),
+    ("SpecialOrthogonal", "log"),
+    *(("SPDLogEuclidean", method) for method in ("retr", "exp", "log")),
+]
+
+
+@pytest.mark.parametrize(
+    ("geometry", "method"),
+    [
+        pytest.param(g, method, marks=costly if g.manifold.ndims == 2 else [])
+        for g in DISTINCT_CODE
+        for method in ("retr", "exp", "log", "dist", "dist2")
+        if g.has("log" if "dist" in method else method) and (repr(g), method) not in REFUSED
+        if g.manifold.ndims == 2 or BACKEND == "torch"
+    ],
+    ids=str,
+)
+def test_geometries(geometry, method):
+    if repr(geometry) == "SPDLogEuclidean":  # Its `retr` cannot be differentiated twice in x.
+        other = tensor(with_spectra([[1, 2, 3]])[0])
+        distance = getattr(geometry.manifold, method)
+        function = along_a_line(lambda x: distance(x, other, keepdims=True), REPEATED)
+    else:
+        function = along_curves(geometry, method)
+    assert_right(function, REVERSE)
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*(pytest.param(*case, marks=costly) for case in REFUSED), ("Sphere", "mean")],
+)
+def test_what_has_no_second_derivative_raises(name, method):
+    with pytest.raises(NotImplementedError, match="derivative of"):
+        at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))
+
+
+def test_matrix_functions_refuse_the_orders_that_they_lack():
+    sine = along_a_line(lambda x: sym_funcm(x, ops.sin, ops.cos), REPEATED)
+    with pytest.raises(NotImplementedError, match="second derivative of sym_funcm"):
+        at_zero(nested(sine, *REVERSE))
+    with pytest.raises(NotImplementedError, match="third derivative of a matrix logarithm"):
+        at_zero(nested(along_a_line(sym_logm, REPEATED), *["reverse"] * 3))
