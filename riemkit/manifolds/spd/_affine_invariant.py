@@ -142,4 +142,6 @@ def _root(b: Tensor) -> Spectrum:
     aligned = matmul(b, transpose(polar_factor(ops.stop_gradient(b))))
     root = without_rounding(Spectrum.of(aligned), epsilon(dtype_of(b)))
     rotated = congruence(transpose(root.basis), aligned)
+    # Exactly diagonal, as rounding off the diagonal would swamp the smallest eigenvalues.
+    rotated = straight_through(rotated, identity(b) * root.values)
     return with_square(root.values, root.basis, matmul(rotated, transpose(rotated)))
