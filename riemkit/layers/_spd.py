@@ -47,7 +47,7 @@ class BiMap(MatrixLayer):
         kernel_initializer: Its values are projected. By default the kernel is uniformly random.
 
     Examples:
-        >>> tuple(BiMap(2)(ops.eye(5)[None]).shape)
+        >>> tuple(BiMap(2)(keras.ops.eye(5)[None]).shape)
         (1, 2, 2)
     """
 
@@ -86,7 +86,7 @@ class ReEig(MatrixLayer):
         epsilon: The least eigenvalue of the output, which is positive and in the matrix's units.
 
     Examples:
-        >>> round(float(ReEig(epsilon=0.5)(ops.zeros((1, 2, 2)))[0, 0, 0]), 4)
+        >>> round(float(ReEig(epsilon=0.5)(keras.ops.zeros((1, 2, 2)))[0, 0, 0]), 4)
         0.5
     """
 
@@ -109,7 +109,7 @@ class LogEig(MatrixLayer):
     (1e-300 in float64), so that padding and singular matrices give finite values and gradients.
 
     Examples:
-        >>> round(float(LogEig()(100 * ops.eye(2)[None])[0, 0, 0]), 4)
+        >>> round(float(LogEig()(100 * keras.ops.eye(2)[None])[0, 0, 0]), 4)
         4.6052
     """
 
