@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.legacy.saving import saving_utils
 from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
-from keras.src.trainers.trainer import BaseTrainer
 
 from riemkit.backend._types import Tensor, Variable
 from riemkit.backend.dtypes import constant
@@ -115,6 +115,27 @@ def extend_layer_configs(key: str, record: Record, restore: Restore) -> None:
         module.deserialize_keras_object = deserialize_and_restore
 
 
+def extend_h5_configs(key: str, record: Record, restore: Restore) -> None:
+    """`extend_layer_configs` for the legacy `.h5` format, which has one record for the model."""
+    describe, rebuild = saving_utils.model_metadata, saving_utils.model_from_config
+
+    def describe_and_record(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        metadata = describe(model, *args, **kwargs)
+        if data := record(model):
+            metadata["model_config"][key] = data
+        return metadata
+
+    def rebuild_and_restore(config: Any, custom_objects: Any = None) -> Any:
+        model = rebuild(config, custom_objects)
+        if key in config:
+            with keras.saving.custom_object_scope(custom_objects or {}):
+                restore(model, config[key])
+        return model
+
+    saving_utils.model_metadata = describe_and_record
+    saving_utils.model_from_config = rebuild_and_restore
+
+
 def extend_cloning(record: Record, restore: Restore) -> None:
     """Make `keras.models.clone_model` restore each layer's record on its clone.
 
@@ -143,21 +164,6 @@ def extend_cloning(record: Record, restore: Restore) -> None:
 
     cloning._clone_sequential_model = extended(cloning._clone_sequential_model)
     cloning._clone_functional_model = extended(cloning._clone_functional_model)
-
-
-def check_before_training(check: Callable[[Any], None]) -> None:
-    """Make `fit` and `train_on_batch` call `check(model.optimizer)` before they start.
-
-    Once Keras has compiled a model's training step, it runs none of the optimizer's Python code.
-    """
-    require_compiled = BaseTrainer._assert_compile_called
-
-    def require_compiled_and_check(model: keras.Model, method_name: str | None = None) -> None:
-        require_compiled(model, method_name)
-        if method_name in ("fit", "train_on_batch"):
-            check(getattr(model, "optimizer", None))
-
-    BaseTrainer._assert_compile_called = require_compiled_and_check
 
 
 class OptimizerInternals(keras.optimizers.Optimizer):

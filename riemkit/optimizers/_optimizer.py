@@ -16,7 +16,7 @@ from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
 from riemkit.optimizers._options import OptimizerOptions
 from riemkit.optimizers._validation import summed_gradients, values_by_id
 from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
-from riemkit.variable._registry import register, require_same_manifolds
+from riemkit.variable._registry import register
 from riemkit.variable._tags import is_table, name_of, other_constraint, tagged_manifold
 
 _CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
@@ -240,7 +240,6 @@ class RiemannianOptimizer(OptimizerOptions):
 
     def _current_step(self) -> CompiledStep:
         """The compiled step, made anew if a setting has changed since it was compiled."""
-        require_same_manifolds(self)
         own, old = self._untracked, self._compiled_step.function
         options = [getattr(self, name) for name in _OPTIONS]
         settings = (options, list((own.multipliers or {}).items()), self._hyperparameters())

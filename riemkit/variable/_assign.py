@@ -1,6 +1,5 @@
 """Assign a variable to a manifold, and look up its manifold."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -10,7 +9,7 @@ from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._projection import can_project, project_all
-from riemkit.variable._registry import invalidate_optimizers
+from riemkit.variable._registry import require_assignable
 from riemkit.variable._tags import described, other_constraint, tag, tagged_manifold
 
 
@@ -18,9 +17,7 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
     """Make optimizers keep `var` on `manifold`.
 
     This gives a Keras variable the constraint `OnManifold(manifold)`, which is saved with the
-    model that owns the variable. Call it before the optimizer's first step. If a Riemannian
-    optimizer has built its state for another manifold, this warns, and that optimizer refuses to
-    train any further.
+    model that owns the variable.
 
     Args:
         var: A `keras.Variable` or a `tf.Variable`.
@@ -28,8 +25,9 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
         project: Whether to move the points of a float variable that are off the manifold onto it.
 
     Raises:
-        ValueError: If the shape does not fit, or the variable has another constraint or a value
-            that is not finite. Nothing changes then.
+        ValueError: If the shape does not fit, the variable has another constraint or a value that
+            is not finite, or a live Riemannian optimizer has built its state for another manifold.
+            Nothing changes then.
 
     Examples:
         >>> from riemkit.manifolds import Sphere
@@ -46,17 +44,12 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
             f"{described(var)} has the constraint {other_constraint(var)!r}, which would take it "
             f"off {manifold!r}. Remove the constraint first."
         )
+    require_assignable(var, manifold)
     pending = project and keras.backend.is_float_dtype(dtype_of(var))
     if pending and can_project(var):  # If not, the optimizer will.
         project_all([(var, manifold)])
         pending = False
     tag(var, manifold, skip_projection=not pending)
-    if invalidate_optimizers(var, manifold):
-        warnings.warn(
-            f"A Riemannian optimizer has already built its state for {described(var)}, and cannot "
-            f"train it on {manifold!r}. If you still use that optimizer, replace it by a new one.",
-            stacklevel=2,
-        )
 
 
 def get_manifold(var: Variable) -> Manifold:

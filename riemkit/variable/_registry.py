@@ -1,27 +1,15 @@
-"""Which manifolds each optimizer built its state for, so that it never steps with outdated state.
-
-Assigning another manifold makes the optimizer refuse its next step. The assignment itself cannot
-be refused: an optimizer that the user has dropped stays here until Python collects its cycles.
-"""
+"""Which variables each live optimizer has built state for. Their manifolds are then fixed."""
 
 import weakref
 from typing import Any
 
 from riemkit.backend import Variable, native
-from riemkit.backend.keras_internals import check_before_training
 from riemkit.manifolds import Manifold
 from riemkit.variable._projection import can_project, project_all
 from riemkit.variable._tags import described, skips_projection, tagged_manifold
 
 # {optimizer: {id of a variable: its manifold when the state was built}}
 _built: weakref.WeakKeyDictionary[Any, dict[int, Manifold | None]] = weakref.WeakKeyDictionary()
-# {optimizer: the variable whose manifold has changed since, in words}
-_outdated: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-
-
-def extend_keras() -> None:
-    """Make `fit` refuse an outdated optimizer, even if it has compiled its step already."""
-    check_before_training(require_same_manifolds)
 
 
 def register(optimizer: Any, variables: list[Variable]) -> set[int]:
@@ -40,22 +28,12 @@ def register(optimizer: Any, variables: list[Variable]) -> set[int]:
     return unprojected
 
 
-def invalidate_optimizers(var: Variable, manifold: Manifold) -> bool:
-    """Mark the optimizers that built state for `var` on another manifold; True if there are any."""
-    found = [
-        optimizer
-        for optimizer, manifolds in list(_built.items())
-        if any(manifolds.get(id(alias), manifold) != manifold for alias in native.aliases(var))
-    ]
-    _outdated.update(dict.fromkeys(found, f"{described(var)} was assigned to {manifold!r}"))
-    return bool(found)
-
-
-def require_same_manifolds(optimizer: Any) -> None:
-    """Raise ValueError if a variable has changed its manifold since `optimizer` was built."""
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)  # That of a loss scaler.
-    if optimizer in _outdated:
+def require_assignable(var: Variable, manifold: Manifold) -> None:
+    """Raise ValueError if a live optimizer has built its state for `var` on another manifold."""
+    keys = [id(alias) for alias in native.aliases(var)]
+    if any(built.get(key, manifold) != manifold for built in _built.values() for key in keys):
         raise ValueError(
-            f"{type(optimizer).__name__} had already built its state when {_outdated[optimizer]}. "
-            "Train with a new optimizer, or assign manifolds before the first step."
+            f"A Riemannian optimizer has already built its state for {described(var)} of shape "
+            f"{tuple(var.shape)}. Assign manifolds before the first step, or drop that optimizer "
+            "first: compile with a new one, or use load_model(..., compile=False)."
         )

@@ -6,10 +6,9 @@ from typing import Any
 
 import keras
 
-from riemkit.backend.keras_internals import extend_cloning, extend_layer_configs
+from riemkit.backend.keras_internals import extend_cloning, extend_h5_configs, extend_layer_configs
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
-from riemkit.variable._registry import invalidate_optimizers
 from riemkit.variable._tags import assigned_manifold, tag
 
 # The key of the record in a serialized layer, beside "config" and "build_config".
@@ -19,6 +18,7 @@ KEY = "riemkit_constraints"
 def extend_keras() -> None:
     """Make Keras record and restore the tags whenever it serializes or clones a layer."""
     extend_layer_configs(KEY, record_tags, restore_tags)
+    extend_h5_configs(KEY, record_tags, restore_tags)
     extend_cloning(record_tags, restore_tags)
 
 
@@ -60,9 +60,7 @@ def restore_tags(layer: keras.Layer, record: dict[str, Any]) -> None:
         weight = weights[entry["index"]]
         # A layer that tags its own weight needs no registered class to be loaded.
         if not _is_serialized_as(assigned_manifold(weight), entry["manifold"]):
-            manifold = as_manifold(entry["manifold"])
-            invalidate_optimizers(weight, manifold)
-            tag(weight, manifold)
+            tag(weight, as_manifold(entry["manifold"]))
 
 
 def _is_serialized_as(manifold: Manifold | None, saved: dict[str, Any]) -> bool:

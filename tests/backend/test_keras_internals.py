@@ -8,13 +8,11 @@ import numpy as np
 import pytest
 from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
-from keras.src.trainers.trainer import BaseTrainer
 
 from riemkit.backend.keras_internals import (
     LossScaleInternals,
     OptimizerInternals,
     backing,
-    check_before_training,
     extend_cloning,
     extend_layer_configs,
     in_stateless_scope,
@@ -105,7 +103,6 @@ def hooks(monkeypatch):
         (keras.utils, "deserialize_keras_object"),
         (cloning, "_clone_sequential_model"),
         (cloning, "_clone_functional_model"),
-        (BaseTrainer, "_assert_compile_called"),
     ]:
         monkeypatch.setattr(owner, name, getattr(owner, name))
 
@@ -134,14 +131,3 @@ def test_a_record_is_restored_on_the_clone_of_a_layer():
     extend_cloning(lambda layer: {"name": layer.name}, lambda *pair: seen.append(pair))
     clone = keras.models.clone_model(compiled_model())
     assert seen == [(clone.layers[0], {"name": "dense"})]
-
-
-@pytest.mark.usefixtures("hooks")
-@pytest.mark.parametrize("method", ["fit", "train_on_batch"])
-def test_training_starts_with_the_check(method):
-    def check(optimizer):
-        raise InterruptedError(type(optimizer).__name__)
-
-    check_before_training(check)
-    with pytest.raises(InterruptedError, match="SGD"):
-        getattr(compiled_model(), method)(np.ones((1, 2)), np.ones((1, 1)))

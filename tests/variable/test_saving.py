@@ -229,3 +229,14 @@ def test_only_a_model_with_an_assigned_weight_gets_a_record():
     assert after.pop("riemkit_constraints") == record
     assert after["config"]["layers"][1].pop("riemkit_constraints") == record
     assert after == before
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_legacy_h5_format_keeps_the_tags(compile, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2), keras.layers.Dense(2)])
+    assign_to_manifold(model.layers[1].kernel, Poincare(-2.0))
+    model.compile(RiemannianAdam(), keras.losses.MeanSquaredError())
+    model.save(tmp_path / "model.h5")
+    loaded = keras.saving.load_model(tmp_path / "model.h5", compile=compile)
+    assert list(map(get_manifold, loaded.weights)) == list(map(get_manifold, model.weights))
+    assert get_manifold(loaded.layers[1].kernel) == Poincare(-2.0)

@@ -1,5 +1,4 @@
-import functools
-import gc
+import copy
 
 import keras
 import numpy as np
@@ -100,44 +99,38 @@ def test_the_constraint_is_the_only_record():
     assert get_manifold(w) == Euclidean()
 
 
-def test_an_optimizer_refuses_to_step_once_a_manifold_has_changed():
+def test_the_manifold_is_fixed_while_an_optimizer_has_state_for_it():
     w, optimizer = keras.Variable([3.0, 4.0], name="late"), RiemannianAdam()
     optimizer.apply([np.zeros(2)], [w])
-    with pytest.warns(UserWarning, match="already built its state for variable 'late'"):
+    with pytest.raises(ValueError, match="already built its state for variable 'late'"):
         assign_to_manifold(w, Sphere())
-    values = [v.value for v in optimizer.variables]
-    with pytest.raises(ValueError, match=r"'late' was assigned to Sphere\(\)"):
-        optimizer.apply([np.ones(2)], [w])
-    with pytest.raises(ValueError, match=r"'late' was assigned to Sphere\(\)"):
-        optimizer.stateless_apply(values, [keras.ops.ones(2)], [w.value])
+    assert_close(w.value, [3.0, 4.0])
+    del optimizer
+    assign_to_manifold(w, Sphere())
     assert_close(w.value, [0.6, 0.8], 1e-7)
-    assert int(optimizer.iterations) == 1
-    RiemannianSGD(1.0).apply([np.array([-0.8, 0.6])], [w])
+
+
+def test_the_same_manifold_can_be_assigned_again():
+    w, optimizer = variable([3.0, 4.0], Sphere(), "float32"), RiemannianSGD(1.0)
+    optimizer.build([w])
+    assign_to_manifold(w, Sphere())
+    optimizer.apply([np.array([-0.8, 0.6])], [w])
     assert_close(w.value, np.array([1.4, 0.2]) / 2**0.5, 1e-6)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_the_same_manifold_again_or_a_collected_optimizer_causes_no_warning():
-    w, optimizer = variable([3.0, 4.0], Sphere(), "float32"), RiemannianSGD()
-    optimizer.build([w])
-    assign_to_manifold(w, Sphere())
-    optimizer.apply([np.zeros(2)], [w])
-    del optimizer
-    gc.collect()
-    assign_to_manifold(w, Poincare())
-
-
 @pytest.mark.parametrize("scaled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_fit_refuses_too_though_its_step_is_compiled_already(scaled):
-    layer, optimizer = keras.layers.Dense(3), RiemannianSGD()
-    model = fit(layer, keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer)
-    with pytest.warns(UserWarning, match="replace it by a new one"):
-        assign_to_manifold(layer.kernel, Sphere())
-    before = layer.kernel.numpy()
-    for train in (functools.partial(model.fit, verbose=0), model.train_on_batch):
-        with pytest.raises(ValueError, match="Train with a new optimizer"):
-            train(np.ones((8, 5)), np.ones((8, 3)))
-    assert_same(layer.kernel.numpy(), before)
+@pytest.mark.parametrize("loaded", [False, True])
+def test_compiling_with_a_new_optimizer_frees_the_manifolds_at_once(scaled, loaded):
+    def optimizer():
+        return keras.optimizers.LossScaleOptimizer(RiemannianSGD()) if scaled else RiemannianSGD()
+
+    model = fit(keras.layers.Dense(3), optimizer())
+    model = copy.deepcopy(model) if loaded else model
+    with pytest.raises(ValueError, match="compile with a new one"):
+        assign_to_manifold(model.layers[0].kernel, Sphere())
+    model.compile(optimizer(), "mse")
+    assign_to_manifold(model.layers[0].kernel, Sphere())
+    assert Sphere().check_point_on_manifold(model.layers[0].kernel)
 
 
 @only_on("tensorflow")
