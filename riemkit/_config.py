@@ -2,17 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
 
-@functools.cache
 def constructor_arguments(cls: type) -> tuple[str, ...]:
     """The names of the arguments of `cls.__init__`, without `self`, `*args` and `**kwargs`."""
-    _, *parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+    return _argument_names(cls.__init__)  # type: ignore[misc]
+
+
+@functools.cache
+def _argument_names(method: Callable[..., None]) -> tuple[str, ...]:
+    _, *parameters = inspect.signature(method).parameters.values()
     return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
