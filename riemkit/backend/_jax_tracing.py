@@ -99,7 +99,8 @@ class _Describer:
             return value.dtype, self.value(jax.random.key_data(value))
         if isinstance(value, np.ndarray | jax.Array):
             return value.dtype, value.shape, digest(np.asarray(value).tobytes())
-        if isinstance(value, tuple | list) and not hasattr(value, "random_bits"):
+        is_generator = hasattr(value, "random_bits")  # A constant tuple of JAX's own functions.
+        if isinstance(value, tuple | list) and not is_generator:
             return type(value), *map(self.value, value)
         if isinstance(value, float | complex):
             return repr(value)  # 0.0 equals −0.0.

@@ -71,7 +71,7 @@ def _hoist(concrete: Any, graph: Any) -> dict[str, Any]:
     first = len(concrete.inputs) - len(concrete.captured_inputs)
     captures = zip(concrete.inputs[first:], concrete.captured_inputs, strict=True)
     # Stopped, or a tape that is open around the caller would differentiate the compiled code.
-    data = {t.op.name: tf.stop_gradient(v) for t, v in captures if t.op.type == "Placeholder"}
+    data = {t.op.name: tf.stop_gradient(v) for t, v in captures if t.op.type != "Const"}
     static = _static_nodes(concrete.graph, concrete.inputs[:first])
     for node in graph.node:
         if node.op == "Const" and node.name not in static:

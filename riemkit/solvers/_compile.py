@@ -42,8 +42,16 @@ class _Loop:
         # Each round writes the whole history of its chunk, so a large batch gets short chunks.
         self.max_chunk = int(np.clip(2**16 / max(1, math.prod(batch)), 16, 256))
         self.start = native.compile_constant(self._start)
-        self._propose = native.compile_constant(lambda a, *xs: self._proposal(bind_space(a), *xs))
-        self._update = native.compile_constant(lambda a, *xs: self._updated(bind_space(a), *xs))
+
+        def propose(space_arrays: Any, *args: Any) -> _loop.Proposal:
+            return _loop.propose(method, bind_space(space_arrays), *args)
+
+        def update(space_arrays: Any, *args: Any) -> tuple[LoopState, Tensor]:
+            return self._updated(bind_space(space_arrays), *args)
+
+        # The two halves of a round, for a cost that is called from Python.
+        self._propose = native.compile_constant(propose)
+        self._update = native.compile_constant(update)
 
     def compiled_chunk(self, bind_cost: Binder) -> Callable[..., tuple[Raveled, Report]]:
         """`eager_chunk` as one compiled loop, which takes the cost's arrays in place of it."""
@@ -53,7 +61,7 @@ class _Loop:
             state, history, limits = self._enter(raveled, counts)
 
             def one_round(state: LoopState, history: Tensor) -> tuple[LoopState, Tensor]:
-                proposal = self._proposal(space, state, limits)
+                proposal = _loop.propose(self._method, space, state, limits)
                 evaluation = require_gradient(*evaluate(proposal.end))
                 return self._updated(space, state, history, limits, proposal, *evaluation)
 
@@ -84,9 +92,6 @@ class _Loop:
     def _enter(self, raveled: Raveled, counts: Tensor) -> tuple[LoopState, Tensor, Limits]:
         state, limits = self._unravel(raveled), Limits(*ops.unstack(counts[..., None]))
         return state, _loop.init_history(state, self.max_chunk + 1), limits
-
-    def _proposal(self, space: Space, state: LoopState, limits: Limits) -> _loop.Proposal:
-        return _loop.propose(self._method, space, state, limits)
 
     def _updated(
         self, space: Space, state: LoopState, history: Tensor, limits: Limits, *evaluated: Any

@@ -201,3 +201,14 @@ def test_an_assignment_in_a_trace_leaves_the_variable_alone():
 
     native.trace_value_and_gradient(cost, tensor(X))
     assert_close(count.value, 1)
+
+
+def test_a_trace_reads_the_values_of_a_stateless_scope_around_it():
+    weight = variable(1.0)
+
+    def cost(x):
+        return ops.sum(x * weight.value)
+
+    with keras.StatelessScope([(weight, tensor(3.0))]):
+        trace = traced(cost)
+    assert_replays(trace, trace.arrays, lambda x: 3 * ops.sum(x))
