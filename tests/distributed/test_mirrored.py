@@ -11,7 +11,7 @@ import riemkit
 from riemkit.layers import ManifoldBatchNorm
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
-from tests.budget import share
+from tests.budget import quick_only, share
 from tests.distributed import scenes
 from tests.distributed.scenes import assert_all_close, fit, network, state_of
 from tests.optimizers.table import BY_NAME, FAMILIES
@@ -52,7 +52,9 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize(
+    "options", quick_only(OPTIONS.values(), [OPTIONS["stabilize"]]), ids=OPTIONS
+)
 def test_fit_gives_the_result_of_one_device(strategy, options):
     with strategy.scope():
         model = network(RiemannianAdam(0.05, **options))
@@ -64,6 +66,7 @@ def test_fit_gives_the_result_of_one_device(strategy, options):
     assert all((old != new).any() for old, new in zip(start, model.get_weights(), strict=True))
 
 
+@pytest.mark.slow
 def test_a_saved_model_resumes_on_the_replicas(strategy, tmp_path):
     alone = fit(network(RiemannianSGD(0.1, momentum=0.5)))
     alone.save(tmp_path / "model.keras")
@@ -195,6 +198,7 @@ def test_strategies_without_a_copy_for_each_replica_are_refused(monkeypatch):
         optimizer.build([w])
 
 
+@pytest.mark.slow
 def test_the_manual(strategy, monkeypatch):
     monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     model = scenes.run_manual("One machine, on TensorFlow")["model"]

@@ -48,7 +48,7 @@ def assert_copies_agree(variables):
 @pytest.mark.parametrize(
     ("distribution", "build", "rows"),
     [
-        (DataParallel, scenes.normalising_network, ROWS),
+        pytest.param(DataParallel, scenes.normalising_network, ROWS, marks=pytest.mark.slow),
         (lambda: by_rows((2, 2)), network, ROWS // 2),
     ],
     ids=["data", "data-and-rows"],
@@ -68,6 +68,7 @@ def test_fit_gives_the_result_of_one_device(distribution, build, rows):
 
 
 @on_jax
+@pytest.mark.slow
 def test_a_model_saved_on_one_device_resumes_sharded_and_back(tmp_path):
     path, alone = tmp_path / "model.keras", fit(network(RiemannianAdam(0.05)))
     alone.save(path)
@@ -108,6 +109,22 @@ def test_a_sparse_step_follows_the_reference_and_moves_no_table(geometry):
 
 
 @on_jax
+def test_an_eager_step_reuses_a_sharded_table_unless_the_user_holds_it():
+    grad, addresses = sparse([1], np.ones((1, 4), "float32")), []
+    with by_rows().scope():
+        layer = ManifoldEmbedding(2**14, 4, embeddings_initializer="zeros")
+        layer.build()
+        table, optimizer = layer.embeddings, RiemannianSGD(1.0)
+        held = table.value
+        for _ in range(3):
+            optimizer.apply([grad], [table])
+            addresses.append(table.value.addressable_data(0).unsafe_buffer_pointer())
+    assert len(set(addresses)) == 1
+    assert_close(held, 0)
+    assert_close(table.numpy()[1], -3)
+
+
+@on_jax
 def test_each_device_draws_its_own_rows_of_a_large_table():
     count, traced = 2**18, []  # Keras builds a table of this size in shards.
 
@@ -143,6 +160,7 @@ def test_state_is_sharded_only_on_the_axes_that_it_keeps(is_native):
 
 
 @on_jax
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heading", "rows"), [("Data parallel, on JAX", 1000), ("A table sharded by rows, on JAX", 250)]
 )

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests import quick_xla
 from tests.distributed import scenes, worker
@@ -38,6 +39,7 @@ def started(addresses, index, folder):
             process.kill()  # A worker waits for ever for one that has failed.
 
 
+@pytest.mark.slow
 @only_on("tensorflow")
 def test_two_workers_stay_identical_and_give_the_result_of_one_device(tmp_path):
     addresses = free_addresses(2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from riemkit import optimizers
-from tests.budget import share
+from tests.budget import quick_only, share
 from tests.optimizers import numpy_rules
 
 RATE = 1 / 16  # Exact in float32, which is the type of every Keras learning rate.
@@ -93,17 +93,21 @@ CASES = [
 BY_NAME = {case.name: case for case in CASES}
 FAMILIES = list({case.family: case for case in CASES}.values())
 AFFORDED_CASES = share(CASES, [BY_NAME["momentum"], BY_NAME["adam"], *FAMILIES])
+# For what the core does around any rule: scalars and one tangent, two tangents, and layerwise.
+AFFORDED_FAMILIES = share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")])
+
+
+def cases(whole, *quick):
+    """Parametrize `case`. Where steps are compiled, all but the cases named `quick` are slow."""
+    return pytest.mark.parametrize("case", quick_only(whole, [BY_NAME[n] for n in quick]), ids=repr)
+
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)
-afforded_cases = pytest.mark.parametrize("case", AFFORDED_CASES, ids=repr)
 each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
+afforded_cases = cases(AFFORDED_CASES, "momentum", "amsgrad", "lars")
+afforded_families = cases(AFFORDED_FAMILIES, "amsgrad")
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
-each_kind_of_state = pytest.mark.parametrize(
-    "case", [BY_NAME["amsgrad"], BY_NAME["centered"]], ids=repr
-)
-# For what the engine does around any rule: the two above, and a layerwise one.
-AFFORDED_FAMILIES = share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")])
-afforded_families = pytest.mark.parametrize("case", AFFORDED_FAMILIES, ids=repr)
+each_kind_of_state = cases([BY_NAME["amsgrad"], BY_NAME["centered"]], "centered")
 
 
 def slots_of(optimizer):

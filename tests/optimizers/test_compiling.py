@@ -11,9 +11,9 @@ from keras import ops
 
 import riemkit
 from riemkit.backend import native
-from riemkit.manifolds import Poincare, Sphere, Stiefel
+from riemkit.manifolds import Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import afforded_families, rewinder
+from tests.optimizers.table import AFFORDED_FAMILIES, cases, rewinder
 from tests.support import (
     BACKEND,
     array,
@@ -73,7 +73,7 @@ def assert_all_close(actual, expected):
         assert_close(a, b, 1e-6 * max(1, np.abs(b).max()))
 
 
-@afforded_families
+@cases(AFFORDED_FAMILIES, "centered")
 def test_every_way_to_run_a_step_gives_the_same_numbers(case):
     (variables, history), optimizer = problem(case), make(case)
     optimizer.build(variables)
@@ -194,21 +194,29 @@ def test_a_sparse_step_on_jax_reuses_the_table():
     assert len(set(addresses)) == 1
 
 
-@only_on("tensorflow")
-def test_a_sparse_step_between_stabilizations_copies_no_table(monkeypatch):
-    def table_copies():
-        w = variable(np.tile(np.eye(1, 8), (5000, 1)), Sphere(), "float32")
-        optimizer = RiemannianAdam(stabilize=10)
-        optimizer.build([w])
-        grads = {0: sparse(np.arange(64), np.ones((64, 8), "float32"))}
-        step = optimizer._current_step().compiled(grads, in_place=True)
-        program = step.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
-        assert "[5000,8]" in program
-        # The body of the loop runs only on the steps that stabilize.
-        always = [part for part in program.split("\n\n") if not part.startswith("%while_body")]
-        return re.findall(r"\[5000,8]\S* copy\(", "".join(always))
+def parts_that_copy_the_table(manifold, shape, in_place=True):
+    """The names of the computations in XLA's program for a sparse step that copy 5,000 rows."""
+    w, optimizer = variable(manifold.random((5000, *shape)), manifold), RiemannianAdam(stabilize=10)
+    optimizer.build([w])
+    grads = {0: sparse(np.arange(64), np.ones((64, *shape), "float32"))}
+    step, arguments = optimizer._current_step(), [grads, tensor(0.1, "float32")]
+    if not in_place:
+        arguments.insert(0, keras.tree.map_structure(native.read, step.variables))
+    function = step.compiled(grads, in_place=in_place)
+    parts = function.experimental_get_compiler_ir(*arguments)("optimized_hlo").split("\n\n")
+    return [part.split()[0] for part in parts if re.search(r"\[5000,\S* copy\(", part)]
 
-    assert not table_copies()
-    # With a plain `cond` XLA does copy the tables, which shows that the search can find a copy.
+
+@only_on("tensorflow")
+def test_a_sparse_step_between_stabilizations_copies_no_table():
+    assert parts_that_copy_the_table(Sphere(), (8,)) == []
+    # A stateless step has to copy, which shows that the search can find a copy.
+    assert parts_that_copy_the_table(Sphere(), (8,), in_place=False)
+
+
+@pytest.mark.slow
+@only_on("tensorflow")
+def test_a_projection_that_needs_a_copy_makes_it_only_when_it_runs(monkeypatch):
+    assert "ENTRY" not in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))
     monkeypatch.setattr(type(native), "cond_in_place", type(native).cond)
-    assert table_copies()
+    assert "ENTRY" in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))

@@ -12,15 +12,15 @@ from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from riemkit.updates import _fused, _update
 from riemkit.variable._tags import mark_table
 from tests import oracles
-from tests.budget import share
-from tests.optimizers.table import BY_NAME, CASES, slots_of
+from tests.budget import quick_only, share, slow_to_compile
+from tests.optimizers.table import BY_NAME, CASES, cases, slots_of
 from tests.support import assert_close, assert_same, eps, gradient, only_on, sparse, variable
 
 EPS = eps("float32")
-each_row_geometry = pytest.mark.parametrize(
-    "geometry",
-    [oracles.BY_NAME[name] for name in ("Sphere", "Poincare-5.0", "Hyperboloid-5.0")],
-    ids=repr,
+WITH_KERNELS = [oracles.BY_NAME[name] for name in ("Sphere", "Poincare-5.0", "Hyperboloid-5.0")]
+each_row_geometry = pytest.mark.parametrize("geometry", WITH_KERNELS, ids=repr)
+one_quick_geometry = pytest.mark.parametrize(
+    "geometry", quick_only(WITH_KERNELS, WITH_KERNELS[1:2]), ids=repr
 )
 ONE_TANGENT = [case for case in CASES if case.family != "LARS" and case.name != "centered"]
 ONE_TANGENT.append(dataclasses.replace(BY_NAME["centered"], arguments={"centered": True}))
@@ -43,9 +43,7 @@ def single(values):
 
 
 @each_row_geometry
-@pytest.mark.parametrize(
-    "case", share(ONE_TANGENT, [BY_NAME["amsgrad"], BY_NAME["adadelta"]]), ids=repr
-)
+@cases(share(ONE_TANGENT, [BY_NAME["amsgrad"], BY_NAME["adadelta"]]), "amsgrad")
 @pytest.mark.usefixtures("fused_only")
 def test_the_fused_kernel_equals_the_reference(geometry, case):
     rng, options = np.random.default_rng(0), {"rate": 1 / 64, "max_step_norm": 0.012}
@@ -108,7 +106,7 @@ def test_the_fused_kernel_is_right_to_rounding_at_every_depth(geometry):
     assert geometry.manifold.check_point_on_manifold(w)
 
 
-@each_row_geometry
+@one_quick_geometry
 @pytest.mark.usefixtures("fused")
 def test_steps_that_the_fused_kernel_cannot_take_fall_back(geometry):
     rng, case = np.random.default_rng(0), BY_NAME["momentum"]
@@ -134,7 +132,7 @@ def test_steps_that_the_fused_kernel_cannot_take_fall_back(geometry):
         assert manifold.check_point_on_manifold(w)
 
 
-@each_row_geometry
+@one_quick_geometry
 @pytest.mark.usefixtures("fused_only")
 def test_the_fused_kernel_neither_drifts_nor_passes_the_bound(geometry):
     rng, manifold = np.random.default_rng(0), geometry.manifold
@@ -268,6 +266,7 @@ def test_extreme_gradients_on_the_fused_kernel():
 
 
 @only_on("tensorflow")
+@slow_to_compile
 def test_a_stateless_step_on_many_matrices_has_a_derivative():
     w = variable(np.ones((64, 1, 1)), SPDAffineInvariant(), "float32")
     optimizer = RiemannianSGD(0.25)

@@ -12,7 +12,7 @@ from riemkit.backend import native
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import EVERYTHING, share
+from tests.budget import EVERYTHING, quick_only, share, slow_to_compile
 from tests.optimizers.table import (
     AFFORDED_CASES,
     AFFORDED_FAMILIES,
@@ -20,6 +20,7 @@ from tests.optimizers.table import (
     RATE,
     afforded_cases,
     afforded_families,
+    cases,
     each_kind_of_state,
     rewinder,
     slots_of,
@@ -31,6 +32,8 @@ BALL, SPHERE, CANONICAL, CONE = (
     oracles.BY_NAME[name]
     for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr", "SPDAffineInvariant")
 )
+# As in `afforded_cases`, so that the quick tests share three compiled steps.
+QUICK = [BY_NAME[name] for name in ("momentum", "amsgrad", "lars")]
 
 
 def start(rng, dtype="float32", geometries=ONE_OF_EACH):
@@ -72,7 +75,10 @@ def fresh(case, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    [(c, "float32") for c in AFFORDED_CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
+    quick_only(
+        [(c, "float32") for c in AFFORDED_CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
+        [(c, "float32") for c in QUICK] + [(BY_NAME["amsgrad"], "float64")],
+    ),
     ids=str,
 )
 def test_equals_the_numpy_reference(case, dtype):
@@ -96,8 +102,11 @@ def test_second_moments_are_one_number_for_each_point():
 
 @pytest.mark.parametrize(
     ("case", "options"),
-    [(case, {}) for case in AFFORDED_CASES]
-    + [(BY_NAME["amsgrad"], {"clipvalue": 0.5}), (BY_NAME["lars"], {"global_clipnorm": 1.0})],
+    [
+        *quick_only([(case, {}) for case in AFFORDED_CASES], [(case, {}) for case in QUICK]),
+        pytest.param(BY_NAME["amsgrad"], {"clipvalue": 0.5}, marks=slow_to_compile),
+        (BY_NAME["lars"], {"global_clipnorm": 1.0}),
+    ],
     ids=str,
 )
 def test_a_bad_gradient_skips_its_point_only(case, options):
@@ -167,7 +176,7 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
             assert_close(np.sum(w.numpy() * tangent.numpy(), axis=1), 0, 1e-5)
 
 
-@afforded_families
+@cases(AFFORDED_FAMILIES, "centered")
 def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
     geometries = [BALL, SPHERE]
@@ -234,6 +243,7 @@ def test_a_table_updated_in_chunks_equals_the_reference(case, name, monkeypatch)
     assert int(optimizer.skipped_points) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [BY_NAME["momentum"], BY_NAME["adam"]], ids=repr)
 def test_a_long_float32_run_without_stabilize(case):
     variables, optimizer, rng = fresh(case)

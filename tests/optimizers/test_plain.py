@@ -10,12 +10,12 @@ import riemkit
 from riemkit import optimizers
 from riemkit.manifolds import Stiefel
 from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
-from tests.budget import share
+from tests.budget import quick_only, share
 from tests.optimizers.table import (
     BY_NAME,
     CASES,
     FAMILIES,
-    each_family,
+    cases,
     each_kind_of_state,
     every_optimizer,
 )
@@ -38,6 +38,7 @@ def train(optimizer, dtype="float32", prepare=None, steps=20):
 
 
 @every_optimizer
+@pytest.mark.parametrize("dtype", quick_only(["float32", "float64"], ["float32"]))
 def test_three_variables_share_one_step_count(case, dtype):
     # Keras rounds its hyperparameters to float32 even for float64 variables.
     assert_close(train(case.make(), dtype), train(case.make_stock(), dtype), 1e-5)
@@ -65,7 +66,7 @@ def test_keras_options(case, options):
     assert_close(train(case.make(**options)), train(case.make_stock(**options)), 1e-5)
 
 
-@each_family
+@cases(FAMILIES, "amsgrad", "lars")
 def test_constraints_and_exclusions_from_decay(case):
     def prepare(optimizer, variables):
         variables[0].constraint = keras.constraints.NonNeg()

@@ -7,10 +7,12 @@ from riemkit import SparseRows
 from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
+from tests.budget import quick_only
 from tests.optimizers.table import (
+    AFFORDED_CASES,
     BY_NAME,
     FAMILIES,
-    afforded_cases,
+    cases,
     each_kind_of_state,
     rewinder,
     slots_of,
@@ -35,7 +37,7 @@ def everything(variables, optimizer):
     return [v.numpy() for v in variables] + slots_of(optimizer)
 
 
-@afforded_cases
+@cases(AFFORDED_CASES, "adam", "lars")
 def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     rng, ids, rows = np.random.default_rng(0), [1, 4, 1, 99, 0], 100
     geometries = ONE_OF_EACH if case.name in ("amsgrad", "centered") else [BALL]
@@ -74,7 +76,7 @@ def test_many_steps_equal_the_numpy_reference(case, batch):
 
 
 @pytest.mark.parametrize("case", [BY_NAME["amsgrad"], BY_NAME["averaging"]], ids=repr)
-@pytest.mark.parametrize("rows", [10, 100])
+@pytest.mark.parametrize("rows", quick_only([10, 100], [100]))
 def test_rows_that_count_as_untouched(case, rows):
     tables = [ball_table(rows), variable(np.ones((rows, 3)), dtype="float32")]
     optimizer = case.make(weight_decay=0.1)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from riemkit.optimizers import RiemannianSGD
-from tests.optimizers.table import RATE, each_family
+from tests.optimizers.table import FAMILIES, RATE, cases
 from tests.support import assert_close, no_grad, only_on, tensor
 
 
@@ -20,7 +20,7 @@ def rates(optimizer, variables):
     return [np.mean(old - v.numpy()) for old, v in zip(before, variables, strict=True)]
 
 
-@each_family
+@cases(FAMILIES, "amsgrad", "lars")
 def test_a_multiplier_is_another_learning_rate_and_a_cap_bounds_each_entry(case):
     rng, shape, cap = np.random.default_rng(0), (4, 3), 0.01
     start = rng.standard_normal(shape).astype("float32")
