@@ -26,7 +26,7 @@ def jax_share(whole, part):
 
 beyond_jax_share = pytest.mark.skipif(jax_share(False, True), reason="run it with EVERYTHING=1")
 # For what takes seconds to trace and compile, and so is quick on PyTorch.
-slow_to_compile = pytest.mark.slow if BACKEND != "torch" else pytest.mark.usefixtures("_seeded")
+slow_to_compile = pytest.mark.slow if BACKEND != "torch" else pytest.mark.skipif(False, reason="")
 
 
 def quick_only(cases, quick):
