@@ -13,7 +13,7 @@ from riemkit.manifolds import Stiefel
 from riemkit.manifolds.protocol import BOUND, Shape
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import clamped, floored_logm
+from riemkit.numerics.linalg._spectral import clamp_eigenvalues, floored_logm
 
 _WANTED = "(batch, ..., n, n)"
 
@@ -97,7 +97,9 @@ class ReEig(MatrixLayer):
     def call(self, inputs: Tensor) -> Tensor:
         """The symmetric part of each matrix, with its low eigenvalues raised."""
         x = self._floats(inputs)
-        return clamped(Spectrum.of(x), constant(self.epsilon, x), constant(float("inf"), x))
+        return clamp_eigenvalues(
+            Spectrum.of(x), constant(self.epsilon, x), constant(float("inf"), x)
+        )
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -1,4 +1,4 @@
-"""Functions of symmetric matrices, whose first derivatives are right at repeated eigenvalues.
+"""Functions of symmetric matrices, whose derivatives are right at repeated eigenvalues.
 
 The rest of this package is private: numerical building blocks that know no manifold.
 """

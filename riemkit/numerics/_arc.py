@@ -1,4 +1,4 @@
-"""An angle, given by its cosine and a vector whose length is its sine."""
+"""Great-circle arcs: an angle given by its cosine and a vector whose length is its sine."""
 
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Arc(NamedTuple):
     cos: Tensor
 
     def angle(self) -> Tensor:
+        """The length of the arc, in [0, π]."""
         return ops.arctan2(length(self.across), self.cos)
 
     def angle2(self) -> Tensor:
@@ -24,7 +25,7 @@ class Arc(NamedTuple):
         return ops.where(self._is_short(), dot(u, u), ops.square(self.angle()))
 
     def log(self, *, default: Tensor) -> Tensor:
-        """The direction of `across` times the angle; that of `default` for half a turn."""
+        """The tangent at `x` that spans the arc. For half a turn it points along `default`."""
         long = self.angle() * normalize(self.across, default=default)
         return ops.where(self._is_short(), self._short_log(), long)
 

@@ -1,4 +1,4 @@
-"""The leading axes of a tensor: broadcasting, masks, and weights for a sample on the first."""
+"""Operations on batch axes: broadcasting, masks, and weighted sums over the first axis."""
 
 import functools
 import itertools
@@ -40,12 +40,12 @@ def unravel(x: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
 
 
 def expand_like(numbers: Tensor, u: Tensor) -> Tensor:
-    """`numbers`, which belong to the leading axes of `u`, with size 1 on its other axes."""
+    """`numbers`, whose axes are the leading ones of `u`, with axes of size 1 for the rest."""
     return numbers[(..., *[None] * (len(u.shape) - len(numbers.shape)))]
 
 
 def ones_for(points: Tensor, ndims: int) -> Tensor:
-    """A 1 for each point."""
+    """Ones in the batch shape of `points`, whose last `ndims` axes hold one point."""
     return ops.ones_like(ops.stop_gradient(points)[(..., *[0] * ndims)])
 
 
@@ -60,7 +60,7 @@ def weighted_sum(weights: Tensor, u: Tensor) -> Tensor:
 
 
 def max_weight_entry(weights: Tensor, u: Tensor) -> Tensor:
-    """The first `u[i]` of the largest weight, whatever the others hold."""
+    """The first `u[i]` of the largest weight. The other entries may be NaN."""
     is_top = weights >= ops.max(weights, axis=0)
     is_first = is_top & ops.equal(ops.cumsum(ops.cast(is_top, "int32"), axis=0), 1)
     return ops.sum(masked(u, is_first, ops.zeros_like(u)), axis=0)

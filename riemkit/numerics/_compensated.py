@@ -1,6 +1,6 @@
-"""Split numbers into parts whose products are exact.
+"""Compensated arithmetic: split numbers into parts whose products are exact.
 
-The parts come from the bits, since a compiler may undo a split that is made by arithmetic or casts.
+The split masks bits, since a compiler may undo one that is made by arithmetic or casts.
 """
 
 import numpy as np
@@ -22,7 +22,7 @@ def power_of_two(x: Tensor) -> Tensor:
 
 
 def rounded(x: Tensor, bits: int) -> Tensor:
-    """`x` to so many bits after the point, as a constant."""
+    """`x` rounded to `bits` bits of mantissa, as a constant."""
     return _truncated(x, bits, to_nearest=True)
 
 

@@ -1,4 +1,8 @@
-"""Divided differences `(f(a) − f(b)) / (a − b)`, which tend to `f′` without cancellation."""
+"""Divided differences, such as `f[a, b] = (f(a) − f(b)) / (a − b)`, without cancellation.
+
+They tend to derivatives as their arguments meet. The table of `f[a, b]` over the eigenvalues of a
+matrix is its Loewner matrix.
+"""
 
 import math
 
@@ -11,11 +15,13 @@ from riemkit.numerics._scalar import log_ratio, nonzero
 
 
 def log_divided_difference(a: Tensor, b: Tensor) -> Tensor:
+    """`log[a, b]` for positive numbers, which is `1 / a` where they are equal."""
     same = ops.equal(a - b, 0)
     return ops.where(same, 1 / a, log_ratio(a, b, a - b) / nonzero(a - b, same))
 
 
 def exp_divided_difference(a: Tensor, b: Tensor) -> Tensor:
+    """`exp[a, b]`, which is `exp(a)` where they are equal."""
     gap = ops.abs(a - b)
     same = ops.equal(gap, 0)
     return ops.exp(ops.maximum(a, b)) * nonzero(-ops.expm1(-gap) / nonzero(gap, same), same)
@@ -59,10 +65,10 @@ def _symmetric_polynomials(a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
 
 
 def divided_differences(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:
-    """The table for a function known only by rows of its values and derivatives.
+    """The Loewner matrix of a function, from rows of points, its values and its derivatives.
 
-    The mean of two derivatives serves wherever the quotient is too noisy to contradict it. That
-    needs no scale, and leaves the quotient across a kink.
+    Where the mean of two derivatives agrees with the difference quotient to within rounding, it
+    replaces the quotient. That test needs no scale, and keeps the quotient across a kink.
     """
     eps = constant(epsilon(dtype_of(points)), points)
     gap, rise = transpose(points) - points, transpose(images) - images

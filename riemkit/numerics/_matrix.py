@@ -18,11 +18,12 @@ _TALL = 256  # From here on, a copy of the transpose pays for XLA's faster kerne
 
 
 def transpose(a: Tensor) -> Tensor:
+    """The transpose of each matrix."""
     return ops.swapaxes(a, -1, -2)
 
 
 def tmatmul(a: Tensor, b: Tensor) -> Tensor:
-    """aᵀ b. Long sums go in runs: one run of 400,000 float32 terms is off by 1e-4."""
+    """`aᵀ b`. A long sum is split into blocks: 400,000 float32 terms in a row are off by 1e-4."""
     n = a.shape[-2]
     if n is None or n < _TALL:
         return matmul(transpose(a), b)
@@ -37,10 +38,12 @@ def tmatmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def sym(a: Tensor) -> Tensor:
+    """The symmetric part, `(a + aᵀ) / 2`."""
     return (a + transpose(a)) / 2
 
 
 def skew(a: Tensor) -> Tensor:
+    """The skew-symmetric part, `(a − aᵀ) / 2`."""
     return (a - transpose(a)) / 2
 
 
@@ -61,12 +64,12 @@ def congruence(a: Tensor, b: Tensor) -> Tensor:
     return matmul(matmul(a, b), transpose(a))
 
 
-def polish(q: Tensor) -> Tensor:
-    """The polar factor of a matrix that is orthonormal but for rounding."""
+def reorthonormalize(q: Tensor) -> Tensor:
+    """One Newton–Schulz step: the polar factor of a `q` that is orthonormal but for rounding."""
     return q - matmul(q, tmatmul(q, q) - identity(q)) / 2
 
 
-def without_nan(a: Tensor) -> Tensor:
+def finite_or_identity(a: Tensor) -> Tensor:
     """`a` with I for each matrix that is not finite.
 
     Some backends' factorisations raise on NaN, and would take the rest of the batch with it. The
@@ -79,7 +82,7 @@ def is_reflection(q: Tensor) -> Tensor:
     """Whether the determinant of a nearly orthogonal matrix is negative, with its axes kept."""
     q, n = ops.stop_gradient(q), q.shape[-1]
     if n > 3:
-        return ops.det(without_nan(q))[..., None, None] < 0
+        return ops.det(finite_or_identity(q))[..., None, None] < 0
     q = padded_to_3(q)
     second, third = q[..., 1:2, :], q[..., 2:, :]
     cross = second * ops.roll(third, -1, axis=-1) - third * ops.roll(second, -1, axis=-1)
@@ -87,7 +90,7 @@ def is_reflection(q: Tensor) -> Tensor:
 
 
 def padded_to_3(q: Tensor) -> Tensor:
-    """A square matrix of at most three rows, continued as the identity."""
+    """A square matrix of at most three rows, as the top left block of a 3 x 3 identity."""
     if q.shape[-1] == 3:
         return q
     embed = np.eye(3, q.shape[-1])

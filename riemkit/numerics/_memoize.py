@@ -1,4 +1,4 @@
-"""Let several methods of a manifold share what they derive from one point.
+"""Memoize factorisations, so that several methods of a manifold factorise a point once.
 
 XLA merges repeated arithmetic but not repeated loops, and PyTorch merges nothing.
 """
@@ -18,7 +18,10 @@ _results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar
 
 @contextlib.contextmanager
 def memoizing(is_on: bool) -> Iterator[None]:
-    """A stretch of code with no branch, no derivative, and no tensor changed in place."""
+    """Turn `memoized` on or off for a block of code.
+
+    The block must not branch on tensors, be differentiated, or change a tensor in place.
+    """
     token = _results.set({} if is_on else None)
     try:
         yield

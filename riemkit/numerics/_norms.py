@@ -11,14 +11,17 @@ from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 
 def last_axes(ndims: int) -> tuple[int, ...]:
+    """The indices of the last `ndims` axes."""
     return tuple(range(-ndims, 0))
 
 
 def total(u: Tensor, ndims: int = 1) -> Tensor:
+    """The sum of the entries."""
     return ops.sum(u, axis=last_axes(ndims), keepdims=True) if ndims else u
 
 
 def dot(u: Tensor, v: Tensor, ndims: int = 1) -> Tensor:
+    """The Euclidean inner product."""
     return total(u * v, ndims)
 
 
@@ -71,5 +74,5 @@ def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0)
 
 
 def clip_angle(u: Tensor, ndims: int) -> Tensor:
-    """An angle `u`, cut at the length 1 / epsilon at which its own rounding is a radian."""
+    """A step `u` in radians, shortened to 1 / epsilon, where its rounding error is a radian."""
     return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), ndims)

@@ -24,7 +24,7 @@ def safe_sqrt(t: Tensor, noise: Tensor = 0) -> Tensor:
 
 
 def nonzero(t: Tensor, unused: Tensor) -> Tensor:
-    """`t` with 1 where `unused`: the branch that `where` discards must have a finite gradient."""
+    """`t` with 1 where `unused`, so that the branch a `where` discards has a finite gradient."""
     return ops.where(unused, ops.ones_like(t), t)
 
 

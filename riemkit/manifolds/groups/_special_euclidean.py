@@ -16,7 +16,7 @@ from riemkit.manifolds._mixins import Framed, Linear, Square
 from riemkit.manifolds._validation import shape_of, validated
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose
-from riemkit.numerics.linalg._rotations import hat, size_for, vee
+from riemkit.numerics.linalg._rotations import hat, skew_size, vee
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -62,7 +62,7 @@ class SpecialEuclidean(Square, Composite):
     @validated("v")
     def hat(self, w: Tensor) -> Tensor:
         """The tangent at I with the coordinates `w`: the rotation's, then the translation."""
-        size = size_for(w.shape[-1])
+        size = skew_size(w.shape[-1])
         if size is None or size < 2:
             raise ValueError(
                 f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n + 1)/2 "

@@ -14,7 +14,7 @@ from riemkit.manifolds.orthogonal._frames import Frames
 from riemkit.numerics._matrix import (
     is_reflection,
     matmul,
-    polish,
+    reorthonormalize,
     skew,
     tmatmul,
     transpose,
@@ -28,7 +28,7 @@ from riemkit.numerics.linalg._rotations import (
     quaternion,
     rotation,
     rotation_distance,
-    size_for,
+    skew_size,
     vee,
 )
 
@@ -67,7 +67,7 @@ class SpecialOrthogonal(Square, Frames):
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """`x expm(xᵀu)`."""
-        return polish(matmul(x, rotation(clip_angle(_body(x, u), 2))))
+        return reorthonormalize(matmul(x, rotation(clip_angle(_body(x, u), 2))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`x logm(xᵀy)`; at a half turn, one of the shortest. NaN if one is a reflection."""
@@ -106,7 +106,7 @@ class SpecialOrthogonal(Square, Frames):
     @validated("pp", gives_point=True)
     def compose(self, x: Tensor, y: Tensor) -> Tensor:
         """`x @ y`, without the rounding that would build up in a long chain."""
-        return polish(matmul(x, y))
+        return reorthonormalize(matmul(x, y))
 
     @validated("p", gives_point=True)
     def inverse(self, x: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class SpecialOrthogonal(Square, Frames):
     @validated("v")
     def hat(self, w: Tensor) -> Tensor:
         """The skew matrix with `n(n − 1)/2` coordinates. For `n = 3`, `hat(w) a = w × a`."""
-        if size_for(w.shape[-1]) is None:
+        if skew_size(w.shape[-1]) is None:
             raise ValueError(
                 f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n - 1)/2 "
                 "coordinates: 1, 3, 6, 10, ..."

@@ -19,13 +19,13 @@ from riemkit.manifolds.orthogonal._frames import (
 from riemkit.numerics._batches import broadcast, max_weight_entry
 from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
 from riemkit.numerics._matrix import (
+    finite_or_identity,
     identity,
     matmul,
     polynomial,
     sym,
     tmatmul,
     transpose,
-    without_nan,
 )
 from riemkit.numerics._norms import clip_angle, dot, length
 from riemkit.numerics._scalar import safe_sqrt
@@ -72,7 +72,7 @@ class Grassmannian(Frames):
         alignment = _alignment(x, y)
         y = matmul(y, alignment)
         system = identity(x) + sym(tmatmul(x, y))
-        moved = v - matmul(x + y, matmul(ops.inv(without_nan(system)), tmatmul(y, v)))
+        moved = v - matmul(x + y, matmul(ops.inv(finite_or_identity(system)), tmatmul(y, v)))
         return matmul(moved, transpose(alignment))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:

@@ -18,12 +18,12 @@ from riemkit.manifolds.orthogonal._frames import (
 from riemkit.manifolds.orthogonal._stiefel_log import distance, logarithm
 from riemkit.numerics._matrix import (
     expm,
+    finite_or_identity,
     identity,
     matmul,
     skew,
     tmatmul,
     transpose,
-    without_nan,
 )
 from riemkit.numerics._norms import clip_angle, clip_length, dot
 from riemkit.numerics._scalar import nan_where, safe_sqrt
@@ -147,4 +147,6 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     # The system adds I to the square of the step, and is singular once rounding swallows I.
     turn, across = _split(x, clip_length(u, constant(epsilon(dtype_of(u)) ** -0.5 / 2, u), 2))
     system = identity(x) - turn / 2 + tmatmul(across, across) / 4
-    return transpose(ops.solve(transpose(without_nan(system)), transpose(2 * x + across))) - x
+    return (
+        transpose(ops.solve(transpose(finite_or_identity(system)), transpose(2 * x + across))) - x
+    )

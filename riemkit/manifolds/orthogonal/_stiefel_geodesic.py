@@ -1,4 +1,4 @@
-"""A geodesic of the Stiefel manifold from `[I; 0]`: where it ends, and how that depends on its aim.
+"""The end point of a Stiefel geodesic from `[I; 0]`, and its Jacobian in the velocity.
 
 The velocity is `z = [a; b]` with `a` skew, and the end is
 
@@ -21,73 +21,80 @@ from riemkit.numerics.linalg._krylov import conjugate_gradient
 from riemkit.numerics.linalg._schur import RealSchur
 
 
-class _Flow(NamedTuple):
-    """`expm` at a skew matrix, and its derivative as seen from the result."""
+class _SkewExponential(NamedTuple):
+    """`expm` at a skew matrix, with its left-trivialised derivative."""
 
-    planes: RealSchur
+    schur: RealSchur
     change: Tensor  # expm − I
     halfway: Tensor  # expm(−matrix / 2) times the basis
     weights: tuple[Tensor, Tensor]
 
     @classmethod
     def of(cls, generator: Tensor) -> Self:
-        planes = RealSchur.of(generator)
-        halfway = planes.basis + matmul(planes.expm1(-0.5), planes.basis)
-        return cls(planes, planes.expm1(), halfway, planes.weights(lambda angle: sinc(angle / 2)))
+        schur = RealSchur.of(generator)
+        halfway = schur.basis + matmul(schur.expm1(-0.5), schur.basis)
+        return cls(schur, schur.expm1(), halfway, schur.weights(lambda angle: sinc(angle / 2)))
 
     def derivative(self, e: Tensor, *, adjoint: bool) -> Tensor:
-        first, last = self.planes.basis, self.halfway
+        """`expm(−matrix)` times the derivative of `expm` along `e`, or the transpose of that."""
+        first, last = self.schur.basis, self.halfway
         first, last = (last, first) if adjoint else (first, last)
-        return congruence(last, self.planes.weigh(self.weights, congruence(transpose(first), e)))
+        return congruence(
+            last, self.schur.commutator_function(self.weights, congruence(transpose(first), e))
+        )
 
 
 class Geodesic(NamedTuple):
-    """The geodesic of a velocity. Rows beyond those of `z` are directions outside its space."""
+    """The geodesic of the velocity `z`, by the two exponentials of the formula above.
 
-    main: _Flow
-    spin: _Flow | None  # Of `a`, in the Euclidean metric.
+    Its methods also take tangents with more rows than `z`. The further rows are the directions that
+    are orthogonal to the subspace in which the geodesic lies.
+    """
+
+    left: _SkewExponential
+    right: _SkewExponential | None  # Of `a`, in the Euclidean metric.
 
     @classmethod
     def of(cls, z: Tensor, metric: str) -> Self:
-        spin = _Flow.of(_top(z)) if metric == "euclidean" else None
-        return cls(_Flow.of(_generator(z, spin is not None)), spin)
+        right = _SkewExponential.of(_top(z)) if metric == "euclidean" else None
+        return cls(_SkewExponential.of(_generator(z, right is not None)), right)
 
     def offset(self, p: int) -> Tensor:
-        """The end less the start."""
-        offset = self.main.change[..., :p]
-        if self.spin is None:
+        """The end point minus the start, to its own relative accuracy."""
+        offset = self.left.change[..., :p]
+        if self.right is None:
             return offset
-        return offset + matmul(offset + _start(offset), transpose(self.spin.change))
+        return offset + matmul(offset + _start(offset), transpose(self.right.change))
 
     def from_end(self, u: Tensor) -> Tensor:
         """A change of the end, carried back along the rotations to a tangent at the start."""
         inside, outside = self._rows(u)
-        u = ops.concatenate([inside + tmatmul(self.main.change, inside), outside], -2)
-        return tangent(u if self.spin is None else u + matmul(u, self.spin.change))
+        u = ops.concatenate([inside + tmatmul(self.left.change, inside), outside], -2)
+        return tangent(u if self.right is None else u + matmul(u, self.right.change))
 
     def to_end(self, u: Tensor) -> Tensor:
         """The transpose of `from_end`."""
         u = tangent(u)
-        if self.spin is not None:
-            u = u + matmul(u, transpose(self.spin.change))
+        if self.right is not None:
+            u = u + matmul(u, transpose(self.right.change))
         inside, outside = self._rows(u)
-        return ops.concatenate([inside + matmul(self.main.change, inside), outside], -2)
+        return ops.concatenate([inside + matmul(self.left.change, inside), outside], -2)
 
     def jacobian(self, u: Tensor, *, adjoint: bool = False) -> Tensor:
-        """From a change of `z` to `from_end` of the change of the end."""
-        (inside, outside), p, spins = self._rows(u), u.shape[-1], self.spin is not None
+        """The map from a change of `z` to `from_end` of the end's change, or its transpose."""
+        (inside, outside), p, is_euclidean = self._rows(u), u.shape[-1], self.right is not None
         if adjoint:
-            e = self.main.derivative(matmul(inside, transpose(_start(inside))), adjoint=True)
-            result = 2 * skew(e)[..., :p] * row_weights(inside, spins)
+            e = self.left.derivative(matmul(inside, transpose(_start(inside))), adjoint=True)
+            result = 2 * skew(e)[..., :p] * row_weights(inside, is_euclidean)
         else:
-            result = self.main.derivative(_generator(inside, spins), adjoint=False)[..., :p]
-        if self.spin is not None:
-            spun = self.spin.derivative(skew(_top(u)), adjoint=adjoint)
-            result = result - matmul(_start(inside), spun)
+            result = self.left.derivative(_generator(inside, is_euclidean), adjoint=False)[..., :p]
+        if self.right is not None:
+            correction = self.right.derivative(skew(_top(u)), adjoint=adjoint)
+            result = result - matmul(_start(inside), correction)
         if not outside.shape[-2]:
             return result
-        planes = self.main.planes  # A push outside adds up along the way: the mean of the flow.
-        mean = planes.function(sinc(planes.angles), ops.square(sinc(planes.angles / 2)) / 2)
+        schur = self.left.schur  # The further rows see the mean of the flow over time.
+        mean = schur.function(sinc(schur.angles), ops.square(sinc(schur.angles / 2)) / 2)
         mean = mean[..., :p, :p]
         return ops.concatenate([result, matmul(outside, transpose(mean) if adjoint else mean)], -2)
 
@@ -100,7 +107,7 @@ class Geodesic(NamedTuple):
         return conjugate_gradient(normal, b, tolerance, 100 + 20 * b.shape[-1])
 
     def _rows(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        size = self.main.change.shape[-1]
+        size = self.left.change.shape[-1]
         return u[..., :size, :], u[..., size:, :]
 
 
@@ -113,11 +120,12 @@ def _top(z: Tensor) -> Tensor:
 
 
 def tangent(z: Tensor) -> Tensor:
+    """The projection on the tangent space at `[I; 0]`, which makes the top block skew."""
     return ops.concatenate([skew(_top(z)), z[..., z.shape[-1] :, :]], axis=-2)
 
 
 def row_weights(z: Tensor, is_euclidean: bool) -> Tensor:
-    """The metric, which also turns `z` into half of its generator."""
+    """The weight of each row in the metric. The weighted `z` is half of its generator."""
     size, p = z.shape[-2:]
     return constant(np.where(np.arange(size)[:, None] < p, (1 + is_euclidean) / 2, 1), z)
 

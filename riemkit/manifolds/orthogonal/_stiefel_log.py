@@ -1,7 +1,7 @@
-"""The logarithm of the Stiefel manifold, by shooting.
+"""The logarithm and the distance of the Stiefel manifold, by shooting.
 
 Two frames span at most 2p dimensions, which hold the geodesic too. In a basis of those that starts
-with `x`, damped Gauss–Newton steps aim it at `y`.
+with `x`, Levenberg–Marquardt steps adjust the velocity until the geodesic ends at `y`.
 """
 
 import functools
@@ -14,16 +14,16 @@ from keras import ops
 from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds.orthogonal._frames import endpoint_gradients, stiefel_tangent
-from riemkit.manifolds.orthogonal._path_straightening import first_guess
+from riemkit.manifolds.orthogonal._path_straightening import initial_velocity
 from riemkit.manifolds.orthogonal._stiefel_geodesic import Geodesic, row_weights, tangent
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
-from riemkit.numerics._matrix import matmul, polish, tmatmul, transpose
+from riemkit.numerics._matrix import matmul, reorthonormalize, tmatmul, transpose
 from riemkit.numerics._norms import clip_length, dot, length, normalize
 from riemkit.numerics._scalar import clamp, nan_where
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
-_MOST_SHOTS = 60
+_MAX_ITERATIONS = 60
 
 
 def logarithm(x: Tensor, y: Tensor, metric: str) -> tuple[Tensor, Tensor]:
@@ -118,7 +118,7 @@ def _join(basis: Tensor, rows: Tensor) -> Tensor:
 
 def _reorthonormalized(x: Tensor) -> Tensor:
     """A frame that was stored in a narrower type, made orthonormal. Any other keeps its bits."""
-    sharp = polish(polish(x))
+    sharp = reorthonormalize(reorthonormalize(x))
     return ops.where(length(sharp - x, 2) > 2.0**-14, sharp, x)
 
 
@@ -140,36 +140,40 @@ def _basis(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
-    """The velocity of a geodesic with the offset `target`, and whether none was found."""
+    """The velocity of a geodesic that ends at `[I; 0] + target`, and the mask of failures."""
     (size, p), eps = target.shape[-2:], epsilon(dtype_of(target))
-    far = length(target, 2)
-    # Shooting stops at the first, or where rounding stalls it below the second.
-    exact, enough = (far * constant(k * eps, far) for k in (1, 16 * math.sqrt(size)))
+    chord = length(target, 2)
+    # The iteration stops at the target error, or where rounding stalls it at an accepted one.
+    target_error, accepted_error = (
+        chord * constant(k * eps, chord) for k in (1, 16 * math.sqrt(size))
+    )
     weights = row_weights(target, metric == "euclidean")
 
-    def is_unfinished(shots: Tensor, _z: Tensor, step: Tensor, _error: Tensor) -> Tensor:
-        return (shots < _MOST_SHOTS) & ops.any(ops.abs(step) > 0)
+    def is_unfinished(iteration: Tensor, _z: Tensor, step: Tensor, _error: Tensor) -> Tensor:
+        return (iteration < _MAX_ITERATIONS) & ops.any(ops.abs(step) > 0)
 
-    def improve(shots: Tensor, z: Tensor, step: Tensor, best: Tensor) -> tuple[Tensor, ...]:
-        shot = Geodesic.of(z + step, metric)
-        miss = target - shot.offset(p)
-        residual = shot.from_end(miss)
-        # A small miss has a normal part from the points' rounding, which no shot can remove.
+    def improve(iteration: Tensor, z: Tensor, step: Tensor, best: Tensor) -> tuple[Tensor, ...]:
+        geodesic = Geodesic.of(z + step, metric)
+        miss = target - geodesic.offset(p)
+        residual = geodesic.from_end(miss)
+        # A small miss has a normal part from the points' rounding, which no velocity removes.
         error = length(ops.where(length(miss, 2) < 0.125, residual, miss), 2)
         better = error < best
-        done = (error <= exact) | ((error > best / 2) & (best <= enough))
-        slope = shot.jacobian(ops.where(better & ~done, residual, 0 * residual), adjoint=True)
-        tolerance = clamp(error, constant(math.sqrt(eps), far), constant(0.05, far))
-        aim = shot.solve(slope, tolerance, damping=error * error / (16 * p))
-        aim = clip_length(aim, constant(math.sqrt(p), z), 2)
+        done = (error <= target_error) | ((error > best / 2) & (best <= accepted_error))
+        gradient = geodesic.jacobian(
+            ops.where(better & ~done, residual, 0 * residual), adjoint=True
+        )
+        tolerance = clamp(error, constant(math.sqrt(eps), chord), constant(0.05, chord))
+        newton_step = geodesic.solve(gradient, tolerance, damping=error * error / (16 * p))
+        newton_step = clip_length(newton_step, constant(math.sqrt(p), z), 2)
         z, best = ops.where(better, z + step, z), ops.where(better, error, best)
-        return shots + 1, z, ops.where(better | done, aim, step / 4), best
+        return iteration + 1, z, ops.where(better | done, newton_step, step / 4), best
 
-    guess, longest = first_guess(target, metric)
-    is_near = far < 0.25
+    guess, longest = initial_velocity(target, metric)
+    is_near = chord < 0.25
     guess = ops.where(is_near, tangent(target), guess)
-    start = ops.zeros((), "int32"), 0 * guess, guess, 0 * far + constant(1e9, far)
+    start = ops.zeros((), "int32"), 0 * guess, guess, 0 * chord + constant(1e9, chord)
     _, z, _, error = ops.while_loop(is_unfinished, improve, start)
     is_shortest = is_near | (dot(z, z * weights, 2) <= longest * longest)
-    found = ((error <= enough) | ops.equal(far, 0)) & is_shortest
+    found = ((error <= accepted_error) | ops.equal(chord, 0)) & is_shortest
     return ops.where(found, z, ops.zeros_like(z)), ~found

@@ -10,7 +10,7 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds.probability._fisher import Fisher
 from riemkit.numerics._norms import largest
-from riemkit.numerics.linalg._sinkhorn import balanced, without_sums
+from riemkit.numerics.linalg._sinkhorn import remove_marginals, sinkhorn
 
 # The least entry, times n. Any smaller would hardly show in a sum, and `proju` would lose it.
 _FLOOR = {"float32": 1e-6, "float64": 1e-14}
@@ -32,14 +32,14 @@ class DoublyStochastic(Fisher, Square):
     def projx(self, x: Tensor) -> Tensor:
         """Raise the entries above 0, scale rows and columns, and keep clear of the boundary."""
         n, floor = x.shape[-1], _FLOOR[dtype_of(x)]
-        y = balanced(self._positive(x, floor**2))
+        y = sinkhorn(self._positive(x, floor**2))
         lowest = -largest(-ops.stop_gradient(y), 2)
         # Mixing with the uniform matrix raises the lowest entry, and keeps the sums.
         return y + ops.relu(constant(floor / n, y) - lowest) * (1 - n * y)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x * (α1ᵀ + 1βᵀ)`, with the α and β that make rows and columns sum to 0."""
-        return without_sums(x, u)
+        return remove_marginals(x, u)
 
     def _dim(self, shape: tuple[int, ...]) -> int:
         return (shape[0] - 1) ** 2

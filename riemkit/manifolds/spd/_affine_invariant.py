@@ -9,8 +9,8 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import BOUND, Linear
-from riemkit.manifolds.spd._base import SPD, bounded, square_of
-from riemkit.manifolds.spd._saturation import saturated
+from riemkit.manifolds.spd._base import SPD, clip_step, from_factor
+from riemkit.manifolds.spd._saturation import saturate
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._divided_differences import log_divided_difference
@@ -21,14 +21,15 @@ from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor
 from riemkit.numerics.linalg._spectral import (
-    definite,
+    definite_spectrum,
     expm,
     inverse_sqrtm,
     logm,
+    raise_nonpositive,
+    root_spectrum,
     sqrtm,
-    with_square,
-    without_rounding,
 )
+from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -56,11 +57,11 @@ class SPDAffineInvariant(SPD):
         The usual I + w + w²/2 grows again beyond w = −1, so that a long step would climb.
         """
         start = CholeskyFactor.of(x)
-        w = clip_length(start.whiten(bounded(x, u)), constant(8, x), 2) / 8
+        w = clip_length(start.whiten(clip_step(x, u)), constant(8, x), 2) / 8
         root = identity(w) + w + matmul(w, w) / 2
         for _ in range(2):
             root = matmul(root, root)
-        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x))
+        return saturate(from_factor(matmul(start.lower, root), near=start.lower, x=x))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""
@@ -74,14 +75,14 @@ class SPDAffineInvariant(SPD):
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`e v eᵀ`, where `e = √(y x⁻¹)`."""
         start, end = CholeskyFactor.of(x), CholeskyFactor.of(y)
-        turn = polar_factor(matmul(start.inverse, end.lower))
-        return end.colour(congruence(transpose(turn), start.whiten(v)))
+        rotation = polar_factor(matmul(start.inverse, end.lower))
+        return end.colour(congruence(transpose(rotation), start.whiten(v)))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """The geometric mean, `√x √(√x⁻¹ y √x⁻¹) √x`."""
         start = CholeskyFactor.of(x)
-        root = sqrtm(_root(matmul(start.inverse, CholeskyFactor.of(y).lower)))
-        return saturated(square_of(matmul(start.lower, root), near=start.lower, x=x), power=2)
+        root = sqrtm(_polar_spectrum(matmul(start.inverse, CholeskyFactor.of(y).lower)))
+        return saturate(from_factor(matmul(start.lower, root), near=start.lower, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The 2-norm of the logarithms of the eigenvalues of `x⁻¹y`."""
@@ -100,48 +101,62 @@ class SPDAffineInvariant(SPD):
             ..., 0, 0
         ]
 
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The lower triangle of `l⁻¹ u l⁻ᵀ`, times √2 off the diagonal, where `x = l lᵀ`."""
+        return pack_symmetric(CholeskyFactor.of(x).whiten(u))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`l s lᵀ`, for the symmetric matrix `s` of `c` and the Cholesky factor `l` of `x`."""
+        return CholeskyFactor.of(x).colour(unpack_symmetric(c, x.shape[-1]))
+
     def _frame(self, x: Tensor) -> Linear:
         return CholeskyFactor.of(x).whiten
 
     def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
         """In its own eigenbasis a point adds θ coth θ, where 2θ is a gap of log-eigenvalues."""
         start = CholeskyFactor.of(mean)
-        whitened = definite(start.whiten(points))
+        whitened = definite_spectrum(start.whiten(points))
         logs = ops.log(whitened.values)
-        bend = 1 / tanhc_sqrt(ops.square(logs - transpose(logs)) / 4)
+        curvature = 1 / tanhc_sqrt(ops.square(logs - transpose(logs)) / 4)
         return lambda u: start.colour(
-            weighted_sum(weights, whitened.out_of(bend * whitened.into(start.whiten(u))))
+            weighted_sum(
+                weights,
+                whitened.from_eigenbasis(curvature * whitened.to_eigenbasis(start.whiten(u))),
+            )
         )
 
     def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
         """`√new (√old⁻¹ x √old⁻¹)^scale √new`: parallel transport by way of the identity."""
-        x = congruence(inverse_sqrtm(definite(old)), x)
+        x = congruence(inverse_sqrtm(definite_spectrum(old)), x)
         if scale is not None:
-            x = expm(Spectrum.of(scale * logm(definite(x))))
+            x = expm(Spectrum.of(scale * logm(definite_spectrum(x))))
         return sym(congruence(sqrtm(Spectrum.of(new)), x))
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         start = CholeskyFactor.of(x)
         half = Spectrum.of(start.whiten(u) / 2)
-        most = constant(math.log(BOUND[dtype_of(x)]), x)
-        root = expm(half._replace(values=ops.minimum(half.values, most)))
-        return square_of(matmul(start.lower, root), near=start.lower, x=x)
+        limit = constant(math.log(BOUND[dtype_of(x)]), x)
+        root = expm(half._replace(values=ops.minimum(half.values, limit)))
+        return from_factor(matmul(start.lower, root), near=start.lower, x=x)
 
 
 def _whitened_log(start: CholeskyFactor, end: CholeskyFactor, offset: Tensor) -> Tensor:
-    """log m, for the whitened end point `m`. Near I it is `(m − I) log(m) / (m − I)`."""
-    root = _root(matmul(start.inverse, end.lower))
+    """`logm(m)` for `m = start.whiten(y)`, where `end` factorises `y` and `offset = y − x`.
+
+    Near I it is computed as `(m − I) · log(m) / (m − I)`, which keeps its relative accuracy.
+    """
+    root = _polar_spectrum(matmul(start.inverse, end.lower))
     plain, excess = 2 * logm(root), start.whiten(offset)
     ratios = log_divided_difference(ops.square(root.values), ops.ones_like(root.values))
-    precise = sym(matmul(excess, root.out_of(identity(ratios) * ratios)))
+    precise = sym(matmul(excess, root.from_eigenbasis(identity(ratios) * ratios)))
     return straight_through(plain, ops.where(length(excess, 2) < 0.5, precise, plain))
 
 
-def _root(b: Tensor) -> Spectrum:
+def _polar_spectrum(b: Tensor) -> Spectrum:
     """The spectrum of `√(b bᵀ)`, from the polar decomposition of `b`."""
     aligned = matmul(b, transpose(polar_factor(ops.stop_gradient(b))))
-    root = without_rounding(Spectrum.of(aligned), epsilon(dtype_of(b)))
+    root = raise_nonpositive(Spectrum.of(aligned), epsilon(dtype_of(b)))
     rotated = congruence(transpose(root.basis), aligned)
     # Exactly diagonal, as rounding off the diagonal would swamp the smallest eigenvalues.
     rotated = straight_through(rotated, identity(b) * root.values)
-    return with_square(root.values, root.basis, matmul(rotated, transpose(rotated)))
+    return root_spectrum(root.values, root.basis, matmul(rotated, transpose(rotated)))

@@ -9,7 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import BOUND, Framed, Square
-from riemkit.manifolds.spd._saturation import is_definite, narrowed, projected, saturated
+from riemkit.manifolds.spd._saturation import cast_definite, is_definite, project_to_cone, saturate
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
 from riemkit.numerics._norms import clip_length, length
@@ -26,7 +26,7 @@ class SPD(Square, Framed):
 
     def projx(self, x: Tensor) -> Tensor:
         """The symmetric part, moved inside the cone unless it is safely definite."""
-        return projected(x)
+        return project_to_cone(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """The symmetric part of `u`."""
@@ -34,11 +34,14 @@ class SPD(Square, Framed):
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp`, but it saturates at 1e±15 in float32 and 1e±150 in float64."""
-        return saturated(self._exp(x, bounded(x, u)))
+        return saturate(self._exp(x, clip_step(x, u)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
-        return saturated(self._exp(x, bounded(x, u)), power=2)
+        return saturate(self._exp(x, clip_step(x, u)), power=2)
+
+    def _dim(self, shape: tuple[int, ...]) -> int:
+        return math.comb(shape[0] + 1, 2)
 
     def _from_noise(self, noise: Tensor) -> Tensor:
         return expm(Spectrum.of(noise / constant(4 * math.sqrt(noise.shape[-1]), noise)))
@@ -55,17 +58,20 @@ class SPD(Square, Framed):
         return self._close(transpose(x), x, atol, rtol) & is_definite(sym(x), margin=0)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
-        return x if dtype == dtype_of(x) else narrowed(x, dtype)
+        return x if dtype == dtype_of(x) else cast_definite(x, dtype)
 
 
-def bounded(x: Tensor, u: Tensor) -> Tensor:
-    """The symmetric part of `u`, cut where a step saturates on any of the geometries."""
+def clip_step(x: Tensor, u: Tensor) -> Tensor:
+    """The symmetric part of `u`, shortened to a length that saturates every SPD geometry."""
     bound = constant(BOUND[dtype_of(x)], x)
     return sym(clip_length(u, ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound, 2))
 
 
-def square_of(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
-    """`new newᵀ`, where `x = near nearᵀ`. A short step is added to `x`, so that 0 leaves it."""
+def from_factor(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
+    """The point `new newᵀ`, where `x = near nearᵀ`.
+
+    A short step is computed as a change of `x`, so that a zero step returns `x` exactly.
+    """
     new = clip_length(new, constant(2 * new.shape[-1] * BOUND[dtype_of(x)], x), 2)
     short = 4 * length(new - near, 2) < length(near, 2)
     left, right = ops.where(short, new - near, new), ops.where(short, new + near, new)

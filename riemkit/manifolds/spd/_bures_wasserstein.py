@@ -5,16 +5,18 @@ import dataclasses
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.manifolds._mixins import Linear
-from riemkit.manifolds.spd._base import SPD, square_of
-from riemkit.manifolds.spd._saturation import saturated
-from riemkit.numerics._derivatives import straight_through
+from riemkit.manifolds.spd._base import SPD, from_factor
+from riemkit.manifolds.spd._saturation import saturate
+from riemkit.numerics._batches import broadcast
+from riemkit.numerics._derivatives import no_derivative, straight_through
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._spectral import definite, sqrtm, square_root, sylvester
+from riemkit.numerics.linalg._spectral import definite_spectrum, sqrtm, square_root, sylvester
+from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -38,56 +40,97 @@ class SPDBuresWasserstein(SPD):
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the change of the square root, which never lengthens `v`."""
-        start = definite(x)
-        shift = matmul(_stretch(start, v), sqrtm(start))
-        return 2 * sym(matmul(shift, sqrtm(Spectrum.of(y))))
+        start = definite_spectrum(x)
+        lift = matmul(_lyapunov(start, v), sqrtm(start))
+        return 2 * sym(matmul(lift, sqrtm(Spectrum.of(y))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`√(x y) + √(y x) − 2x`."""
-        root, shift = _shift(x, y)
-        return 2 * sym(matmul(shift, root))
+        root, lift = _horizontal_lift(x, y)
+        return 2 * sym(matmul(lift, root))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """`(x + y + √(x y) + √(y x)) / 4`."""
-        root, shift = _shift(x, y)
-        return saturated(square_of(root + shift / 2, near=root, x=x), power=2)
+        root, lift = _horizontal_lift(x, y)
+        return saturate(from_factor(root + lift / 2, near=root, x=x), power=2)
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """`√(tr x + tr y − 2 tr √(x y))`, in a form that stays accurate for close points."""
-        return self._per_point(length(_shift(x, y)[1], 2), keepdims)
+        return self._per_point(length(_horizontal_lift(x, y)[1], 2), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        shift = _shift(x, y)[1]
-        return self._per_point(dot(shift, shift, 2), keepdims)
+        lift = _horizontal_lift(x, y)[1]
+        return self._per_point(dot(lift, lift, 2), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
         # Not by `dist`, whose arguments are broadcast first: here each point is factorised once.
-        return length(_shift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
+        return length(_horizontal_lift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The lower triangle, times √2 off the diagonal, of the root of the metric times `u`.
+
+        In the eigenbasis of `x`, that root divides an entry by `√(2 (λᵢ + λⱼ))`.
+        """
+        spectrum = definite_spectrum(x)
+        solution = sylvester(spectrum, spectrum.to_eigenbasis(u))
+        return (
+            pack_symmetric(spectrum.from_eigenbasis(_inverse_metric_root(spectrum, solution))) / 2
+        )
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The symmetric matrix of `c`, times `√(2 (λᵢ + λⱼ))` in the eigenbasis of `x`."""
+        spectrum = definite_spectrum(x)
+        s = spectrum.to_eigenbasis(unpack_symmetric(c, x.shape[-1]))
+        return spectrum.from_eigenbasis(_inverse_metric_root(spectrum, s))
 
     def _frame(self, x: Tensor) -> Linear:
-        spectrum = definite(x)
+        spectrum = definite_spectrum(x)
         root = square_root(spectrum).rotated
-        return lambda u: matmul(sylvester(spectrum, spectrum.into(u)), root)
+        return lambda u: matmul(sylvester(spectrum, spectrum.to_eigenbasis(u)), root)
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
-        start = definite(x)
+        start = definite_spectrum(x)
         root = sqrtm(start)
-        return square_of(root + matmul(_stretch(start, u), root), near=root, x=x)
+        return from_factor(root + matmul(_lyapunov(start, u), root), near=root, x=x)
 
 
-def _stretch(x: Spectrum, u: Tensor) -> Tensor:
-    """The `s` with `s x + x s = u`."""
-    return x.out_of(sylvester(x, x.into(u)))
+def _lyapunov(x: Spectrum, u: Tensor) -> Tensor:
+    """The solution `s` of the Lyapunov equation `s x + x s = u`."""
+    return x.from_eigenbasis(sylvester(x, x.to_eigenbasis(u)))
 
 
-def _shift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """`√x`, and the shortest `shift` that makes `√x + shift` a factor of `y`."""
+def _horizontal_lift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """`√x`, and the horizontal lift of `log(x, y)` to it.
+
+    That is the shortest `lift` for which `(√x + lift)(√x + lift)ᵀ = y`.
+    """
     start = Spectrum.of(x)
     root, other = sqrtm(start), sqrtm(Spectrum.of(y))
     plain = matmul(other, polar_factor(matmul(other, root))) - root
     # The logarithm is also y − x − shift shiftᵀ, to which a short shift adds little of its error.
-    precise = matmul(_stretch(start, y - x - matmul(plain, transpose(plain))), root)
+    precise = matmul(_lyapunov(start, y - x - matmul(plain, transpose(plain))), root)
     precise = ops.where(dot(plain, plain, 2) < start.values[..., :1], precise, plain)
     return root, straight_through(plain, ops.where(every(ops.equal(x, y), 2), 0 * plain, precise))
+
+
+def _inverse_metric_root(x: Spectrum, s: Tensor) -> Tensor:
+    """The square root of the operator `s ↦ 2 (x s + s x)`, in the eigenbasis of `x`."""
+    return _times_roots(*broadcast(s, x.rotated), ops.sqrt(2 * (x.values + transpose(x.values))))
+
+
+def _root_terms(s: Tensor, x: Tensor, roots: Tensor) -> Tensor:
+    """At `[i, k, j]`, the derivative of entry `[i, j]` in `x[i, k]`, before it is symmetrised."""
+    refusal = no_derivative(x, "second derivative in x of SPDBuresWasserstein's coordinates")
+    return 4 * refusal * s[..., None, :, :] / (roots[..., None, :] + roots[..., None, :, :])
+
+
+_times_roots = native.with_derivative(
+    lambda s, _x, roots: roots * s,
+    (
+        lambda dx, _y, *args: sym(ops.sum(_root_terms(*args) * dx[..., None], axis=-2)),
+        lambda g, _y, *args: ops.sum(_root_terms(*args) * sym(g)[..., None, :], axis=-1),
+    ),
+    linear=True,
+)

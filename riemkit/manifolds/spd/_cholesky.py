@@ -12,7 +12,7 @@ from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds._positive import Positive
 from riemkit.numerics._matrix import diagonal, identity
-from riemkit.numerics.linalg._cholesky import below
+from riemkit.numerics.linalg._cholesky import strictly_lower
 from riemkit.numerics.linalg._triangles import pack_lower, unpack_lower
 
 
@@ -51,7 +51,7 @@ class Cholesky(Square, Composite):
         return [Part(Euclidean(2)), Part(Positive(), copy_axes=2)]
 
     def _split(self, x: Tensor) -> Sequence[Tensor]:
-        return [x * below(x), diagonal(x)]
+        return [x * strictly_lower(x), diagonal(x)]
 
     def _join(self, parts: Sequence[Tensor]) -> Tensor:
-        return parts[0] * below(parts[0]) + identity(parts[0]) * parts[1]
+        return parts[0] * strictly_lower(parts[0]) + identity(parts[0]) * parts[1]

@@ -8,11 +8,12 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.manifolds._positive import Positive
-from riemkit.manifolds.spd._base import square_of
+from riemkit.manifolds.spd._base import from_factor
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose
 from riemkit.numerics._scalar import log_ratio
-from riemkit.numerics.linalg._cholesky import CholeskyFactor, below
+from riemkit.numerics.linalg._cholesky import CholeskyFactor, strictly_lower
+from riemkit.numerics.linalg._triangles import pack_lower, unpack_lower
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -29,11 +30,19 @@ class SPDLogCholesky(FlatSPD):
         2.3026
     """
 
-    def _at(self, x: Tensor) -> Chart:
-        return _LogFactor(x)
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The lower triangle of the change of the Cholesky factor, relative on its diagonal."""
+        return pack_lower(self._chart_at(x).differential(u))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The tangent that changes the logarithm of `x` by the lower triangular matrix of `c`."""
+        return self._chart_at(x).inverse_differential(unpack_lower(c, x.shape[-1]))
+
+    def _chart_at(self, x: Tensor) -> Chart:
+        return _LogCholeskyChart(x)
 
 
-class _LogFactor:
+class _LogCholeskyChart:
     """The Cholesky factor, with the logarithm of its diagonal."""
 
     def __init__(self, x: Tensor) -> None:
@@ -44,25 +53,25 @@ class _LogFactor:
     def value(self) -> Tensor:
         return self._triangle(self.factor.lower, ops.log(self.pivots))
 
-    def push(self, u: Tensor) -> Tensor:
+    def differential(self, u: Tensor) -> Tensor:
         return self.factor.derivative(u) * self._triangle(1, 1 / self.pivots)
 
-    frame = push
+    isometry = differential
 
-    def pull(self, w: Tensor) -> Tensor:
+    def inverse_differential(self, w: Tensor) -> Tensor:
         return 2 * sym(matmul(w * self.units, transpose(self.factor.lower)))
 
-    def gradient(self, g: Tensor) -> Tensor:
+    def pull_gradient(self, g: Tensor) -> Tensor:
         return 2 * matmul(sym(g), self.factor.lower) * self.units
 
-    def offset(self, other: Self) -> Tensor:
+    def difference(self, other: Self) -> Tensor:
         change = self.factor.difference(other.factor, other.x - self.x)
         return self._triangle(change, log_ratio(other.pivots, self.pivots, diagonal(change)))
 
-    def moved(self, w: Tensor) -> Tensor:
+    def translate(self, w: Tensor) -> Tensor:
         pivots = Positive().unchecked().exp(self.pivots, self.pivots * diagonal(w))
         new = self._triangle(self.factor.lower + w, pivots)
-        return square_of(new, near=self.factor.lower, x=self.x)
+        return from_factor(new, near=self.factor.lower, x=self.x)
 
     def _triangle(self, strict: Tensor, pivots: Tensor) -> Tensor:
-        return below(self.x) * strict + identity(self.x) * pivots
+        return strictly_lower(self.x) * strict + identity(self.x) * pivots

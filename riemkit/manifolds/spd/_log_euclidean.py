@@ -12,14 +12,12 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
 from riemkit.numerics._derivatives import straight_through
-from riemkit.numerics._divided_differences import (
-    exp_divided_difference,
-    log_divided_difference,
-)
+from riemkit.numerics._divided_differences import exp_divided_difference, log_divided_difference
 from riemkit.numerics._matrix import identity, sym, transpose
 from riemkit.numerics._norms import length
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import LOG, definite, expm, logm
+from riemkit.numerics.linalg._spectral import LOG, definite_spectrum, expm, logm
+from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -35,52 +33,60 @@ class SPDLogEuclidean(FlatSPD):
         4.6052
     """
 
-    def _at(self, x: Tensor) -> Chart:
-        return _Logarithm(x)
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The lower triangle, times √2 off the diagonal, of the change of `logm(x)` along `u`."""
+        return pack_symmetric(self._chart_at(x).differential(u))
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The tangent that changes `logm(x)` by the symmetric matrix of `c`."""
+        return self._chart_at(x).inverse_differential(unpack_symmetric(c, x.shape[-1]))
+
+    def _chart_at(self, x: Tensor) -> Chart:
+        return _LogEuclideanChart(x)
 
 
-class _Logarithm:
+class _LogEuclideanChart:
+    """The matrix logarithm."""
+
     def __init__(self, x: Tensor) -> None:
         self.x = x
-        self.spectrum = definite(x)
-        self.slopes = log_divided_difference(transpose(self.spectrum.values), self.spectrum.values)
+        self.spectrum = definite_spectrum(x)
+        self.loewner = log_divided_difference(transpose(self.spectrum.values), self.spectrum.values)
 
     def value(self) -> Tensor:
         return logm(self.spectrum)
 
-    def push(self, u: Tensor) -> Tensor:
-        return self.spectrum.out_of(self.frame(u))
+    def differential(self, u: Tensor) -> Tensor:
+        return self.spectrum.from_eigenbasis(self.isometry(u))
 
-    def frame(self, u: Tensor) -> Tensor:
-        return LOG.derivative(self.spectrum, self.slopes, self.spectrum.into(u))
+    def isometry(self, u: Tensor) -> Tensor:
+        return LOG.derivative(self.spectrum, self.loewner, self.spectrum.to_eigenbasis(u))
 
-    def pull(self, w: Tensor) -> Tensor:
-        w = self.spectrum.into(w)
-        u = w / self.slopes
+    def inverse_differential(self, w: Tensor) -> Tensor:
+        w = self.spectrum.to_eigenbasis(w)
+        u = w / self.loewner
         # A step of iterative refinement adds nothing to `u` but its derivative in the point.
-        residual = w - LOG.derivative(self.spectrum, self.slopes, u)
-        return self.spectrum.out_of(u + residual / self.slopes)
+        residual = w - LOG.derivative(self.spectrum, self.loewner, u)
+        return self.spectrum.from_eigenbasis(u + residual / self.loewner)
 
-    gradient = pull
+    pull_gradient = inverse_differential
 
-    def offset(self, other: Self) -> Tensor:
-        slopes = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
-        precise = self.spectrum.difference(other.spectrum, slopes, sym(other.x - self.x))
+    def difference(self, other: Self) -> Tensor:
+        loewner = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
+        precise = self.spectrum.difference(other.spectrum, loewner, sym(other.x - self.x))
         return straight_through(other.value() - self.value(), precise)
 
-    def moved(self, w: Tensor) -> Tensor:
+    def translate(self, w: Tensor) -> Tensor:
         # In the eigenbasis, and in units of the largest eigenvalue, whose logarithm would round.
-        spectrum, eye, w = self.spectrum, identity(w), self.spectrum.into(w)
+        spectrum, eye, w = self.spectrum, identity(w), self.spectrum.to_eigenbasis(w)
         unit = spectrum.values[..., -1:]
-        start = LOG.apply(spectrum, ops.log(spectrum.values / unit), self.slopes)._replace(
-            basis=eye
-        )
+        logs = ops.log(spectrum.values / unit)
+        start = LOG.apply(spectrum, logs, self.loewner)._replace(basis=eye)
         end = Spectrum.of(start.rotated + w)
-        room = constant(math.log(2 * BOUND[dtype_of(w)] ** 2), w) - ops.relu(ops.log(unit))
-        end = end._replace(values=ops.minimum(end.values, room))
-        plain = unit * spectrum.out_of(expm(end))
-        change = start.difference(
-            end, exp_divided_difference(transpose(end.values), start.values), w
-        )
-        precise = sym(self.x) + unit * spectrum.out_of(change)  # So that 0 leaves `x` as it is.
+        limit = constant(math.log(2 * BOUND[dtype_of(w)] ** 2), w) - ops.relu(ops.log(unit))
+        end = end._replace(values=ops.minimum(end.values, limit))
+        plain = unit * spectrum.from_eigenbasis(expm(end))
+        # A short step is added to `x`, so that a zero step returns `x` exactly.
+        change = start.difference(end, exp_divided_difference(transpose(end.values), logs), w)
+        precise = sym(self.x) + unit * spectrum.from_eigenbasis(change)
         return straight_through(plain, ops.where(length(w, 2) < 0.5, precise, plain))

@@ -1,4 +1,4 @@
-"""The edge of the cone of positive definite matrices, and the ways back inside it."""
+"""Keep matrices positive definite and in range, with a margin for rounding."""
 
 import functools
 import math
@@ -11,30 +11,31 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import BOUND
 from riemkit.numerics._compensated import rounded
 from riemkit.numerics._derivatives import straight_through
-from riemkit.numerics._matrix import diagonal, identity, sym, transpose, without_nan
+from riemkit.numerics._matrix import diagonal, finite_or_identity, identity, sym, transpose
 from riemkit.numerics._norms import clip_length, every, length
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import clamped
+from riemkit.numerics.linalg._spectral import clamp_eigenvalues
 
 
-def projected(x: Tensor) -> Tensor:
-    """A safely definite matrix near any finite one."""
+def project_to_cone(x: Tensor) -> Tensor:
+    """A safely definite matrix near any finite one: `x` itself if it is one."""
     bound = BOUND[dtype_of(x)]
     x = sym(clip_length(x, constant(bound**2, x), 2))
     return ops.where(_is_inside(x, bound), x, _shrunk_or(_clamped(x, bound), x, bound))
 
 
-def narrowed(x: Tensor, dtype: str) -> Tensor:
-    """A definite matrix in a 16-bit type, with weaker correlations if rounding would undo it."""
+def cast_definite(x: Tensor, dtype: str) -> Tensor:
+    """Cast to a 16-bit type, shrinking the correlations if rounding would lose definiteness."""
     near = straight_through(x, rounded(x, round(-math.log2(epsilon(dtype)))))
     shrunk = _shrunk(x, min(math.sqrt(x.shape[-1]) * epsilon(dtype), 1.0), BOUND[dtype])
     return ops.cast(ops.where(_is_inside(near, BOUND[dtype]), near, shrunk), dtype)
 
 
-def saturated(x: Tensor, power: int = 1) -> Tensor:
-    """A result that is semidefinite but for rounding, made safely definite without eigenvalues.
+def saturate(x: Tensor, power: int = 1) -> Tensor:
+    """Make a result that is semidefinite but for rounding safely definite, without eigenvalues.
 
-    The bound on its size is raised to `power`. What saturates has derivative 0.
+    Its diagonal is kept within `BOUND` to the power `power`, and the inverse of that. A matrix that
+    has to be changed has the derivative 0.
     """
     inside = _is_inside(x, BOUND[dtype_of(x)] ** power)
     return ops.where(inside, x, _repair(power)(x, ops.cast(inside, dtype_of(x))))
@@ -55,6 +56,7 @@ def _margin(x: Tensor) -> float:
 
 
 def _is_inside(x: Tensor, bound: float) -> Tensor:
+    """Whether each matrix is safely definite, with its diagonal in `[1 / bound, bound]`."""
     scales = diagonal(x)
     in_range = (scales >= constant(1 / bound, x)) & (scales <= constant(bound, x))
     return every(in_range) & is_definite(x, _margin(x))
@@ -66,7 +68,7 @@ def _shrunk(x: Tensor, amount: float, bound: float) -> Tensor:
 
 
 def _shrunk_or(fallback: Tensor, x: Tensor, bound: float) -> Tensor:
-    """The mildest repair, which keeps the scale of each variable, wherever it is enough."""
+    """`x` with slightly shrunk correlations where that is safely definite, else `fallback`."""
     shrunk = _shrunk(x, 3 * _margin(x), bound)
     return ops.where(every(diagonal(x) > 0) & is_definite(shrunk, _margin(x)), shrunk, fallback)
 
@@ -79,17 +81,22 @@ def _in_range(x: Tensor, bound: float) -> Tensor:
 
 
 def is_definite(x: Tensor, margin: float) -> Tensor:
-    """Whatever the units of its variables: the test is on the matrix scaled to a unit diagonal."""
+    """Whether the correlation matrix of `x` has all its eigenvalues above `margin`.
+
+    The answer does not depend on the units of the variables.
+    """
     x = ops.stop_gradient(x)
     scales = ops.rsqrt(diagonal(x))
     unit = x * scales * transpose(scales)
-    shifted = without_nan(unit) - constant(margin, x) * identity(x)
+    shifted = finite_or_identity(unit) - constant(margin, x) * identity(x)
     return every(ops.isfinite(unit), 2) & native.is_positive_definite(shifted)
 
 
 def _clamped(x: Tensor, bound: float) -> Tensor:
-    """The nearest matrix whose eigenvalues are so far inside the limits that it stays there."""
+    """The nearest matrix whose eigenvalues are well within the limits of size and condition."""
     spectrum = Spectrum.of(x)
     high = constant(bound / 2, x)
     top = ops.minimum(spectrum.values[..., -1:], high)
-    return clamped(spectrum, ops.maximum(constant(3 * _margin(x), x) * top, 1 / high), high)
+    return clamp_eigenvalues(
+        spectrum, ops.maximum(constant(3 * _margin(x), x) * top, 1 / high), high
+    )

@@ -27,6 +27,7 @@ def iterative_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tenso
 
 
 def _solver(manifold: Manifold) -> Callable[..., Tensor]:
+    """The function from points and weights to their mean, with its derivative rule."""
     # The inverse Hessian is symmetric as a map from covectors, so the metric first makes one.
     lower = native.with_derivative(lambda u, mean: _covector(manifold, mean, u), linear=True)
     newton = native.with_derivative(functools.partial(_newton_step, manifold), linear=True)
@@ -60,9 +61,9 @@ def _covector(manifold: Manifold, x: Tensor, u: Tensor) -> Tensor:
 def _newton_step(
     manifold: Manifold, g: Tensor, mean: Tensor, points: Tensor, weights: Tensor
 ) -> Tensor:
-    """The tangent that the Hessian of `Σ w dist² / 2` takes to the gradient `g`.
+    """`H⁻¹ g`, for the Hessian `H` of `Σ w dist² / 2` at the mean and a Euclidean gradient `g`.
 
-    In flat space that Hessian is 1. It is singular where the mean is not unique.
+    In flat space `H` is the identity. It is singular where the mean is not unique.
     """
     eps = constant(epsilon(dtype_of(g)), g)
     return conjugate_gradient(
@@ -80,12 +81,12 @@ def _newton_step(
 def _hessian_from_log(
     manifold: Manifold, mean: Tensor, points: Tensor, weights: Tensor, u: Tensor
 ) -> Tensor:
-    """That Hessian times `u`, which is how fast the pull falls as the mean moves along `u`."""
+    """`H u`, as minus the derivative of `Σ w log(mean, x)` when the mean moves along `u`."""
     tangent = manifold.proju(mean, u)
 
     def along(x: Tensor) -> Tensor:
-        pull = weighted_sum(weights, manifold.log(x, points))
-        return ops.sum(manifold.inner(mean, tangent, pull))
+        residual = weighted_sum(weights, manifold.log(x, points))
+        return ops.sum(manifold.inner(mean, tangent, residual))
 
     # Off the tangent space it is the identity, so that rounding there does not grow.
     return (u - tangent) - manifold.egrad2rgrad(mean, native.gradient(along, mean))

@@ -14,7 +14,10 @@ from riemkit.numerics._norms import length
 
 
 class CholeskyFactor(NamedTuple):
-    """A positive definite matrix as `lower lowerᵀ`. Any other matrix gives NaN."""
+    """A positive definite matrix as `lower lowerᵀ`, with the inverse of `lower`.
+
+    Any other matrix gives NaN. The derivatives, of every order, are the backend's own.
+    """
 
     lower: Tensor
     inverse: Tensor
@@ -27,16 +30,16 @@ class CholeskyFactor(NamedTuple):
         return cls(lower, native.invert_lower(lower))
 
     def whiten(self, a: Tensor) -> Tensor:
-        """The symmetric part of `a`, in the coordinates in which the matrix is I."""
+        """`inverse a inverseᵀ`, symmetrised: the congruence that takes the matrix to I."""
         return sym(congruence(self.inverse, a))
 
     def colour(self, a: Tensor) -> Tensor:
-        """The inverse of `whiten`."""
+        """`lower a lowerᵀ`, symmetrised: the inverse of `whiten`."""
         return sym(congruence(self.lower, a))
 
     def derivative(self, u: Tensor) -> Tensor:
-        """The change of `lower` for the change `u` of the matrix."""
-        return matmul(self.lower, self.whiten(u) * (below(u) + identity(u) / 2))
+        """The derivative of `lower` along the change `u` of the matrix."""
+        return matmul(self.lower, self.whiten(u) * (strictly_lower(u) + identity(u) / 2))
 
     def difference(self, other: Self, offset: Tensor) -> Tensor:
         """`other.lower − lower`, with the relative accuracy of the matrices' difference `offset`.
@@ -47,10 +50,10 @@ class CholeskyFactor(NamedTuple):
         plain = other.lower - self.lower
         t = matmul(matmul(other.inverse, sym(offset)), transpose(self.inverse))
         share = diagonal(self.lower) / diagonal(self.lower + other.lower)
-        precise = matmul(other.lower, t * (below(t) + identity(t) * share))
+        precise = matmul(other.lower, t * (strictly_lower(t) + identity(t) * share))
         return straight_through(plain, ops.where(length(t, 2) < 1, precise, plain))
 
 
-def below(a: Tensor) -> Tensor:
-    """Ones below the diagonal of a matrix like `a`."""
+def strictly_lower(a: Tensor) -> Tensor:
+    """A mask of the size of `a`, with ones below the diagonal and zeros elsewhere."""
     return constant(np.tri(a.shape[-1], k=-1), a)

@@ -10,19 +10,19 @@ from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
     congruence,
     diagonal,
+    finite_or_identity,
     identity,
     matmul,
-    polish,
+    reorthonormalize,
     sym,
     tmatmul,
     transpose,
-    without_nan,
 )
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import dot, every, length, range_scale
 from riemkit.numerics._scalar import nan_where, nonzero
 
-_MOST_SWEEPS = 8
+_MAX_SWEEPS = 8
 
 
 class Spectrum(NamedTuple):
@@ -46,23 +46,26 @@ class Spectrum(NamedTuple):
 
     def matrix(self) -> Tensor:
         """The matrix itself."""
-        return self.out_of(self.rotated)
+        return self.from_eigenbasis(self.rotated)
 
-    def into(self, a: Tensor) -> Tensor:
-        """The symmetric part of `a`, in the eigenbasis."""
+    def to_eigenbasis(self, a: Tensor) -> Tensor:
+        """`basisᵀ a basis`, symmetrised."""
         return sym(congruence(transpose(self.basis), a))
 
-    def out_of(self, a: Tensor) -> Tensor:
-        """The inverse of `into`."""
+    def from_eigenbasis(self, a: Tensor) -> Tensor:
+        """`basis a basisᵀ`, symmetrised."""
         return sym(congruence(self.basis, a))
 
-    def difference(self, other: Self, slopes: Tensor, offset: Tensor) -> Tensor:
-        """f(y) − f(x) with the relative accuracy of `offset`, which is `y − x`.
+    def difference(self, other: Self, loewner: Tensor, offset: Tensor) -> Tensor:
+        """`f(y) − f(x)` for this matrix `x`, with the relative accuracy of `y − x`.
 
-        `other` is the spectrum of `y`, and `slopes[i, j]` the divided difference of f between its
-        i-th eigenvalue and the j-th of `x`.
+        Args:
+            other: The spectrum of `y`.
+            loewner: At `[i, j]`, the divided difference of f between the i-th eigenvalue of `y` and
+                the j-th of `x`.
+            offset: `y − x`.
         """
-        mixed = slopes * matmul(tmatmul(other.basis, offset), self.basis)
+        mixed = loewner * matmul(tmatmul(other.basis, offset), self.basis)
         return sym(matmul(matmul(other.basis, mixed), transpose(self.basis)))
 
 
@@ -71,23 +74,23 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, as an ascending row, and eigenvectors. NaN for a matrix that is not finite."""
     scale = range_scale(a, 2)
     a = sym(a * scale)
-    finite = without_nan(a)
+    finite = finite_or_identity(a)
     values, basis = ops.eigh(finite)
-    values, basis = values[..., None, :], polish(basis)
+    values, basis = values[..., None, :], reorthonormalize(basis)
     if native.has_rough_eigh:
         values, basis = _jacobi(finite, basis)
     return nan_where(~every(ops.isfinite(a), 2), values / scale), basis
 
 
 def _jacobi(a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """Improve nearly right eigenvectors by plane rotations, if they need it."""
+    """Refine nearly right eigenvectors by Jacobi rotations. Returns the eigenvalues and them."""
     n = a.shape[-1]
     eye, index = identity(a), ops.arange(n, dtype="int32")
     tolerance2 = dot(a, a, 2) * (2 + math.sqrt(n)) ** 2 * epsilon(dtype_of(a)) ** 2
 
     def is_unfinished(rounds: Tensor, a: Tensor, _: Tensor) -> Tensor:
         rest = a * (1 - eye)
-        return (rounds < _MOST_SWEEPS * n) & ops.any(dot(rest, rest, 2) > tolerance2)
+        return (rounds < _MAX_SWEEPS * n) & ops.any(dot(rest, rest, 2) > tolerance2)
 
     def rotate(rounds: Tensor, a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         partner = (rounds + n - index) % n  # Every pair meets once in n rounds.

@@ -4,7 +4,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose, without_nan
+from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import total
 
 
@@ -21,7 +21,9 @@ class Complement:
         top, self._bottom = x[..., :p, :], x[..., p:, :]
         signs = _pivot_signs(ops.stop_gradient(top))
         w = ops.concatenate([top + signs * identity(top), self._bottom], axis=-2)
-        self._scaled_w = matmul(w, ops.inv(without_nan(identity(top) + transpose(top) * signs)))
+        self._scaled_w = matmul(
+            w, ops.inv(finite_or_identity(identity(top) + transpose(top) * signs))
+        )
 
     def coordinates(self, u: Tensor) -> Tensor:
         """`qᵀ u`."""

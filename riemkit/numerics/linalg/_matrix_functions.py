@@ -82,10 +82,10 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
         images, derivatives = (
             (as_tensor(g(values), dtype_of(values)) + zeros)[..., None, :] for g in (f, df)
         )
-        slopes = ops.stop_gradient(divided_differences(x.values, images, derivatives))
-        slopes = ops.where(ops.isfinite(slopes), slopes, ops.zeros_like(slopes))
-        result = _daleckii_krein(identity(slopes) * images, x.rotated, slopes)
-        return first_order_only(x.out_of(result), "sym_funcm")
+        loewner = ops.stop_gradient(divided_differences(x.values, images, derivatives))
+        loewner = ops.where(ops.isfinite(loewner), loewner, ops.zeros_like(loewner))
+        result = _daleckii_krein(identity(loewner) * images, x.rotated, loewner)
+        return first_order_only(x.from_eigenbasis(result), "sym_funcm")
 
     return _of_matrices("sym_funcm", funcm, x)
 
@@ -93,7 +93,7 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
 _daleckii_krein = native.with_derivative(
     lambda diagonal, _x, _slopes: diagonal,
     lambda change, *_: change,
-    lambda dx, _y, _diagonal, _x, slopes: slopes * dx,
+    lambda dx, _y, _diagonal, _x, loewner: loewner * dx,
 )
 
 

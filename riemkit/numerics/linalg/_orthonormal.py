@@ -15,15 +15,15 @@ from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
     congruence,
     diagonal,
+    finite_or_identity,
     identity,
     is_reflection,
     matmul,
-    polish,
+    reorthonormalize,
     skew,
     sym,
     tmatmul,
     transpose,
-    without_nan,
 )
 from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
@@ -34,21 +34,24 @@ from riemkit.numerics.linalg._spectral import sylvester
 def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
     """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
 
-    A small singular value grows by half each round; one that has not arrived after `patience`
-    rounds was zero to working precision, and its direction is filled in. `structure` projects each
-    iterate on a subspace that holds `a`, so that neither the filling nor amplified rounding leaves
-    it.
+    A small singular value grows by half in each iteration. One that has not reached 1 after
+    `max_growth_steps` was zero to working precision, and its direction is filled in.
+
+    Args:
+        a: The matrices.
+        structure: The projection on a subspace that holds `a`. It is applied to each iterate, so
+            that neither the filling nor amplified rounding leaves the subspace.
     """
     n, p = a.shape[-2:]
     dtype = dtype_of(a)
     eye = identity(a)
     eps = epsilon(dtype)
-    patience = 12 + math.ceil(math.log(1 / eps, 1.5))
+    max_growth_steps = 12 + math.ceil(math.log(1 / eps, 1.5))
     # A round squares the defect, which rounding keeps above a few p eps.
     tolerance2 = max(eps, (8 * p * eps) ** 2)
 
     def iterate(q: Tensor, rounds: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        is_due = ops.equal(rounds % patience, patience - 1)
+        is_due = ops.equal(rounds % max_growth_steps, max_growth_steps - 1)
         q = structure(native.cond(is_due, _fill_null_space, q))
         gram = tmatmul(q, q)
         defect2 = dot(gram - eye, gram - eye, 2)
@@ -60,7 +63,7 @@ def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
 
     start = normalize(a, 2, default=ops.eye(n, p, dtype=dtype) / math.sqrt(p)) * math.sqrt(p)
     return ops.while_loop(
-        lambda _, rounds, unfinished: unfinished & (rounds < 4 * patience),
+        lambda _, rounds, unfinished: unfinished & (rounds < 4 * max_growth_steps),
         iterate,
         (start, ops.zeros((), "int32"), ops.ones((), "bool")),
     )[0]
@@ -88,13 +91,13 @@ def _polar_value(a: Tensor) -> Tensor:
 
 @native.nondifferentiable
 def _rotation_value(a: Tensor) -> Tensor:
-    """The polar factor, mirrored in the weakest singular direction if it is a reflection."""
+    """The polar factor, reflected in the weakest singular direction if its determinant is −1."""
     q = _polar_value(a)
     is_mirror = is_reflection(q)
 
     def unmirror(q: Tensor) -> Tensor:
         axis = eigh(sym(tmatmul(q, a * range_scale(a, 2))))[1][..., :1]
-        return ops.where(is_mirror, polish(q - 2 * matmul(q, axis) * transpose(axis)), q)
+        return ops.where(is_mirror, reorthonormalize(q - 2 * matmul(q, axis) * transpose(axis)), q)
 
     return native.cond(ops.any(is_mirror), unmirror, q)
 
@@ -106,13 +109,13 @@ def _polar_derivative(da: Tensor, q: Tensor, a: Tensor) -> Tensor:
     Directions in which the factor is not unique get derivative 0.
     """
     scale = range_scale(a, 2)
-    h = Spectrum.of(without_nan(sym(tmatmul(q, a * scale))))
+    h = Spectrum.of(finite_or_identity(sym(tmatmul(q, a * scale))))
     least = h.values[..., -1:] * epsilon(dtype_of(a))
     along = tmatmul(q, da)
     turn = sylvester(h, congruence(transpose(h.basis), 2 * skew(along)), least)
     dq = matmul(q, congruence(h.basis, turn))
     if a.shape[-2] != a.shape[-1]:
-        inverse = h.out_of(sylvester(h, 2 * identity(a), least))
+        inverse = h.from_eigenbasis(sylvester(h, 2 * identity(a), least))
         dq = dq + matmul(da - matmul(q, along), inverse)
     return dq * scale
 

@@ -1,4 +1,7 @@
-"""From generators to rotations and back, in closed form up to three dimensions."""
+"""The exponential and logarithm of rotations, in closed form up to three dimensions.
+
+A generator is a skew matrix, whose exponential is a rotation.
+"""
 
 import math
 
@@ -95,15 +98,15 @@ def _quaternion(cos: Tensor, sin: Tensor) -> Tensor:
     return normalize(ops.where(row[..., :1] < 0, -row, row), default=row)
 
 
-def size_for(coordinates: int) -> int | None:
-    """The size of a skew matrix with that many coordinates, if there is one."""
+def skew_size(coordinates: int) -> int | None:
+    """The `n` with `n (n − 1) / 2 == coordinates`, or None if there is none."""
     n = (1 + math.isqrt(1 + 8 * coordinates)) // 2
     return n if n * (n - 1) // 2 == coordinates else None
 
 
 def hat(w: Tensor) -> Tensor:
-    """The skew matrix of its coordinates."""
-    n = size_for(w.shape[-1])
+    """The skew matrix with the coordinates `w`; in three dimensions, `hat(w) v = w × v`."""
+    n = skew_size(w.shape[-1])
     assert n is not None
     rows, columns, signs = _coordinates(n)
     places, factors = np.zeros((n, n), "int32"), np.zeros((n, n))
@@ -114,7 +117,7 @@ def hat(w: Tensor) -> Tensor:
 
 
 def vee(a: Tensor) -> Tensor:
-    """The coordinates of the skew part of `a`."""
+    """The coordinates of the skew part of `a`: the inverse of `hat`."""
     n = a.shape[-1]
     rows, columns, signs = _coordinates(n)
     flat = ops.reshape(skew(a), (*ops.shape(a)[:-2], n * n))

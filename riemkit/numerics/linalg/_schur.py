@@ -1,4 +1,4 @@
-"""Rotations and their generators, by the planes in which they turn, in real arithmetic."""
+"""Functions of skew matrices and rotations by their invariant planes, in real arithmetic."""
 
 import math
 from collections.abc import Callable
@@ -23,28 +23,30 @@ from riemkit.numerics.linalg._orthonormal import newton_schulz
 
 
 class RealSchur(NamedTuple):
-    """A constant skew matrix as `basis inside basisᵀ`, where `inside² = −diag(angles)²`.
+    """A constant skew matrix as `basis rotated basisᵀ`, where `rotated² = −diag(angles)²`.
 
-    `angles` is a row. `quarter` turns each plane by a right angle, and so plays the part of i.
+    This is its real Schur form, but for a rotation among planes of equal angle. `angles` is a row.
+    `complex_structure` turns each plane by a right angle, and so plays the part of i.
     """
 
     basis: Tensor
-    inside: Tensor
+    rotated: Tensor
     angles: Tensor
-    quarter: Tensor
+    complex_structure: Tensor
 
     @classmethod
     def of(cls, generator: Tensor) -> Self:
+        """The decomposition of a skew matrix, from the eigenvectors of its square."""
         generator = ops.stop_gradient(generator)
         basis = eigh(tmatmul(generator, generator))[1]
-        inside = skew(congruence(transpose(basis), generator))
-        angles = transpose(length(inside))
+        rotated = skew(congruence(transpose(basis), generator))
+        angles = transpose(length(rotated))
         larger = ops.maximum(angles, transpose(angles))
-        return cls(basis, inside, angles, inside / nonzero(larger, ops.equal(larger, 0)))
+        return cls(basis, rotated, angles, rotated / nonzero(larger, ops.equal(larger, 0)))
 
     def function(self, even: Tensor, odd: Tensor) -> Tensor:
         """f of the matrix, where `f(iθ) = even + iθ odd` at the angles."""
-        return congruence(self.basis, identity(even) * even + self.inside * odd)
+        return congruence(self.basis, identity(even) * even + self.rotated * odd)
 
     def expm1(self, time: Tensor = 1.0) -> Tensor:
         """`expm(time · matrix) − I`, to its own relative accuracy."""
@@ -52,21 +54,22 @@ class RealSchur(NamedTuple):
         return self.function(-2 * ops.square(ops.sin(angles / 2)), time * sinc(angles))
 
     def weights(self, even: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """An even function at the differences and the sums of the angles, for `weigh`."""
+        """An even function at the differences and at the sums of the angles."""
         column = transpose(self.angles)
         return even(column - self.angles), even(column + self.angles)
 
-    def weigh(self, weights: tuple[Tensor, Tensor], e: Tensor) -> Tensor:
+    def commutator_function(self, weights: tuple[Tensor, Tensor], e: Tensor) -> Tensor:
         """An even function of the commutator `e ↦ [matrix, e]`, applied to `e`, in the basis.
 
-        The commutator's eigenvalues are i times the differences of angles on the part of `e` that
-        commutes with `quarter`, and i times their sums on the rest.
+        The function is given by its `weights`. The commutator's eigenvalues are i times the
+        differences of the angles on the part of `e` that commutes with `complex_structure`, and i
+        times their sums on the part that anticommutes.
         """
         differences, sums = weights
-        return differences * e + self._rest((sums - differences) * self._rest(e))
+        return differences * e + self._anticommuting((sums - differences) * self._anticommuting(e))
 
-    def _rest(self, e: Tensor) -> Tensor:
-        return (e + matmul(matmul(self.quarter, e), self.quarter)) / 2
+    def _anticommuting(self, e: Tensor) -> Tensor:
+        return (e + matmul(matmul(self.complex_structure, e), self.complex_structure)) / 2
 
 
 @native.nondifferentiable
@@ -91,26 +94,29 @@ def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
         return ops.where(both_far, skew(q), identity(q))
 
     def turn_far_planes(rest: Tensor) -> Tensor:
-        quarter = newton_schulz(on_far_planes(sin), on_far_planes)
-        return ops.where(both_far, constant(math.pi, rest) * quarter - rest, rest)
+        complex_structure = newton_schulz(on_far_planes(sin), on_far_planes)
+        return ops.where(both_far, constant(math.pi, rest) * complex_structure - rest, rest)
 
     return skew(congruence(basis, native.cond(ops.any(is_far), turn_far_planes, rest)))
 
 
 def log_derivative(generator: Tensor, e: Tensor) -> Tensor:
-    """The change of the generator when its rotation `r` changes by `r e`, for a small skew `e`.
+    """The derivative of the logarithm at `r = expm(generator)` along `r e`, for a skew `e`.
 
-    It is 0 in the directions in which a half turn has many generators.
+    Its transpose is the same map for `−generator`. It is 0 in the directions in which the logarithm
+    of a half turn is not unique.
     """
-    generator, planes = ops.stop_gradient(generator), RealSchur.of(generator)
+    generator, schur = ops.stop_gradient(generator), RealSchur.of(generator)
 
     def half_cotangent(angle: Tensor) -> Tensor:
         divisor = sinc(angle / 2)
         singular = divisor < 4 * epsilon(dtype_of(angle))
         return ops.where(singular, 0 * angle, ops.cos(angle / 2) / nonzero(divisor, singular))
 
-    inside = planes.weigh(planes.weights(half_cotangent), congruence(transpose(planes.basis), e))
-    return skew(matmul(generator, e) + congruence(planes.basis, inside))
+    rotated = schur.commutator_function(
+        schur.weights(half_cotangent), congruence(transpose(schur.basis), e)
+    )
+    return skew(matmul(generator, e) + congruence(schur.basis, rotated))
 
 
 def _widest_gap(cosines: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Scale the rows and columns of positive square matrices until each sums to 1."""
+"""Sinkhorn scaling: scale the rows and columns of a positive matrix until each sums to 1."""
 
 import math
 
@@ -6,19 +6,19 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.numerics._matrix import identity, matmul, tmatmul, without_nan
+from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul
 from riemkit.numerics._norms import every, largest, total
 from riemkit.numerics._scalar import nonzero
 
-_MOST_ROUNDS = 100
+_MAX_ITERATIONS = 100
 
 
-def balanced(a: Tensor) -> Tensor:
+def sinkhorn(a: Tensor) -> Tensor:
     """The doubly stochastic `diag(r) a diag(c)`, for entries within 1e30 of each other."""
     return _balanced(a)
 
 
-def without_sums(x: Tensor, u: Tensor) -> Tensor:
+def remove_marginals(x: Tensor, u: Tensor) -> Tensor:
     """`u − x ∘ (α1ᵀ + 1βᵀ)` with rows and columns that sum to 0, for a doubly stochastic `x`."""
     inverse = _inverse_laplacian(x)
     u = u - x * total(u)
@@ -35,7 +35,7 @@ def without_sums(x: Tensor, u: Tensor) -> Tensor:
 
 # The change of a balanced matrix `y` for a relative change of the entries that it was scaled from.
 _scaling_change = native.with_derivative(
-    lambda relative, y: without_sums(y, y * relative),
+    lambda relative, y: remove_marginals(y, y * relative),
     (
         lambda dy, result, _, y: _scaling_change((dy / y) * (result / y), y),
         lambda change, result, _, y: (_scaling_change(change, y) / y) * (result / y),
@@ -46,9 +46,9 @@ _scaling_change = native.with_derivative(
 
 @native.nondifferentiable
 def _balance(a: Tensor) -> Tensor:
-    """Sinkhorn's rounds, each followed by a damped Newton step on the scales of the columns.
+    """Sinkhorn iterations, each followed by a damped Newton step on the scales of the columns.
 
-    Sinkhorn's alone need about 1 / ε rounds for a matrix within ε of a block triangular one.
+    Without that step, a matrix within ε of a block triangular one takes about 1 / ε iterations.
     """
     tolerance = (2 + math.sqrt(a.shape[-1])) * epsilon(dtype_of(a))
 
@@ -56,7 +56,7 @@ def _balance(a: Tensor) -> Tensor:
         return every(~(ops.abs(_column_sums(y) - 1) > tolerance))
 
     def is_unfinished(rounds: Tensor, y: Tensor) -> Tensor:
-        return (rounds < _MOST_ROUNDS) & ~ops.all(is_done(y))
+        return (rounds < _MAX_ITERATIONS) & ~ops.all(is_done(y))
 
     def improve(rounds: Tensor, old: Tensor) -> tuple[Tensor, Tensor]:
         y = _unit_rows(old / _column_sums(old))
@@ -68,7 +68,7 @@ def _balance(a: Tensor) -> Tensor:
         return rounds + 1, ops.where(is_done(old), old, _unit_rows(y * ops.exp(step)))
 
     y = ops.while_loop(is_unfinished, improve, (ops.zeros((), "int32"), _unit_rows(a)))[1]
-    return ops.where(is_done(y), y, _rounded(y))
+    return ops.where(is_done(y), y, _round_to_marginals(y))
 
 
 _balanced = native.with_derivative(
@@ -80,7 +80,7 @@ _balanced = native.with_derivative(
 )
 
 
-def _rounded(y: Tensor) -> Tensor:
+def _round_to_marginals(y: Tensor) -> Tensor:
     """Make sums that are nearly 1 exact, by Algorithm 2 of Altschuler, Weed and Rigollet (2017)."""
     y = y / ops.maximum(_column_sums(y), 1)
     rows, columns = ops.relu(1 - total(y)), ops.relu(1 - _column_sums(y))
@@ -98,7 +98,7 @@ def _inverse_laplacian(x: Tensor, damping: float = 0.0) -> Tensor:
     degrees = total(links)
     typical = total(degrees, 2) / n + constant(eps * eps, x)
     shift = constant(2 * eps, x) * degrees + constant(damping + eps * eps, x)
-    return ops.inv(without_nan(eye * (degrees + shift) - links + typical / n))
+    return ops.inv(finite_or_identity(eye * (degrees + shift) - links + typical / n))
 
 
 def _column_sums(a: Tensor) -> Tensor:

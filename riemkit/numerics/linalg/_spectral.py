@@ -33,8 +33,8 @@ SecondDifferences = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 class SpectralFunction:
     """A function of symmetric matrices that has two derivatives. A third one raises.
 
-    Its methods take `slopes`, the `[..., n, n]` table of the first divided differences. The table
-    of the second ones is formed only when a second derivative is taken.
+    Its methods take `loewner`, the `[..., n, n]` Loewner matrix of first divided differences. The
+    table of the second ones is formed only when a second derivative is taken.
     """
 
     def __init__(self, name: str, second_differences: SecondDifferences) -> None:
@@ -48,17 +48,17 @@ class SpectralFunction:
             return self._derivative(sym(dx), x, *constants)
 
         self._derivative = native.with_derivative(
-            lambda u, _x, _values, slopes: slopes * u, second, linear=True
+            lambda u, _x, _values, loewner: loewner * u, second, linear=True
         )
         self._value = native.with_derivative(lambda x, images, *_: identity(x) * images, first)
 
-    def apply(self, x: Spectrum, images: Tensor, slopes: Tensor) -> Spectrum:
+    def apply(self, x: Spectrum, images: Tensor, loewner: Tensor) -> Spectrum:
         """The spectrum of f(x), where `images` is the row of f at the eigenvalues."""
-        return Spectrum(images, x.basis, self._value(x.rotated, images, x.values, slopes))
+        return Spectrum(images, x.basis, self._value(x.rotated, images, x.values, loewner))
 
-    def derivative(self, x: Spectrum, slopes: Tensor, u: Tensor) -> Tensor:
+    def derivative(self, x: Spectrum, loewner: Tensor, u: Tensor) -> Tensor:
         """The Fréchet derivative at `x` along the symmetric `u`. Both are in the eigenbasis."""
-        return self._derivative(*broadcast(u, x.rotated), x.values, slopes)
+        return self._derivative(*broadcast(u, x.rotated), x.values, loewner)
 
 
 def triples(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,10 +71,10 @@ def _log_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
     return log_second_divided_difference(*triples(values / unit)), unit
 
 
-def _floored_log_second(values: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    table, unit = _log_second(values, slopes)
-    a, b, c = triples(ops.equal(diagonal(slopes), 0))
-    across = _piecewise_linear_second(values / unit, slopes * unit)[0]
+def _floored_log_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
+    table, unit = _log_second(values, loewner)
+    a, b, c = triples(ops.equal(diagonal(loewner), 0))
+    across = _piecewise_linear_second(values / unit, loewner * unit)[0]
     return ops.where(a | b | c, across, table), unit
 
 
@@ -89,10 +89,10 @@ def _inverse_sqrt_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
     return table * ops.rsqrt(unit)[..., None], unit
 
 
-def _piecewise_linear_second(values: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+def _piecewise_linear_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
     """Each pair of a triple gives a quotient. Their mean, weighted by the gaps, is stable."""
     a, b, c = triples(values)
-    ab, ac, bc = slopes[..., None], slopes[..., None, :], slopes[..., None, :, :]
+    ab, ac, bc = loewner[..., None], loewner[..., None, :], loewner[..., None, :, :]
     pairs = [(a - b, ac - bc), (a - c, ab - bc), (b - c, ab - ac)]
     rise = sum(ops.sign(gap) * change for gap, change in pairs)
     run = sum(ops.abs(gap) for gap, _ in pairs)
@@ -108,8 +108,8 @@ _CLAMP = SpectralFunction("clamped eigenvalues", _piecewise_linear_second)
 
 def logm(x: Spectrum) -> Tensor:
     """The logarithm of a positive definite matrix."""
-    slopes = log_divided_difference(transpose(x.values), x.values)
-    return LOG.apply(x, ops.log(x.values), slopes).matrix()
+    loewner = log_divided_difference(transpose(x.values), x.values)
+    return LOG.apply(x, ops.log(x.values), loewner).matrix()
 
 
 def floored_logm(x: Spectrum, least: Tensor) -> Tensor:
@@ -120,15 +120,15 @@ def floored_logm(x: Spectrum, least: Tensor) -> Tensor:
     floor = ops.maximum(constant(epsilon(dtype_of(least)), least) * x.values[..., -1:], least)
     is_low = x.values < least
     values = ops.where(is_low, floor, x.values)
-    slopes = log_divided_difference(transpose(values), values)
-    slopes = ops.where(is_low & transpose(is_low), ops.zeros_like(slopes), slopes)
-    return _FLOORED_LOG.apply(x._replace(values=values), ops.log(values), slopes).matrix()
+    loewner = log_divided_difference(transpose(values), values)
+    loewner = ops.where(is_low & transpose(is_low), ops.zeros_like(loewner), loewner)
+    return _FLOORED_LOG.apply(x._replace(values=values), ops.log(values), loewner).matrix()
 
 
 def expm(x: Spectrum) -> Tensor:
     """The exponential of a symmetric matrix."""
-    slopes = exp_divided_difference(transpose(x.values), x.values)
-    return _EXP.apply(x, ops.exp(x.values), slopes).matrix()
+    loewner = exp_divided_difference(transpose(x.values), x.values)
+    return _EXP.apply(x, ops.exp(x.values), loewner).matrix()
 
 
 def sqrtm(x: Spectrum) -> Tensor:
@@ -139,17 +139,17 @@ def sqrtm(x: Spectrum) -> Tensor:
 def inverse_sqrtm(x: Spectrum) -> Tensor:
     """The inverse of the square root of a positive definite matrix."""
     images = ops.rsqrt(x.values)
-    slopes = -images * transpose(images) / (1 / images + transpose(1 / images))
-    return _INVERSE_SQRT.apply(x, images, slopes).matrix()
+    loewner = -images * transpose(images) / (1 / images + transpose(1 / images))
+    return _INVERSE_SQRT.apply(x, images, loewner).matrix()
 
 
-def clamped(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
+def clamp_eigenvalues(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
     """The nearest matrix whose eigenvalues are within the bounds, which count as constants."""
     images, gaps = clamp(x.values, low, high), transpose(x.values) - x.values
     same = ops.equal(gaps, 0)
-    slopes = (transpose(images) - images) / nonzero(gaps, same)
+    loewner = (transpose(images) - images) / nonzero(gaps, same)
     kept = ops.cast(ops.equal(images, x.values), dtype_of(images))
-    return _CLAMP.apply(x, images, ops.where(same, kept, slopes)).matrix()
+    return _CLAMP.apply(x, images, ops.where(same, kept, loewner)).matrix()
 
 
 def sylvester(x: Spectrum, b: Tensor, least: Tensor = 0) -> Tensor:
@@ -179,10 +179,10 @@ _sylvester = native.with_derivative(
 
 def square_root(x: Spectrum) -> Spectrum:
     """The spectrum of `sqrtm(x)`."""
-    return with_square(ops.sqrt(without_rounding(x, 0).values), x.basis, x.rotated)
+    return root_spectrum(ops.sqrt(raise_nonpositive(x, 0).values), x.basis, x.rotated)
 
 
-def with_square(values: Tensor, basis: Tensor, square: Tensor) -> Spectrum:
+def root_spectrum(values: Tensor, basis: Tensor, square: Tensor) -> Spectrum:
     """A known spectrum, with its derivatives as the root of `square`, given in its eigenbasis."""
     return Spectrum(values, basis, _root(square, values))
 
@@ -193,12 +193,12 @@ _root = native.with_derivative(
 )
 
 
-def definite(x: Tensor) -> Spectrum:
+def definite_spectrum(x: Tensor) -> Spectrum:
     """The spectrum of a matrix that is positive definite but for rounding."""
-    return without_rounding(Spectrum.of(x), epsilon(dtype_of(x)))
+    return raise_nonpositive(Spectrum.of(x), epsilon(dtype_of(x)))
 
 
-def without_rounding(x: Spectrum, fraction: float) -> Spectrum:
+def raise_nonpositive(x: Spectrum, fraction: float) -> Spectrum:
     """Replace eigenvalues that rounding took to 0 or below by this fraction of the largest one.
 
     One that is more negative than rounding explains becomes NaN.
