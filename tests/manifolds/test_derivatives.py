@@ -4,17 +4,20 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.budget import beyond_jax_share, dtypes, share
-from tests.oracles import AFFORDED, having
+from tests.budget import beyond_jax_share, dtypes, quick_only, share
+from tests.oracles import AFFORDED, BY_NAME, having
 from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
-every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
-with_log = pytest.mark.parametrize("geometry", having("log"), ids=repr)
+# Matrix geometries are slow to trace, so `make test` takes one of them and one retraction.
+QUICK = [g for g in AFFORDED if g.manifold.ndims < 2 or repr(g) == "SPDAffineInvariant"]
+QUICK_STEPS = [(g, m) for g in QUICK for m in ("retr", "exp")]
+QUICK_STEPS += [(BY_NAME["Stiefeleuclidean-polar"], "retr")]
+STEPS = [(g, "retr") for g in AFFORDED] + [(g, "exp") for g in having("exp")]
+every_geometry = pytest.mark.parametrize("geometry", quick_only(AFFORDED, QUICK), ids=repr)
+with_log = pytest.mark.parametrize("geometry", quick_only(having("log"), QUICK), ids=repr)
 every_step = pytest.mark.parametrize(
-    ("geometry", "method"),
-    [(g, "retr") for g in AFFORDED] + [(g, "exp") for g in having("exp")],
-    ids=str,
+    ("geometry", "method"), quick_only(STEPS, QUICK_STEPS), ids=str
 )
 
 
@@ -47,12 +50,15 @@ def test_steps_in_the_tangent(geometry, dtype, method):
     step = getattr(geometry.manifold, method)
     [grad] = gradient(lambda u: step(tensor(x, dtype), u) * tensor(w, dtype), u.astype(dtype))
     expected = slope(lambda t: geometry.each(method, x, u + t * du))
-    assert_close(expected[0], du[0], 1e-9 * geometry.unit)  # The identity at 0.
+    assert_close(expected[0], du[0], 1e-9 * geometry.unit)  # The oracle is sound.
     assert_close(per_point(grad, du), per_point(w, expected), tolerance(dtype) * geometry.unit)
     forward = ops.jvp(
         lambda u: step(tensor(x, dtype), u), (tensor(u, dtype),), (tensor(du, dtype),)
     )
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
+    # At a zero step the derivative is the identity, in both modes.
+    assert_close(forward[1][0], du[0], tolerance(dtype) * geometry.unit)
+    assert_close(per_point(grad, du)[0], per_point(w, du)[0], tolerance(dtype) * geometry.unit)
 
 
 @beyond_jax_share
@@ -171,7 +177,7 @@ def test_log_undoes_the_derivative_of_exp(geometry, dtype):
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
-@pytest.mark.parametrize("geometry", having("ptransp"), ids=repr)
+@pytest.mark.parametrize("geometry", quick_only(having("ptransp"), QUICK), ids=repr)
 def test_parallel_transport_in_its_target(geometry, dtype):
     rng, x, u, du, w = draw(geometry)
     v, y = geometry.tangents(rng, x, geometry.unit), geometry.each("exp", x, u)

@@ -7,13 +7,12 @@ from keras import ops
 import riemkit
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
+from tests.budget import EVERYTHING, quick_only, slow_to_compile
 from tests.derivatives import at_zero, finite_difference, float64_throughout, nested
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import BY_NAME, DISTINCT_CODE
-from tests.support import BACKEND, array, compiled, tensor
+from tests.support import array, compiled, tensor
 
-# PyTorch compiles nothing. On the other backends each case takes seconds.
-costly = [] if BACKEND == "torch" else [pytest.mark.slow]
 REVERSE = ("reverse", "reverse")
 
 
@@ -54,18 +53,13 @@ WAYS = {
     "forward over reverse": (("reverse", "forward"), compiled),
     "reverse over forward": (("forward", "reverse"), lambda f: f),
 }
+CASES = [(name, "eager") for name in FUNCTIONS] + [
+    (name, way) for name in ("sym_logm", "sym_sqrtm", "tall polar") for way in list(WAYS)[1:]
+]
 QUICK = [("sym_logm", "compiled"), ("sym_sqrtm", "eager"), ("polar", "eager")]
 
 
-@pytest.mark.parametrize(
-    ("name", "way"),
-    [
-        pytest.param(name, way, marks=[] if (name, way) in QUICK else costly)
-        for name in FUNCTIONS
-        for way in WAYS
-        if way == "eager" or name in ("sym_logm", "sym_sqrtm", "tall polar")
-    ],
-)
+@pytest.mark.parametrize(("name", "way"), quick_only(CASES, QUICK))
 def test_matrix_functions_at_repeated_eigenvalues(name, way):
     assert_right(along_a_line(FUNCTIONS[name], REPEATED), *WAYS[way])
 
@@ -75,7 +69,8 @@ def test_the_logarithm_of_a_number(dtype):
     assert float(array(second(tensor(2, dtype)))) == pytest.approx(-0.25)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=costly) for n in ("sym_sqrtm", "polar")])
+@slow_to_compile
+@pytest.mark.parametrize("name", ["sym_sqrtm", "polar"])
 def test_rules_that_are_sylvester_equations_have_third_derivatives(name):
     assert_right(along_a_line(FUNCTIONS[name], REPEATED), ["reverse"] * 3)
 
@@ -116,33 +111,29 @@ REFUSED = [
     ("SpecialOrthogonal", "log"),
     *(("SPDLogEuclidean", method) for method in ("retr", "exp", "log")),
 ]
+SUPPORTED = [
+    (repr(g), method)
+    for g in DISTINCT_CODE
+    for method in ("retr", "exp", "log", "dist", "dist2")
+    if g.has("log" if "dist" in method else method) and (repr(g), method) not in REFUSED
+    # Vector geometries have no derivative rules, and one backend is enough for them.
+    if g.manifold.ndims == 2 or EVERYTHING
+]
 
 
-@pytest.mark.parametrize(
-    ("geometry", "method"),
-    [
-        pytest.param(g, method, marks=costly if g.manifold.ndims == 2 else [])
-        for g in DISTINCT_CODE
-        for method in ("retr", "exp", "log", "dist", "dist2")
-        if g.has("log" if "dist" in method else method) and (repr(g), method) not in REFUSED
-        if g.manifold.ndims == 2 or BACKEND == "torch"
-    ],
-    ids=str,
-)
-def test_geometries(geometry, method):
-    if repr(geometry) == "SPDLogEuclidean":  # Its `retr` cannot be differentiated twice in x.
-        other = tensor(with_spectra([[1, 2, 3]])[0])
-        distance = getattr(geometry.manifold, method)
+@pytest.mark.parametrize(("name", "method"), quick_only(SUPPORTED, [("Grassmannian", "dist2")]))
+def test_geometries(name, method):
+    geometry = BY_NAME[name]
+    if name == "SPDLogEuclidean":  # Its `retr` cannot be differentiated twice in x.
+        other, distance = tensor(with_spectra([[1, 2, 3]])[0]), getattr(geometry.manifold, method)
         function = along_a_line(lambda x: distance(x, other, keepdims=True), REPEATED)
     else:
         function = along_curves(geometry, method)
     assert_right(function, REVERSE)
 
 
-@pytest.mark.parametrize(
-    ("name", "method"),
-    [*(pytest.param(*case, marks=costly) for case in REFUSED), ("Sphere", "mean")],
-)
+@slow_to_compile
+@pytest.mark.parametrize(("name", "method"), [*REFUSED, ("Sphere", "mean")])
 def test_what_has_no_second_derivative_raises(name, method):
     with pytest.raises(NotImplementedError, match="derivative of"):
         at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))
@@ -154,3 +145,18 @@ def test_matrix_functions_refuse_the_orders_that_they_lack():
         at_zero(nested(sine, *REVERSE))
     with pytest.raises(NotImplementedError, match="third derivative of a matrix logarithm"):
         at_zero(nested(along_a_line(sym_logm, REPEATED), *["reverse"] * 3))
+
+
+@slow_to_compile
+def test_log_euclidean_steps_are_twice_differentiable_in_the_tangent_and_the_target():
+    manifold, x = BY_NAME["SPDLogEuclidean"].manifold, tensor(REPEATED)
+    assert_right(along_a_line(lambda u: manifold.exp(x, u), 0 * REPEATED), REVERSE)
+    assert_right(along_a_line(lambda y: manifold.log(x, y), REPEATED), REVERSE)
+
+
+@slow_to_compile
+def test_whitening_by_the_inverse_square_root():
+    manifold, x = BY_NAME["SPDAffineInvariant"].manifold, tensor(REPEATED[::-1])
+    assert_right(
+        along_a_line(lambda old: manifold.recenter(x, old, old * 2, None), REPEATED), REVERSE
+    )

@@ -39,9 +39,8 @@ class _SkewExponential(NamedTuple):
         """`expm(−matrix)` times the derivative of `expm` along `e`, or the transpose of that."""
         first, last = self.schur.basis, self.halfway
         first, last = (last, first) if adjoint else (first, last)
-        return congruence(
-            last, self.schur.commutator_function(self.weights, congruence(transpose(first), e))
-        )
+        e = congruence(transpose(first), e)
+        return congruence(last, self.schur.commutator_function(self.weights, e))
 
 
 class Geodesic(NamedTuple):

@@ -65,7 +65,10 @@ def _differentiable(metric: str) -> Function:
     The rotation of space that changes `x` by `dx` carries the whole geodesic along. What is left is
     a change of its end, which the inverse of the geodesic's Jacobian turns into one of `z`.
     """
-    geodesic_of = native.nondifferentiable(lambda z: Geodesic.of(z, metric))
+
+    @native.nondifferentiable
+    def geodesic_of(z: Tensor) -> Geodesic:
+        return Geodesic.of(z, metric)
 
     def solve(b: Tensor, z: Tensor) -> Tensor:
         return Geodesic.of(z, metric).solve(tangent(b), constant(epsilon(dtype_of(b)), b))
@@ -118,8 +121,8 @@ def _join(basis: Tensor, rows: Tensor) -> Tensor:
 
 def _reorthonormalized(x: Tensor) -> Tensor:
     """A frame that was stored in a narrower type, made orthonormal. Any other keeps its bits."""
-    sharp = reorthonormalize(reorthonormalize(x))
-    return ops.where(length(sharp - x, 2) > 2.0**-14, sharp, x)
+    frame = reorthonormalize(reorthonormalize(x))
+    return ops.where(length(frame - x, 2) > 2.0**-14, frame, x)
 
 
 def _basis(x: Tensor, y: Tensor) -> Tensor:
@@ -144,9 +147,8 @@ def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
     (size, p), eps = target.shape[-2:], epsilon(dtype_of(target))
     chord = length(target, 2)
     # The iteration stops at the target error, or where rounding stalls it at an accepted one.
-    target_error, accepted_error = (
-        chord * constant(k * eps, chord) for k in (1, 16 * math.sqrt(size))
-    )
+    target_error = chord * constant(eps, chord)
+    accepted_error = chord * constant(16 * math.sqrt(size) * eps, chord)
     weights = row_weights(target, metric == "euclidean")
 
     def is_unfinished(iteration: Tensor, _z: Tensor, step: Tensor, _error: Tensor) -> Tensor:
@@ -160,9 +162,8 @@ def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
         error = length(ops.where(length(miss, 2) < 0.125, residual, miss), 2)
         better = error < best
         done = (error <= target_error) | ((error > best / 2) & (best <= accepted_error))
-        gradient = geodesic.jacobian(
-            ops.where(better & ~done, residual, 0 * residual), adjoint=True
-        )
+        residual = ops.where(better & ~done, residual, 0 * residual)
+        gradient = geodesic.jacobian(residual, adjoint=True)
         tolerance = clamp(error, constant(math.sqrt(eps), chord), constant(0.05, chord))
         newton_step = geodesic.solve(gradient, tolerance, damping=error * error / (16 * p))
         newton_step = clip_length(newton_step, constant(math.sqrt(p), z), 2)

@@ -118,12 +118,12 @@ class SPDAffineInvariant(SPD):
         whitened = definite_spectrum(start.whiten(points))
         logs = ops.log(whitened.values)
         curvature = 1 / tanhc_sqrt(ops.square(logs - transpose(logs)) / 4)
-        return lambda u: start.colour(
-            weighted_sum(
-                weights,
-                whitened.from_eigenbasis(curvature * whitened.to_eigenbasis(start.whiten(u))),
-            )
-        )
+
+        def hessian(u: Tensor) -> Tensor:
+            terms = whitened.from_eigenbasis(curvature * whitened.to_eigenbasis(start.whiten(u)))
+            return start.colour(weighted_sum(weights, terms))
+
+        return hessian
 
     def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
         """`√new (√old⁻¹ x √old⁻¹)^scale √new`: parallel transport by way of the identity."""

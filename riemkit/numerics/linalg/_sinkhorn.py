@@ -4,7 +4,7 @@ import math
 
 from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul
 from riemkit.numerics._norms import every, largest, total
@@ -34,7 +34,7 @@ def remove_marginals(x: Tensor, u: Tensor) -> Tensor:
 
 
 # The change of a balanced matrix `y` for a relative change of the entries that it was scaled from.
-_scaling_change = native.with_derivative(
+_scaling_change: Function = native.with_derivative(
     lambda relative, y: remove_marginals(y, y * relative),
     (
         lambda dy, result, _, y: _scaling_change((dy / y) * (result / y), y),
