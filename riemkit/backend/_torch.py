@@ -31,8 +31,6 @@ class Native(Backend):
 
     def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
         class Differentiable(torch.autograd.Function):
-            generate_vmap_rule = True
-
             @staticmethod
             def forward(*args: Tensor) -> Tensor:
                 if args[0].is_meta:  # Keras infers shapes with tensors that have no values.
@@ -64,7 +62,22 @@ class Native(Backend):
                     terms = (rules[i][0](changes[i], *saved) for i in given)
                     return sum(terms, torch.zeros_like(saved[0]))
 
-        return Differentiable.apply
+            @staticmethod
+            def vmap(info: Any, axes: tuple[int | None, ...], *args: Tensor) -> tuple[Tensor, int]:
+                # Not PyTorch's generated rule, under which `unpack_dual` fails.
+                mapped = {i: (torch.vmap(a), torch.vmap(b)) for i, (a, b) in rules.items()}
+                batches = (
+                    x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
+                    for x, axis in zip(args, axes, strict=True)
+                )
+                return self._with_rules(torch.vmap(function), mapped, linear)(*batches), 0
+
+        def differentiable(*args: Tensor) -> Tensor:
+            y = Differentiable.apply(*args)
+            # The rules keep `y`, and the caller may change its result in place.
+            return y.clone() if y.requires_grad else y
+
+        return differentiable
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return torch.func.grad(function)(x)  # Unlike `ops.grad`, it runs within `torch.func`.

@@ -115,3 +115,20 @@ def test_a_tape_that_records_its_own_gradient_asks_for_no_second_derivative():
 def test_vectorized_gradients():
     gradient = nested(lambda t: log(t), "functional" if BACKEND == "torch" else "reverse")
     np.testing.assert_allclose(ops.vectorized_map(gradient, tensor([2.0, 4.0])), [0.5, 0.25])
+
+
+@only_on("torch")
+def test_vectorized_second_derivatives_in_every_mode():
+    import torch
+
+    x = tensor([2.0, 4.0])
+    for outer, inner in itertools.product([torch.func.jacrev, torch.func.jacfwd], repeat=2):
+        hessian = outer(inner(lambda x: log(x).sum()))(x)
+        np.testing.assert_allclose(hessian, np.diag([-1 / 4, -1 / 16]))
+
+
+@only_on("torch")
+def test_a_result_may_be_changed_in_place():
+    t = tensor(0.0).requires_grad_()
+    exp(t).mul_(3).backward()
+    assert t.grad == 3
