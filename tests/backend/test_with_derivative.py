@@ -88,6 +88,7 @@ def test_a_gradient_is_differentiable_in_what_the_refusing_function_does_not_rea
     assert at_zero(run(nested(gradient, "reverse"))) == 2
 
 
+@pytest.mark.slow
 @only_on("tensorflow", "jax")
 # TensorFlow cannot take reverse over forward mode through any tf.function.
 @pytest.mark.parametrize("modes", [m for m in MODES if m != ("forward", "reverse")], ids="-".join)

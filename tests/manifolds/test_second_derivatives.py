@@ -1,5 +1,7 @@
 """Second derivatives against finite differences of the values: right, or refused."""
 
+import itertools
+
 import numpy as np
 import pytest
 from keras import ops
@@ -7,7 +9,7 @@ from keras import ops
 import riemkit
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
-from tests.budget import EVERYTHING, quick_only, slow_to_compile
+from tests.budget import EVERYTHING, quick_only, share, slow_to_compile
 from tests.derivatives import at_zero, finite_difference, float64_throughout, nested
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import BY_NAME, DISTINCT_CODE
@@ -89,33 +91,46 @@ def along_curves(geometry, method):
     dx, du, dy = (tensor(geometry.tangents(rng, z, geometry.unit)) for z in (x, x, y))
     x, u, y, weights = map(tensor, (x, u, y, rng.standard_normal(x.shape)))
 
+    def move(x, step):
+        return x + step if repr(geometry).startswith("SPD") else manifold.retr(x, step)
+
     def function(t):
-        start = manifold.retr(x, t * dx)
+        start = move(x, t * dx)
         if method in ("retr", "exp"):
             return ops.sum(
                 weights * getattr(manifold, method)(start, manifold.proju(start, u + t * du))
             )
-        end = manifold.retr(y, t * dy)
+        end = move(y, t * dy)
         if method == "mean":
             return ops.sum(weights * riemkit.frechet_mean(manifold, ops.stack([start, end])))
         if method == "dist":
             return manifold.dist(start, end)[1]
+        if method == "pairwise_dist":
+            return manifold.pairwise_dist(start, end)[1, 1]
+        if method in ("transp", "ptransp"):
+            v = manifold.proju(start, du)
+            return ops.sum(weights * getattr(manifold, method)(start, end, v))
         result = getattr(manifold, method)(start, end)
-        return ops.sum(weights * result if method == "log" else result)
+        return ops.sum(result if method == "dist2" else weights * result)
 
     return function
 
 
+# Each method, and the operation that a geometry needs for it.
+NEEDS = {m: m for m in ("retr", "transp", "exp", "log", "ptransp")}
+NEEDS |= dict.fromkeys(["dist", "dist2", "pairwise_dist", "pairmean"], "log")
+STIEFELS = [repr(g) for g in DISTINCT_CODE if repr(g).startswith("Stiefel")]
 REFUSED = [
-    *((repr(g), "log") for g in DISTINCT_CODE if repr(g).startswith("Stiefel")),
-    ("SpecialOrthogonal", "log"),
-    *(("SPDLogEuclidean", method) for method in ("retr", "exp", "log")),
+    *itertools.product(STIEFELS, ["log", "pairmean"]),
+    *itertools.product(["SpecialOrthogonal"], ["log", "pairmean", "ptransp"]),
+    *(("SPDLogEuclidean", method) for method in NEEDS if NEEDS[method] == method),
+    ("Grassmannian", "pairwise_dist"),
 ]
 SUPPORTED = [
     (repr(g), method)
     for g in DISTINCT_CODE
-    for method in ("retr", "exp", "log", "dist", "dist2")
-    if g.has("log" if "dist" in method else method) and (repr(g), method) not in REFUSED
+    for method in share(NEEDS, ["retr", "exp", "log", "dist2"])
+    if g.has(NEEDS[method]) and (repr(g), method) not in REFUSED
     # Vector geometries have no derivative rules, and one backend is enough for them.
     if g.manifold.ndims == 2 or EVERYTHING
 ]
@@ -123,17 +138,11 @@ SUPPORTED = [
 
 @pytest.mark.parametrize(("name", "method"), quick_only(SUPPORTED, [("Grassmannian", "dist2")]))
 def test_geometries(name, method):
-    geometry = BY_NAME[name]
-    if name == "SPDLogEuclidean":  # Its `retr` cannot be differentiated twice in x.
-        other, distance = tensor(with_spectra([[1, 2, 3]])[0]), getattr(geometry.manifold, method)
-        function = along_a_line(lambda x: distance(x, other, keepdims=True), REPEATED)
-    else:
-        function = along_curves(geometry, method)
-    assert_right(function, REVERSE)
+    assert_right(along_curves(BY_NAME[name], method), REVERSE)
 
 
 @slow_to_compile
-@pytest.mark.parametrize(("name", "method"), [*REFUSED, ("Sphere", "mean")])
+@pytest.mark.parametrize(("name", "method"), [*share(REFUSED, REFUSED[::4]), ("Sphere", "mean")])
 def test_what_has_no_second_derivative_raises(name, method):
     with pytest.raises(NotImplementedError, match="derivative of"):
         at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))

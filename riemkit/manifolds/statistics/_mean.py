@@ -20,9 +20,9 @@ from riemkit.numerics._scalar import nan_where, nonzero
 def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: int = 0) -> Tensor:
     """The point that minimises the weighted sum of squared distances to `points`.
 
-    It has first derivatives in the points and the weights; higher ones are not right. Where widely
-    spread points have several stationary points, as on a sphere, it is the one that descent from
-    their flat average reaches.
+    It is differentiable in the points and the weights. Unless the geometry has a formula for it, a
+    second derivative raises `NotImplementedError`. Where widely spread points have several
+    stationary points, as on a sphere, it is the one that descent from their flat average reaches.
 
     Args:
         manifold: A geometry that has `log`.

@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.manifolds import Sphere, Stiefel
 from tests import oracles
-from tests.budget import beyond_jax_share, dtypes
+from tests.budget import beyond_jax_share, dtypes, slow_to_compile
 from tests.support import array, assert_close, eps, gradient
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -44,6 +44,7 @@ def test_unrelated_frames_converge_beside_easy_ones(metric, dtype):
     assert all(np.isfinite(grad).all() for grad in gradient(stiefel.dist, x, y))
 
 
+@slow_to_compile
 @beyond_jax_share
 @both_metrics
 def test_one_column_is_the_sphere_up_to_its_antipode(metric, dtype):
@@ -66,6 +67,7 @@ def test_frames_that_no_path_joins_give_nan_and_spare_their_batch(metric, dtype)
     assert_close(found[1:], u[1:], 100 * eps(dtype))
 
 
+@slow_to_compile
 @beyond_jax_share
 @pytest.mark.parametrize("shape", [(5, 3), (400_000, 2)], ids=str)
 def test_few_spare_rows_and_very_many(shape):

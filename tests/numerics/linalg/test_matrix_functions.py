@@ -1,5 +1,7 @@
 """The public functions of symmetric matrices, against SciPy."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import scipy.linalg
 from keras import ops
 
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
+from tests.budget import quick_only
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
 
@@ -16,6 +19,7 @@ FUNCTIONS = {
     "sqrtm": (sym_sqrtm, scipy.linalg.sqrtm),
     "sine": (lambda x: sym_funcm(x, ops.sin, ops.cos), scipy.linalg.sinm),
 }
+QUICK = [*((name, False) for name in FUNCTIONS), ("logm", True)]
 SPECTRA = [
     [1, 1, 1],
     [2, 2, 0.5],
@@ -25,9 +29,10 @@ SPECTRA = [
 
 
 @pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
-@pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.parametrize("run", [lambda f: f, compiled], ids=["eager", "compiled"])
-def test_values_and_derivatives_at_repeated_eigenvalues(name, run, dtype):
+@pytest.mark.parametrize(
+    ("name", "is_compiled"), quick_only(list(itertools.product(FUNCTIONS, [False, True])), QUICK)
+)
+def test_values_and_derivatives_at_repeated_eigenvalues(name, is_compiled, dtype):
     (function, reference), x = FUNCTIONS[name], np.array([np.eye(3), *with_spectra(SPECTRA)])
     w = with_spectra([[1, -1, 0.5]] * len(x), seed=1)
     # The corner of f([[x, w], [0, x]]) is the derivative along w, which is its own adjoint.
@@ -39,7 +44,7 @@ def test_values_and_derivatives_at_repeated_eigenvalues(name, run, dtype):
         return function(x), ops.grad(lambda x: ops.sum(function(x) * w))(x)
 
     x, w, size = tensor(x, dtype), tensor(w, dtype), np.abs(blocks).max()
-    value, grad = run(both)(x, w)
+    value, grad = (compiled(both) if is_compiled else both)(x, w)
     assert_close(value, blocks[:, :3, :3], 30 * eps(dtype) * size)
     # From values and first derivatives alone, a divided difference has two thirds of the digits.
     tolerance = 3 * eps(dtype) ** (2 / 3) if name == "sine" else 100 * eps(dtype) * size
