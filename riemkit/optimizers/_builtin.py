@@ -187,9 +187,6 @@ class RiemannianNovoGrad(RiemannianOptimizer):
     amsgrad = Hyperparameter()
     weight_decay = Hyperparameter("[0, inf)", optional=True)
 
-    layerwise = True
-    couples_weight_decay = True
-
     @shows_shared_options
     def __init__(
         self,
@@ -232,9 +229,6 @@ class RiemannianLARS(RiemannianOptimizer):
     epsilon = Hyperparameter("[0, inf)")
     nesterov = Hyperparameter()
     weight_decay = Hyperparameter("[0, inf)", optional=True)
-
-    layerwise = True
-    couples_weight_decay = True
 
     @shows_shared_options
     def __init__(

@@ -69,6 +69,11 @@ class RiemannianOptimizer(OptimizerOptions):
     couples_weight_decay: ClassVar[bool] = False
     _rule_class: ClassVar[Any] = None  # A built-in optimizer's rule, whose fields it holds.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if rule := vars(cls).get("_rule_class"):
+            cls.layerwise, cls.couples_weight_decay = rule.layerwise, rule.couples_weight_decay
+
     def slots(self) -> dict[str, Slot]:
         """The state of the rule, by name. Its order is part of what is saved."""
         return self._builtin_rule().slots() if self._rule_class else {}
