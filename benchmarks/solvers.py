@@ -26,7 +26,7 @@ PEERS = {
     "trust-region": optimizers.TrustRegions,
 }
 MOST_ITERATIONS = 5000
-ITERATION_RATIO, PCA_SPEED, BATCH_SPEED = 1.5, 1, 20  # The targets, apart from the trace.
+ITERATION_RATIO, PCA_SPEED, BATCH_SPEED = 1.5, 1, 20  # The targets.
 
 
 class Outcome(NamedTuple):
@@ -89,7 +89,7 @@ def compare(name: str, problem: Problem, method: str, rounds: int) -> None:
     trace = trace_seconds(problem, rounds)
     least_speed = BATCH_SPEED if problem.is_batched else PCA_SPEED * ("PCA" in name)
     is_long = method in ("cg", "trust-region") and steps > ITERATION_RATIO * peer_steps
-    is_slow = peer < least_speed * (own - trace)
+    is_slow = peer < least_speed * own
     print(
         f"  {method:18}{steps:8.1f}{peer_steps:10.1f}{1e3 * own:10.1f}{1e3 * trace:10.1f}"
         f"{1e3 * peer:10.1f}{peer / own:8.1f}{first - own:11.1f}{np.sum(~theirs.converged):13}"
