@@ -65,14 +65,15 @@ def test_modules_import_each_other_in_no_cycle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-def test_only_the_backend_folder_imports_a_backend_or_private_keras():
+def test_only_the_backend_folder_imports_a_backend_or_its_private_parts():
     for module in SUBMODULES:
         for name in imports(module):
             if name.partition(".")[0] in ("tensorflow", "jax", "torch"):
                 assert folder(module) == "backend", (module, name)
             if name.startswith("keras.src"):
                 assert module == "riemkit.backend.keras_internals", (module, name)
-            assert not name.startswith(("tensorflow.python", "jax._src")), (module, name)
+            if name.startswith(("tensorflow.python", "jax._src", "torch._")):
+                assert module == "riemkit.backend._tensorflow_internals", (module, name)
 
 
 def test_other_folders_use_only_the_manifold_protocol():

@@ -18,7 +18,11 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
 
-_DONATED_SIZE = 2**16  # Copying a smaller array costs less than asking whether it may be donated.
+# Donation keeps an eager step from copying its table, but deletes the old array, which the user may
+# hold. So a variable is donated only from this size on, and only an array that a step has made.
+_DONATED_SIZE = 2**20
+# By the id of such a variable, the array that the last step gave it.
+_step_results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class Native(Xla):
@@ -121,8 +125,10 @@ class Native(Xla):
             pairs = list(zip(flat, is_large, strict=True))
             donated = [_donatable(variable) if large else None for variable, large in pairs]
             kept = [None if large else variable.value for variable, large in pairs]
-            for variable, value in zip(flat, compiled(donated, kept, *args), strict=True):
+            for (variable, large), value in zip(pairs, compiled(donated, kept, *args), strict=True):
                 variable.assign(value)
+                if large:
+                    _step_results[id(variable)] = variable.value
 
         return update
 
@@ -163,21 +169,6 @@ class Native(Xla):
 
 
 def _donatable(variable: Variable) -> Tensor:
-    """An array of the variable's value that nothing else holds.
-
-    Donation keeps a step from copying its table, but deletes the array, which the user or another
-    variable may hold too. So the variable gets a new array on the same memory. If the old array
-    outlives that, something holds it, and the variable gets a copy instead.
-    """
-    old = weakref.ref(variable.value)
-    variable.assign(_on_same_memory(variable.value))
-    if old() is not None:
-        variable.assign(jnp.copy(variable.value))
-    return variable.value
-
-
-def _on_same_memory(array: Tensor) -> Tensor:
-    if isinstance(array.sharding, jax.sharding.SingleDeviceSharding):
-        return array.addressable_data(0)
-    shards = [shard.data for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    """The variable's array if a step has made it, and otherwise a copy."""
+    value = variable.value
+    return value if _step_results.get(id(variable)) is value else jnp.copy(value)

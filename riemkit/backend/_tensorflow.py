@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from riemkit.backend import _batched_cholesky, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
+from riemkit.backend._tensorflow_internals import record_gradient, stop_recording
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing
 from riemkit.backend.keras_internals import backing
@@ -274,10 +274,10 @@ def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:
     `tf.custom_gradient` serves the gradient of a whole graph. Tapes are told separately, as within
     a graph forward mode would see only its identity operation, and give the derivative 0.
     """
-    with record.stop_recording():
+    with stop_recording():
         in_graph = tf.custom_gradient(lambda _: (value, gradient))
         y = tf.identity(value) if tf.executing_eagerly() else in_graph(x)
-    record.record_operation("with_derivative", [y], [x], lambda change: [gradient(change)])
+    record_gradient(y, x, gradient)
     return y
 
 

@@ -10,9 +10,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.framework.ops import gradient_registry
 
+from riemkit.backend._tensorflow_internals import add_function, remove_function, unregister_gradient
 from riemkit.backend._tracing import Trace, digest, pack_arrays
 from riemkit.backend._types import Tensor
 
@@ -152,7 +151,7 @@ def _unregister_rules(nodes: Iterable[Any], bodies: dict[str, Any]) -> None:
         if "_gradient_op_type" in node.attr:
             name = node.attr["_gradient_op_type"].s.decode()
             if name.startswith("CustomGradient-"):
-                gradient_registry._registry.pop(name, None)
+                unregister_gradient(name)
         # A nested tf.function outlives this trace, and still needs its rules.
         elif node.op.endswith(("If", "Case", "While")):
             for value in node.attr.values():
@@ -188,8 +187,8 @@ class _Replay:
                     called.name += suffix
         for body in bodies:
             body.signature.name += suffix
-            context.context().add_function_def(body)
-            weakref.finalize(self, context.remove_function, body.signature.name).atexit = False
+            add_function(body)
+            weakref.finalize(self, remove_function, body.signature.name).atexit = False
 
     def __call__(self, arrays: list[Tensor]) -> Callable[..., Any]:
         data = self._unpack(arrays)

@@ -109,10 +109,10 @@ def test_a_sparse_step_follows_the_reference_and_moves_no_table(geometry):
 
 
 @on_jax
-def test_an_eager_step_reuses_a_sharded_table_unless_the_user_holds_it():
+def test_an_eager_step_reuses_a_sharded_table_and_spares_its_start():
     grad, addresses = sparse([1], np.ones((1, 4), "float32")), []
     with by_rows().scope():
-        layer = ManifoldEmbedding(2**14, 4, embeddings_initializer="zeros")
+        layer = ManifoldEmbedding(2**18, 4, embeddings_initializer="zeros")
         layer.build()
         table, optimizer = layer.embeddings, RiemannianSGD(1.0)
         held = table.value

@@ -26,7 +26,7 @@ from tests.support import (
     variable,
 )
 
-LARGE = 30_000  # Rows of a table that JAX's eager step donates.
+LARGE = 350_000  # Rows of a table that JAX's eager step donates.
 
 
 def problem(case):
@@ -156,7 +156,7 @@ def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch, request):
     assert int(optimizer.iterations) == 2
 
 
-@pytest.mark.parametrize("rows", [100, LARGE])
+@pytest.mark.parametrize("rows", [100, 30_000])
 def test_a_step_spares_tensors_that_the_user_holds(rows):
     first = tensor(np.full((rows, 3), 0.1), "float32")
     w = variable(np.zeros((rows, 3)), Poincare(), "float32")
@@ -170,18 +170,28 @@ def test_a_step_spares_tensors_that_the_user_holds(rows):
 
 
 @only_on("jax")
-@pytest.mark.parametrize(
-    "hold", [lambda w: w.value, lambda w: np.asarray(w.value), lambda w: keras.Variable(w.value)]
-)
-def test_on_jax_a_value_that_is_held_across_steps_stays_as_it_was(hold):
+@pytest.mark.parametrize("copy", [keras.Variable.numpy, np.asarray, ops.copy])
+def test_on_jax_the_start_and_copies_of_a_donated_table_stay_as_they_were(copy):
+    w, optimizer = variable(np.zeros((LARGE, 3)), dtype="float32"), RiemannianSGD(1.0)
+    grad, start = sparse([0], np.ones((1, 3), "float32")), w.value
+    optimizer.apply([grad], [w])
+    held = copy(w)
+    for _ in range(3):
+        optimizer.apply([grad], [w])
+    assert_close(start, 0)
+    assert_close(np.array(held)[0], -1)
+    assert_close(w.numpy()[0], -4)
+
+
+@only_on("jax")
+def test_on_jax_a_donated_array_raises_and_never_shows_new_values():
     w, optimizer = variable(np.zeros((LARGE, 3)), dtype="float32"), RiemannianSGD(1.0)
     grad = sparse([0], np.ones((1, 3), "float32"))
     optimizer.apply([grad], [w])
-    held = hold(w)
-    for _ in range(3):
-        optimizer.apply([grad], [w])
-    assert_close(np.array(held)[0], -1)
-    assert_close(w.numpy()[0], -4)
+    held = w.value
+    optimizer.apply([grad], [w])
+    with pytest.raises(RuntimeError, match="deleted"):
+        np.array(held)
 
 
 @only_on("jax")

@@ -1,0 +1,35 @@
+"""Every use of a private part of TensorFlow. Each function says what the public API lacks."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework.ops import gradient_registry
+
+from riemkit.backend._types import Tensor
+
+
+def stop_recording() -> contextlib.AbstractContextManager[None]:
+    """Pause all tapes and forward accumulators. The public method pauses only one tape."""
+    return record.stop_recording()
+
+
+def record_gradient(y: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor]) -> None:
+    """Tell tapes and forward accumulators that `y` is a function of `x` with this gradient."""
+    record.record_operation("with_derivative", [y], [x], lambda change: [gradient(change)])
+
+
+def unregister_gradient(name: str) -> None:
+    """Remove an entry of `tf.custom_gradient` from a registry that is otherwise never emptied."""
+    gradient_registry._registry.pop(name, None)
+
+
+def add_function(definition: Any) -> None:
+    """Register a `FunctionDef` with the runtime, so that an imported graph can call it."""
+    context.context().add_function_def(definition)
+
+
+def remove_function(name: str) -> None:
+    """Undo `add_function`."""
+    context.remove_function(name)
