@@ -32,7 +32,7 @@ class Backend(abc.ABC):
 
         A higher derivative differentiates the rule. It is therefore right if the rule is written in
         differentiable operations of `y` and `args`. A rule that holds something constant instead
-        must multiply its result by `refuse_derivative` of what that depends on.
+        must pass its result through `refuse_derivative`.
 
         Args:
             function: From tensors to one tensor, which has the shape of the first. It may loop.
@@ -57,9 +57,12 @@ class Backend(abc.ABC):
     def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
         """`with_derivative`, given the rules by the position of their argument."""
 
-    def refuse_derivative(self, x: Tensor, message: str) -> Tensor:
-        """The number 1, whose derivative in `x` raises `NotImplementedError(message)`."""
-        return _refusing(self, message)(ops.ones((), x.dtype), x)
+    @abc.abstractmethod
+    def refuse_derivative(self, result: Tensor, x: Tensor, message: str) -> Tensor:
+        """`result`, of a rule that holds `x` constant, made to raise if differentiated in `x`.
+
+        The error is `NotImplementedError(message)`. Derivatives in anything else pass through.
+        """
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The gradient of a scalar `function` at `x`. It also works while a rule is running."""
@@ -273,14 +276,6 @@ class Backend(abc.ABC):
     def padded_length(self, length: Any) -> Any:
         """The length to pad `length` rows to, so that a step compiles for few shapes."""
         return next(size for size in PADDED_LENGTHS if size >= length)
-
-
-@functools.cache
-def _refusing(backend: Backend, message: str) -> Function:
-    def refuse(*_: Tensor) -> Tensor:
-        raise NotImplementedError(message)
-
-    return backend.with_derivative(lambda one, _x: one, None, refuse)
 
 
 # Four lengths to each doubling: padding adds at most a quarter to a sparse step.

@@ -54,14 +54,20 @@ class Native(Xla):
             if len(rules) == 1:
                 return solve(lambda z: z, b, lambda _, r: function(r, *others))
 
+            # The terms times 0 tie the two halves together: JAX's rules for the solve fail if only
+            # one of them has a tangent.
             def matrix(z: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
                 image = custom(z[0], *others)
-                return z[1] - image, z[0] + 0 * image  # JAX transposes no constant zeros here.
+                return z[1] - image, z[0] + 0 * image
 
-            return solve(matrix, (0 * b, b), lambda _, r: (r[1], r[0] + function(r[1], *others)))[1]
+            z = solve(matrix, (0 * b, b), lambda _, r: (r[1], r[0] + function(r[1], *others)))
+            return z[1] + 0 * z[0]
 
         solve = functools.partial(jax.lax.custom_linear_solve, symmetric=True)
         return jax.jit(as_linear_solve if linear else custom)
+
+    def refuse_derivative(self, result: Tensor, x: Tensor, message: str) -> Tensor:
+        return _refusing(self, message)(result, x)
 
     def value_and_gradient(
         self, function: Callable[[Tensor], Tensor], x: Tensor
@@ -172,3 +178,12 @@ def _donatable(variable: Variable) -> Tensor:
     """The variable's array if a step has made it, and otherwise a copy."""
     value = variable.value
     return value if _step_results.get(id(variable)) is value else jnp.copy(value)
+
+
+@functools.cache
+def _refusing(backend: Native, message: str) -> Function:
+    def refuse(*_: Tensor) -> Tensor:
+        raise NotImplementedError(message)
+
+    # As a linear function it is dropped with a tangent that nobody uses, and then does not raise.
+    return backend.with_derivative(lambda result, _x: result, refuse, linear=True)

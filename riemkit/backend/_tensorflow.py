@@ -54,7 +54,7 @@ class Native(Xla):
 
         return differentiable
 
-    def refuse_derivative(self, x: Tensor, message: str) -> Tensor:
+    def refuse_derivative(self, result: Tensor, x: Tensor, message: str) -> Tensor:
         x, graph = _in_this_graph(x), tf.compat.v1.get_default_graph()
 
         def gradient(change: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Native(Xla):
             # also where none is asked for. So it must not raise, and is NaN for whoever uses it.
             return tf.fill(tf.shape(x), change * math.nan)
 
-        return _with_gradient(tf.ones((), x.dtype), x, gradient)
+        return result * _with_gradient(tf.ones((), x.dtype), x, gradient)
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         def in_graph(x: Tensor) -> Tensor:

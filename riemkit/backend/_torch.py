@@ -1,5 +1,6 @@
 """The PyTorch backend: steps run eagerly, as `torch.compile` needs a C++ compiler at run time."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -78,6 +79,10 @@ class Native(Backend):
             return y.clone() if y.requires_grad else y
 
         return differentiable
+
+    def refuse_derivative(self, result: Tensor, x: Tensor, message: str) -> Tensor:
+        # A factor of its own, as a backward pass runs the rules of all of a function's arguments.
+        return result * _refusing(self, message)(x.new_ones(()), x)
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return torch.func.grad(function)(x)  # Unlike `ops.grad`, it runs within `torch.func`.
@@ -174,3 +179,11 @@ class Native(Backend):
 
     def padded_length(self, length: Any) -> Any:
         return length
+
+
+@functools.cache
+def _refusing(backend: Native, message: str) -> Function:
+    def refuse(*_: Tensor) -> Tensor:
+        raise NotImplementedError(message)
+
+    return backend.with_derivative(lambda one, _x: one, None, refuse)

@@ -18,15 +18,16 @@ def straight_through(plain: Tensor, precise: Tensor) -> Tensor:
     return ops.stop_gradient(precise) + (plain - ops.stop_gradient(plain))
 
 
-def no_derivative(x: Tensor, subject: str) -> Tensor:
-    """A factor of 1 for a rule that holds `x` constant. Differentiating it in `x` raises.
+def no_derivative(result: Tensor, x: Tensor, subject: str) -> Tensor:
+    """The result of a rule that holds `x` constant, made to raise if it is differentiated in `x`.
 
     Args:
+        result: What the rule computed.
         x: What the rule truly depends on.
         subject: The missing derivative, such as "second derivative of sym_funcm".
     """
     message = f"riemkit has no {subject}. Take finite differences of the derivative before it."
-    return native.refuse_derivative(x, message)
+    return native.refuse_derivative(result, x, message)
 
 
 def first_order_only(y: Tensor, name: str) -> Tensor:
@@ -37,7 +38,7 @@ def first_order_only(y: Tensor, name: str) -> Tensor:
 @functools.cache
 def _first_order_only(name: str) -> Function:
     subject = f"second derivative of {name}"
-    return native.with_derivative(lambda y: y, lambda dy, _, y: dy * no_derivative(y, subject))
+    return native.with_derivative(lambda y: y, lambda dy, _, y: no_derivative(dy, y, subject))
 
 
 def with_distance_gradient(

@@ -68,6 +68,14 @@ def test_first_and_third_derivatives(function, expected):
         assert at_zero(nested(function, *modes)) == pytest.approx(expected[len(modes) - 1])
 
 
+@pytest.mark.parametrize("modes", MODES[::3], ids="-".join)
+def test_a_derivative_is_differentiable_in_a_weight_of_the_result(modes):
+    def derivative(weight):
+        return nested(lambda t: weight * log(2 + t), modes[0])(tensor(0, "float64"))
+
+    assert at_zero(nested(derivative, modes[1])) == pytest.approx(1 / 2)
+
+
 def once(t):
     return first_order_only(ops.exp(2 * t), "this function")
 

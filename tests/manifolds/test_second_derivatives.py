@@ -36,6 +36,7 @@ def assert_right(function, modes, run=lambda f: f):
     assert at_zero(run(nested(function, *modes))) == pytest.approx(expected, tolerance, tolerance)
 
 
+TALL = np.eye(4, 3) + 0.5
 FUNCTIONS = {
     "sym_logm": sym_logm,
     "sym_sqrtm": sym_sqrtm,
@@ -43,7 +44,7 @@ FUNCTIONS = {
     "ReEig": lambda x: riemkit.layers.ReEig(0.7, dtype="float64")(x),
     "LogEig": lambda x: riemkit.layers.LogEig(dtype="float64")(x),
     "polar": polar_factor,
-    "tall polar": lambda x: polar_factor(ops.concatenate([x, 2 * x[..., :1, :]], -2))[..., 1:, :],
+    "tall polar": lambda x: tensor(TALL.T) @ polar_factor(tensor(TALL) @ x),
     "qr": qr_factor,
 }
 REPEATED = np.array(
@@ -146,6 +147,13 @@ def test_geometries(name, method):
 def test_what_has_no_second_derivative_raises(name, method):
     with pytest.raises(NotImplementedError, match="derivative of"):
         at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))
+
+
+@slow_to_compile
+def test_bures_wasserstein_coordinates_refuse_a_second_derivative_in_the_point():
+    manifold, c = BY_NAME["SPDBuresWasserstein"].manifold, tensor(np.arange(6.0))
+    with pytest.raises(NotImplementedError, match="coordinates"):
+        at_zero(nested(along_a_line(lambda x: manifold.from_coordinates(x, c), REPEATED), *REVERSE))
 
 
 def test_matrix_functions_refuse_the_orders_that_they_lack():

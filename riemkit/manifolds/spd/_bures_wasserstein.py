@@ -122,8 +122,8 @@ def _inverse_metric_root(x: Spectrum, s: Tensor) -> Tensor:
 
 def _root_terms(s: Tensor, x: Tensor, roots: Tensor) -> Tensor:
     """At `[i, k, j]`, the derivative of entry `[i, j]` in `x[i, k]`, before it is symmetrised."""
-    refusal = no_derivative(x, "second derivative in x of SPDBuresWasserstein's coordinates")
-    return 4 * refusal * s[..., None, :, :] / (roots[..., None, :] + roots[..., None, :, :])
+    s = no_derivative(s, x, "second derivative in x of SPDBuresWasserstein's coordinates")
+    return 4 * s[..., None, :, :] / (roots[..., None, :] + roots[..., None, :, :])
 
 
 _times_roots = native.with_derivative(

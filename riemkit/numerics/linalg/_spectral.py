@@ -41,8 +41,7 @@ class SpectralFunction:
         def second(dx: Tensor, _: Tensor, u: Tensor, x: Tensor, *constants: Tensor) -> Tensor:
             table, unit = second_differences(*constants)
             terms = table * (u / unit)[..., None] * (sym(dx) / unit)[..., None, :, :]
-            refusal = no_derivative(x, f"third derivative of {name}")
-            return 2 * sym(ops.sum(terms, axis=-2)) * refusal
+            return no_derivative(2 * sym(ops.sum(terms, axis=-2)), x, f"third derivative of {name}")
 
         def first(dx: Tensor, _y: Tensor, x: Tensor, _images: Tensor, *constants: Tensor) -> Tensor:
             return self._derivative(sym(dx), x, *constants)
