@@ -8,7 +8,7 @@ from riemkit.variable import ManifoldInitializer, OnManifold, assign_to_manifold
 
 _pickles.register_old_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ManifoldInitializer",

@@ -6,7 +6,7 @@ import pkgutil
 import re
 
 import riemkit
-from tests.budget import beyond_jax_share
+from tests.budget import beyond_jax_share, slow_to_compile
 from tests.support import BACKEND, only_on, run_python
 
 
@@ -24,6 +24,7 @@ print(keras.backend.backend(), int(fit(build()).optimizer.iterations))
 
 
 @beyond_jax_share
+@slow_to_compile
 def test_docstring_examples():
     attempted = 0
     for found in pkgutil.walk_packages(riemkit.__path__, "riemkit."):

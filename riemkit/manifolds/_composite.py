@@ -133,13 +133,13 @@ class Composite(Manifold):
     def is_builtin(self) -> bool:
         return super().is_builtin and all(part.manifold.is_builtin for part in self._parts)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return sum(map(math.prod, self._coordinate_shapes(shape)))
 
     def _coordinate_shapes(self, shape: tuple[int, ...]) -> Shapes:
         """For each part, the axes of its copies and then its manifold's dimension."""
         return [
-            (*own[:copies], manifold._dim(own[copies:]))
+            (*own[:copies], manifold._point_dim(own[copies:]))
             for (manifold, copies), own in zip(self._parts, self._part_shapes(shape), strict=True)
         ]
 

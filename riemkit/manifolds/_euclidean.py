@@ -62,7 +62,7 @@ class Euclidean(Manifold):
         """`c`, in the shape of a point."""
         return ops.reshape(c, (*ops.shape(c)[:-1], *self._point_shape(x)))
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.prod(shape)
 
     def _chart(self, x: Tensor) -> Tensor:

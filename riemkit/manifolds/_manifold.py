@@ -75,7 +75,7 @@ class Manifold(Value, abc.ABC):
         add_validation(cls)
         if vars(cls).keys() & {"proju", "inner"} and not _is_builtin(cls):
             # The closed forms of a built-in parent do not hold for other tangents or metrics.
-            for name in {"_dim", "to_coordinates", "from_coordinates"} - vars(cls).keys():
+            for name in {"_point_dim", "to_coordinates", "from_coordinates"} - vars(cls).keys():
                 if _is_builtin(next(base for base in cls.__mro__ if name in vars(base))):
                     setattr(cls, name, getattr(Manifold, name))
 
@@ -181,14 +181,14 @@ class Manifold(Value, abc.ABC):
         point = shape[len(shape) - self.ndims :]
         if None in point:
             raise ValueError(f"{self!r}: `dim` needs every size of a point; got {shape}.")
-        return self._dim(cast(tuple[int, ...], point))
+        return self._point_dim(cast(tuple[int, ...], point))
 
     def tangent_basis(self, x: Tensor) -> Tensor:
         """An orthonormal basis of the tangent space at each point, as `[..., dim, *point]`.
 
         The same `x` always gives the same basis, but it may jump as `x` moves.
         """
-        dim, batch_rank = self._dim(self._point_shape(x)), len(x.shape) - self.ndims
+        dim, batch_rank = self._point_dim(self._point_shape(x)), len(x.shape) - self.ndims
         if type(self).from_coordinates is Manifold.from_coordinates:
             project, inner = functools.partial(self.proju, x), functools.partial(self.inner, x)
             basis = orthonormal_basis(x, self.ndims, dim, project, inner)
@@ -380,7 +380,7 @@ class Manifold(Value, abc.ABC):
 
     # What a built-in geometry may override
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         """The dimension for the shape of one point."""
         with native.constant_folding():
             x = self.random(shape, "float32", seed=0)

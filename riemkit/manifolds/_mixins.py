@@ -1,4 +1,4 @@
-"""What several unrelated geometries have in common."""
+"""Base classes that unrelated geometries share, and the bounds of positive numbers."""
 
 import abc
 from collections.abc import Callable
@@ -33,19 +33,19 @@ class Square(Manifold):
         return f"square matrices, a shape [..., n, n] with n >= {self._least_size}"
 
 
-class Framed(Manifold):
-    """A manifold whose metric is the Euclidean one after a linear map of the tangents."""
+class FactoredMetric(Manifold):
+    """A manifold with `inner(x, u, v) = dot(F u, F v)`, for a linear map `F` at each point."""
 
     @abc.abstractmethod
-    def _frame(self, x: Tensor) -> Linear:
-        """That map at `x`."""
+    def _metric_factor(self, x: Tensor) -> Linear:
+        """The map `F` at `x`."""
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """The inner product of two tangents at `x`, in the manifold's metric."""
-        frame = self._frame(x)
-        first = frame(u)
-        return self._per_point(dot(first, first if v is u else frame(v), self.ndims), keepdims)
+        factor = self._metric_factor(x)
+        first = factor(u)
+        return self._per_point(dot(first, first if v is u else factor(v), self.ndims), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
         """The length of a tangent at `x`. Its gradient at 0 is 0."""
-        return self._per_point(length(self._frame(x)(u), self.ndims), keepdims)
+        return self._per_point(length(self._metric_factor(x)(u), self.ndims), keepdims)

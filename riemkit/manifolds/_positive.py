@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
-from riemkit.manifolds._mixins import BOUND, Framed, Linear
+from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
@@ -17,7 +17,7 @@ from riemkit.numerics._scalar import clamp, log_ratio
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Positive(Framed):
+class Positive(FactoredMetric):
     """Positive numbers, with the metric `uv / x²` in which `log x` is a straight line.
 
     Each entry is a point. `projx` and `retr` saturate at 1e±15 in float32 and 1e±150 in float64.
@@ -86,10 +86,10 @@ class Positive(Framed):
         """`x c`."""
         return x * c[..., 0]
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return 1
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return lambda u: u / x
 
     def _chart(self, x: Tensor) -> Tensor:

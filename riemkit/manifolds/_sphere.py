@@ -78,7 +78,7 @@ class Sphere(Manifold):
         """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
         return _SphereKernel(x, g, v)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - 1
 
     def _arc(self, x: Tensor, y: Tensor) -> Arc:

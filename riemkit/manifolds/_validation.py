@@ -189,7 +189,7 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
 
 
 def _require_dim(manifold: Any, x_shape: Shape, c_shape: Shape) -> None:
-    dim = manifold._dim(x_shape[len(x_shape) - manifold.ndims :])
+    dim = manifold._point_dim(x_shape[len(x_shape) - manifold.ndims :])
     if c_shape[-1] not in (None, dim):
         raise ValueError(
             f"{manifold!r}: `c` has shape {c_shape}, but needs a last axis of {dim}, the dimension "

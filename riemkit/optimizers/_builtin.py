@@ -14,7 +14,7 @@ from riemkit.updates import LARS, SGD, Adadelta, Adagrad, Adam, NovoGrad, RMSpro
 class RiemannianSGD(RiemannianOptimizer):
     """`keras.optimizers.SGD` on manifolds.
 
-    The arguments are those of the namesake and of `RiemannianOptimizer`.
+    The arguments are those of that optimizer and of `RiemannianOptimizer`.
 
     Examples:
         >>> optimizer = RiemannianSGD(0.1, momentum=0.9, nesterov=True)
@@ -42,7 +42,7 @@ class RiemannianSGD(RiemannianOptimizer):
 class RiemannianAdam(RiemannianOptimizer):
     """`keras.optimizers.Adam` on manifolds, with one second moment for each point.
 
-    The arguments are those of the namesake and of `RiemannianOptimizer`.
+    The arguments are those of that optimizer and of `RiemannianOptimizer`.
 
     Examples:
         >>> optimizer = RiemannianAdam(1e-2, amsgrad=True, stabilize=100)
@@ -76,7 +76,7 @@ class RiemannianAdam(RiemannianOptimizer):
 class RiemannianAdagrad(RiemannianOptimizer):
     """`keras.optimizers.Adagrad` on manifolds, with one accumulator for each point.
 
-    The arguments are those of the namesake and of `RiemannianOptimizer`.
+    The arguments are those of that optimizer and of `RiemannianOptimizer`.
 
     Examples:
         >>> optimizer = RiemannianAdagrad(0.1, initial_accumulator_value=0.01)
@@ -104,7 +104,7 @@ class RiemannianAdagrad(RiemannianOptimizer):
 class RiemannianAdadelta(RiemannianOptimizer):
     """`keras.optimizers.Adadelta` on manifolds, with two running means for each point.
 
-    The arguments are those of the namesake and of `RiemannianOptimizer`.
+    The arguments are those of that optimizer and of `RiemannianOptimizer`.
 
     Examples:
         >>> optimizer = RiemannianAdadelta(1.0, rho=0.9)
@@ -132,7 +132,7 @@ class RiemannianAdadelta(RiemannianOptimizer):
 class RiemannianRMSprop(RiemannianOptimizer):
     """`keras.optimizers.RMSprop` on manifolds, with one second moment for each point.
 
-    The arguments are those of the namesake and of `RiemannianOptimizer`.
+    The arguments are those of that optimizer and of `RiemannianOptimizer`.
 
     Examples:
         >>> optimizer = RiemannianRMSprop(1e-2, momentum=0.9, centered=True)

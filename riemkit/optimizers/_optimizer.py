@@ -123,8 +123,10 @@ class RiemannianOptimizer(OptimizerOptions):
             )
             for i, variable in enumerate(variables)
         }
-        late = frozenset(i for i, variable in enumerate(variables) if id(variable) in unprojected)
-        function = self._keras_step(rule, specs, late)
+        indices = frozenset(
+            i for i, variable in enumerate(variables) if id(variable) in unprojected
+        )
+        function = self._keras_step(rule, specs, unprojected=indices)
         self._compiled_step = CompiledStep(function, self._add_slots(function))
         if own.snapshot:
             own.snapshot.restore(self.variables[existing:], variables, self._call_counter())

@@ -58,7 +58,7 @@ class _Loop:
 
         def chunk(cost_arrays: Any, space_arrays: Any, raveled: Raveled, counts: Tensor) -> Any:
             space, evaluate = self._bind_space(space_arrays), bind_cost(cost_arrays)
-            state, history, limits = self._enter(raveled, counts)
+            state, history, limits = self._unpack_state(raveled, counts)
 
             def one_round(state: LoopState, history: Tensor) -> tuple[LoopState, Tensor]:
                 proposal = _loop.propose(self._method, space, state, limits)
@@ -68,7 +68,7 @@ class _Loop:
             def is_active(state: LoopState, _: Tensor) -> Tensor:
                 return _loop.is_active(state, limits)
 
-            return _leave(space, *ops.while_loop(is_active, one_round, (state, history)))
+            return _pack_state(space, *ops.while_loop(is_active, one_round, (state, history)))
 
         return native.compile_constant(chunk)
 
@@ -76,12 +76,12 @@ class _Loop:
         self, problem: Problem, space_arrays: Any, raveled: Raveled, counts: Any
     ) -> tuple[Raveled, Report]:
         """Run rounds up to the limits `counts`, with the cost called from Python."""
-        state, history, limits = self._enter(raveled, ops.convert_to_tensor(counts))
+        state, history, limits = self._unpack_state(raveled, ops.convert_to_tensor(counts))
         while _loop.is_active(state, limits):
             proposal = self._propose(space_arrays, state, limits)
             cost = problem.value_and_gradient(proposal.end)
             state, history = self._update(space_arrays, state, history, limits, proposal, *cost)
-        return _leave(problem.unknowns.space, state, history)
+        return _pack_state(problem.unknowns.space, state, history)
 
     def _start(self, space_arrays: Any, parts: Sequence[Tensor], tol: Tensor) -> Any:
         space = self._bind_space(space_arrays)
@@ -89,7 +89,7 @@ class _Loop:
         raveled, self._unravel = ravel(_loop.init(self._method, space, x, tol))
         return raveled, x, is_on_manifold
 
-    def _enter(self, raveled: Raveled, counts: Tensor) -> tuple[LoopState, Tensor, Limits]:
+    def _unpack_state(self, raveled: Raveled, counts: Tensor) -> tuple[LoopState, Tensor, Limits]:
         state, limits = self._unravel(raveled), Limits(*ops.unstack(counts[..., None]))
         return state, _loop.init_history(state, self.max_chunk + 1), limits
 
@@ -100,7 +100,7 @@ class _Loop:
         return state, _loop.update_history(history, state, limits)
 
 
-def _leave(space: Space, state: LoopState, history: Tensor) -> tuple[Raveled, Report]:
+def _pack_state(space: Space, state: LoopState, history: Tensor) -> tuple[Raveled, Report]:
     parts, iterations = space.split(state.best.x), state.progress.iterations
     return ravel(state)[0], Report(parts, state.status, iterations, state.scale.tol, history)
 

@@ -95,9 +95,10 @@ class Rule:
         couples_weight_decay: Whether the rule applies `at.weight_decay` itself. Otherwise plain
             parameters shrink before each step.
         is_pointwise: Whether the rule treats each point by itself, has no `cond`, and gives `at`
-            only tensors with the whole batch. Parameters are then batched, and nothing is checked.
-        is_linear: Whether it only adds tangents, and scales them by what `at.inner` and its scalar
-            slots give. Large tables then take their manifold's fused kernel.
+            only tensors with the whole batch. Parameters are then batched, and the manifold's
+            methods skip their argument checks.
+        is_linear: Whether it only adds tangents, and scales them by what `at.inner`, `at.norm` and
+            its scalar slots give. Large tables then take their manifold's fused kernel.
     """
 
     layerwise = False

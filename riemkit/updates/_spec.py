@@ -44,13 +44,13 @@ class ParameterSpec:
         """Whether each row holds whole points of its geometry, and so can move alone."""
         return len(self.shape) > self.geometry.ndims
 
-    def is_layer(self, rule: Rule) -> bool:
+    def is_one_point(self, rule: Rule) -> bool:
         """Whether it is plain, and `rule` sees the whole of it as one point."""
         return rule.layerwise and self.manifold is None
 
     def point_ndims(self, rule: Rule) -> int:
         """The number of axes of what `rule` sees as one point."""
-        return len(self.shape) if self.is_layer(rule) else self.geometry.ndims
+        return len(self.shape) if self.is_one_point(rule) else self.geometry.ndims
 
     def slot_shape(self, rule: Rule, slot: Slot) -> tuple[int, ...]:
         """The shape of one of the slots of `rule`."""

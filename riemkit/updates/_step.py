@@ -108,10 +108,12 @@ def step(
     tables = foreach(update, rule, specs, {k: t for k, t in inputs.items() if not specs[k].is_lazy})
     tables |= {k: update(k, specs[k], t) for k, t in inputs.items() if specs[k].is_lazy}
 
-    curved = {key: tables[key] for key in grads if specs[key].manifold}
-    if is_set(hyper.stabilize) and curved:
+    on_manifolds = {key: tables[key] for key in grads if specs[key].manifold}
+    if is_set(hyper.stabilize) and on_manifolds:
         stabilize = functools.partial(foreach, functools.partial(_stabilize, rule), rule, specs)
-        tables |= native.cond_in_place(ops.equal(count % hyper.stabilize, 0), stabilize, curved)
+        tables |= native.cond_in_place(
+            ops.equal(count % hyper.stabilize, 0), stabilize, on_manifolds
+        )
 
     slots = {key: {name: new[name] for name in rule.slots()} for key, new in tables.items()}
     return points | {key: new[POINT] for key, new in tables.items()}, {

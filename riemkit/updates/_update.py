@@ -46,13 +46,13 @@ class Update:
         self.rate = rate * constant(spec.rate_factor, rate)
         decays = spec.decays and spec.manifold is None and is_set(hyper.weight_decay)
         self.decay = hyper.weight_decay if decays else 0
-        self.is_layer = spec.is_layer(rule)
+        self.is_one_point = spec.is_one_point(rule)
         self.is_pointwise = rule.is_pointwise and spec.geometry.is_builtin
         self.manifold = spec.geometry.unchecked() if self.is_pointwise else spec.geometry
         self.slots = list(rule.slots())
         self.tangents, self.scalars = rule.slot_names(TangentSlot), rule.slot_names(ScalarSlot)
         # The scalars of a layer belong to all its rows together.
-        shared = self.scalars if self.is_layer else []
+        shared = self.scalars if self.is_one_point else []
         self.by_row = [POINT, *(name for name in self.slots if name not in shared)]
 
     def apply(self, tables: Slots, grad: Tensor, ids: Tensor | None) -> tuple[Slots, Tensor]:
@@ -69,7 +69,7 @@ class Update:
             rows |= {name: native.take_rows(tables[name], inside) for name in self.by_row}
         update = functools.partial(self._guarded, tables[POINT])
         # Plain arithmetic is one fused pass already, and has nothing to gain from chunks.
-        may_chunk = spec.has_rows and (spec.manifold or spec.is_lazy) and not self.is_layer
+        may_chunk = spec.has_rows and (spec.manifold or spec.is_lazy) and not self.is_one_point
 
         def general(rows: Slots) -> tuple[Slots, Tensor]:
             if may_chunk and (size := rows_per_chunk(grad)):
@@ -100,7 +100,7 @@ class Update:
         spec, seen = self.spec, old
         if spec.is_lazy:
             mask = mask & is_touched(grad)
-            if self.is_layer:  # Its norms must not count the rows that pad a batch.
+            if self.is_one_point:  # Its norms must not count the rows that pad a batch.
                 seen = old | {
                     n: ops.where(mask, old[n], ops.zeros_like(old[n])) for n in self.by_row
                 }
@@ -192,7 +192,7 @@ class Update:
         return (
             lambda u, v: dot(u, v, ndims),
             lambda u: length(u, ndims),
-            lambda: length(ops.cast(whole, dtype_of(x)) if self.is_layer else x, ndims),
+            lambda: length(ops.cast(whole, dtype_of(x)) if self.is_one_point else x, ndims),
         )
 
     def _validated(self, result: object, grad: Tensor, old: Slots) -> tuple[Tensor, Slots]:

@@ -11,7 +11,7 @@ import riemkit
 from riemkit.layers import ManifoldBatchNorm
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
-from tests.budget import quick_only, share
+from tests.budget import quick_only, share, slow_to_compile
 from tests.distributed import scenes
 from tests.distributed.scenes import assert_all_close, fit, network, state_of
 from tests.optimizers.table import BY_NAME, FAMILIES
@@ -55,6 +55,7 @@ OPTIONS = {
 @pytest.mark.parametrize(
     "options", quick_only(OPTIONS.values(), [OPTIONS["stabilize"]]), ids=OPTIONS
 )
+@slow_to_compile
 def test_fit_gives_the_result_of_one_device(strategy, options):
     with strategy.scope():
         model = network(RiemannianAdam(0.05, **options))
@@ -135,6 +136,7 @@ def test_overflow_on_the_second_replica_skips_the_step_on_both(strategy, eagerly
         assert_mirrored(strategy, [w, *optimizer.variables])
 
 
+@slow_to_compile
 def test_batch_norm_takes_the_statistics_of_the_whole_batch(strategy):
     x = np.random.default_rng(0).uniform(-0.5, 0.5, (7, 2)).astype("float32")
     mask = np.arange(7) != 4

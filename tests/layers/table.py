@@ -162,4 +162,4 @@ CASES = [
     case(layers.OrthogonalConv2D, [7, 2], formulas.convolution, axes=(3, 3, 1)),
     recurrent("tanh", lambda z, bias: np.tanh(z + bias)),
 ]
-AFFORDED = share(CASES, ONE_OF_EACH)
+FOR_THIS_BACKEND = share(CASES, ONE_OF_EACH)

@@ -11,11 +11,11 @@ from riemkit.optimizers import RiemannianAdam
 from tests import oracles
 from tests.budget import dtypes, share
 from tests.optimizers.table import BY_NAME, each_kind_of_state
-from tests.oracles import AFFORDED, ONE_OF_EACH
+from tests.oracles import FOR_THIS_BACKEND, ONE_OF_EACH
 from tests.support import assert_close, assert_same, dtype_of, eps, only_on, run_python, tensor
 
 _dtype = dtypes(tensorflow="float64", jax="float32")
-ROWS = [geometry for geometry in AFFORDED if geometry.shape]
+ROWS = [geometry for geometry in FOR_THIS_BACKEND if geometry.shape]
 with_rows = pytest.mark.parametrize("geometry", ROWS, ids=repr)
 
 

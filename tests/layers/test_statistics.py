@@ -94,6 +94,7 @@ def test_channels_have_statistics_of_their_own():
 
 @pytest.mark.parametrize("geometry", share([BALL, SPD], [BALL]), ids=repr)
 @pytest.mark.parametrize("padding", [0.0, np.nan])
+@slow_to_compile
 def test_masked_points_count_for_nothing(geometry, padding):
     manifold, space = geometry.manifold, SPACES[geometry]
     x = geometry.points(np.random.default_rng(0), 9).reshape(3, 3, *geometry.shape)

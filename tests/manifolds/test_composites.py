@@ -76,6 +76,7 @@ def test_second_moments_of_factors_survive_saving(tmp_path):
         assert_same(*pair)
 
 
+@slow_to_compile
 def test_a_convolution_kernel_and_a_wide_one_stay_orthonormal():
     filters, wide = Reshaped(Stiefel(), (2, 2, 3, 4)), Reshaped(Stiefel(), (4, 9), transpose=True)
     convolution = keras.layers.Conv2D(4, 2, kernel_constraint=riemkit.OnManifold(filters))

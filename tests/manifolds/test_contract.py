@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.budget import beyond_jax_share, dtypes, share
-from tests.oracles import AFFORDED, having
+from tests.oracles import FOR_THIS_BACKEND, having
 from tests.support import array, assert_close, dtype_of, eps
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
-every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 with_exp, with_log, with_ptransp = (
     pytest.mark.parametrize("geometry", having(name), ids=repr)
     for name in ("exp", "log", "ptransp")
@@ -256,7 +256,7 @@ def test_checks_reject_what_is_not_finite(geometry, s):
         assert not geometry.manifold.check_vector_on_tangent(s.x, broken)
 
 
-@pytest.mark.parametrize("geometry", [g for g in AFFORDED if g.lacks], ids=repr)
+@pytest.mark.parametrize("geometry", [g for g in FOR_THIS_BACKEND if g.lacks], ids=repr)
 def test_a_missing_operation_names_its_manifold_and_an_alternative(geometry):
     needs = {"exp": ["exp"], "log": ["log", "dist", "dist2", "pairmean", "pairwise_dist"]}
     x, message = geometry.points(np.random.default_rng(0), 2), type(geometry.manifold).__name__

@@ -8,7 +8,7 @@ from keras import ops
 
 from riemkit import manifolds
 from tests.budget import dtypes, share, slow_to_compile
-from tests.oracles import AFFORDED
+from tests.oracles import FOR_THIS_BACKEND
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -30,7 +30,7 @@ class Ellipsoid(manifolds.Manifold):
         return ops.sum(u * v * tensor(self.weights), axis=-1, keepdims=keepdims)
 
 
-@pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+@pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 def test_the_basis_is_orthonormal_and_spans_the_tangent_space(geometry, dtype):
     manifold, oracle, rng = geometry.manifold, geometry.oracle, np.random.default_rng(0)
     for shape in share(geometry.shapes, geometry.shapes[:1]):
@@ -60,7 +60,7 @@ def test_the_basis_is_orthonormal_and_spans_the_tangent_space(geometry, dtype):
 
 
 @slow_to_compile
-@pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+@pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 def test_coordinates_broadcast_compile_and_have_derivatives(geometry):
     manifold, rng = geometry.manifold, np.random.default_rng(1)
     x = geometry.points(rng, 1)

@@ -5,16 +5,16 @@ import pytest
 from keras import ops
 
 from tests.budget import beyond_jax_share, dtypes, quick_only, share
-from tests.oracles import AFFORDED, BY_NAME, having
+from tests.oracles import BY_NAME, FOR_THIS_BACKEND, having
 from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 # Matrix geometries are slow to trace, so `make test` takes one of them and one retraction.
-QUICK = [g for g in AFFORDED if g.manifold.ndims < 2 or repr(g) == "SPDAffineInvariant"]
+QUICK = [g for g in FOR_THIS_BACKEND if g.manifold.ndims < 2 or repr(g) == "SPDAffineInvariant"]
 QUICK_STEPS = [(g, m) for g in QUICK for m in ("retr", "exp")]
 QUICK_STEPS += [(BY_NAME["Stiefeleuclidean-polar"], "retr")]
-STEPS = [(g, "retr") for g in AFFORDED] + [(g, "exp") for g in having("exp")]
-every_geometry = pytest.mark.parametrize("geometry", quick_only(AFFORDED, QUICK), ids=repr)
+STEPS = [(g, "retr") for g in FOR_THIS_BACKEND] + [(g, "exp") for g in having("exp")]
+every_geometry = pytest.mark.parametrize("geometry", quick_only(FOR_THIS_BACKEND, QUICK), ids=repr)
 with_log = pytest.mark.parametrize("geometry", quick_only(having("log"), QUICK), ids=repr)
 every_step = pytest.mark.parametrize(
     ("geometry", "method"), quick_only(STEPS, QUICK_STEPS), ids=str

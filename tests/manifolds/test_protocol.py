@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit import manifolds
 from riemkit.manifolds import _validation
-from tests.oracles import AFFORDED
+from tests.oracles import FOR_THIS_BACKEND
 from tests.support import assert_close, compiled, gradient, tensor
 
 
@@ -75,7 +75,7 @@ def test_an_array_parameter_receives_gradients():
     assert_close(gradient(squared_length, np.float32(-1))[0], -2 / 0.75**3, 1e-5)
 
 
-@pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+@pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 def test_arguments_are_checked_once(geometry, monkeypatch):
     rng, checks, check = np.random.default_rng(0), [], _validation.require_compatible
     x = geometry.points(rng, 2).astype("float32")

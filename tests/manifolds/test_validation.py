@@ -23,7 +23,7 @@ from riemkit.manifolds import (
 )
 from riemkit.manifolds._mixins import Square
 from tests.budget import EVERYTHING, quick_only, share
-from tests.oracles import AFFORDED, BY_NAME, DISTINCT_CODE, GEOMETRIES, ONE_OF_EACH, having
+from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND, GEOMETRIES, ONE_OF_EACH, having
 from tests.support import (
     array,
     assert_close,
@@ -35,9 +35,12 @@ from tests.support import (
     variable,
 )
 
-every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
+ELEMENTARY = [g for g in ONE_OF_EACH if not isinstance(g.manifold, Stiefel)]
 # Each new shape is traced or compiled anew.
-on_any_shapes = pytest.mark.parametrize("geometry", share(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
+on_any_shapes = pytest.mark.parametrize(
+    "geometry", quick_only(share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
+)
 
 
 def core_table(geometry, x, y, u, v):
@@ -104,7 +107,7 @@ def test_an_empty_batch(geometry):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
+@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ELEMENTARY), ids=repr)
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
@@ -216,7 +219,7 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
+@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ELEMENTARY), ids=repr)
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]

@@ -92,9 +92,11 @@ CASES = [
 ]
 BY_NAME = {case.name: case for case in CASES}
 FAMILIES = list({case.family: case for case in CASES}.values())
-AFFORDED_CASES = share(CASES, [BY_NAME["momentum"], BY_NAME["adam"], *FAMILIES])
+CASES_FOR_THIS_BACKEND = share(CASES, [BY_NAME["momentum"], BY_NAME["adam"], *FAMILIES])
 # For what the core does around any rule: scalars and one tangent, two tangents, and layerwise.
-AFFORDED_FAMILIES = share(FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")])
+FAMILIES_FOR_THIS_BACKEND = share(
+    FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")]
+)
 
 
 def cases(whole, *quick):
@@ -104,8 +106,8 @@ def cases(whole, *quick):
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)
 each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
-afforded_cases = cases(AFFORDED_CASES, "momentum", "amsgrad", "lars")
-afforded_families = cases(AFFORDED_FAMILIES, "amsgrad")
+backend_cases = cases(CASES_FOR_THIS_BACKEND, "momentum", "amsgrad", "lars")
+backend_families = cases(FAMILIES_FOR_THIS_BACKEND, "amsgrad")
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
 each_kind_of_state = cases([BY_NAME["amsgrad"], BY_NAME["centered"]], "centered")
 

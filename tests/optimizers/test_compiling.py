@@ -13,7 +13,8 @@ import riemkit
 from riemkit.backend import native
 from riemkit.manifolds import Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.optimizers.table import AFFORDED_FAMILIES, cases, rewinder
+from tests.budget import slow_to_compile
+from tests.optimizers.table import FAMILIES_FOR_THIS_BACKEND, cases, rewinder
 from tests.support import (
     BACKEND,
     array,
@@ -73,7 +74,8 @@ def assert_all_close(actual, expected):
         assert_close(a, b, 1e-6 * max(1, np.abs(b).max()))
 
 
-@cases(AFFORDED_FAMILIES, "centered")
+@cases(FAMILIES_FOR_THIS_BACKEND, "centered")
+@slow_to_compile
 def test_every_way_to_run_a_step_gives_the_same_numbers(case):
     (variables, history), optimizer = problem(case), make(case)
     optimizer.build(variables)
@@ -218,6 +220,7 @@ def parts_that_copy_the_table(manifold, shape, in_place=True):
 
 
 @only_on("tensorflow")
+@slow_to_compile
 def test_a_sparse_step_between_stabilizations_copies_no_table():
     assert parts_that_copy_the_table(Sphere(), (8,)) == []
     # A stateless step has to copy, which shows that the search can find a copy.

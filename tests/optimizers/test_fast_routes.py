@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 from riemkit.manifolds import Hyperboloid, Poincare, SPDAffineInvariant, Sphere, Stiefel
-from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from riemkit.optimizers import RiemannianAdam, RiemannianSGD, TangentSlot
 from riemkit.updates import _fused, _update
 from riemkit.variable._tags import mark_table
 from tests import oracles
@@ -22,7 +22,10 @@ each_row_geometry = pytest.mark.parametrize("geometry", WITH_KERNELS, ids=repr)
 one_quick_geometry = pytest.mark.parametrize(
     "geometry", quick_only(WITH_KERNELS, WITH_KERNELS[1:2]), ids=repr
 )
-ONE_TANGENT = [case for case in CASES if case.family != "LARS" and case.name != "centered"]
+LINEAR = [case for case in CASES if case.cls._rule_class.is_linear]
+ONE_TANGENT = [
+    case for case in LINEAR if list(case.make().slots().values()).count(TangentSlot()) < 2
+]
 ONE_TANGENT.append(dataclasses.replace(BY_NAME["centered"], arguments={"centered": True}))
 
 
@@ -187,6 +190,7 @@ def test_a_large_sparse_batch_equals_its_rows_taken_alone():
     ),
     ids=repr,
 )
+@slow_to_compile
 def test_many_small_matrices_equal_the_reference(geometry):
     rng, case = np.random.default_rng(0), BY_NAME["momentum"]
     few = geometry.points(rng, 3)
@@ -201,6 +205,7 @@ def test_many_small_matrices_equal_the_reference(geometry):
     assert_same(w.numpy()[0], few[0])
 
 
+@slow_to_compile
 def test_variables_that_are_batched_move_as_if_alone():
     rng, case = np.random.default_rng(0), BY_NAME["amsgrad"]
     sphere, frames = oracles.BY_NAME["Sphere"], oracles.BY_NAME["Stiefeleuclidean-polar"]
@@ -255,6 +260,7 @@ def test_a_users_geometry_sees_each_variable_alone_and_may_branch():
 
 
 @pytest.mark.usefixtures("fused")
+@slow_to_compile
 def test_extreme_gradients_on_the_fused_kernel():
     w, optimizer = variable([[0.6, 0.8, 0]], Sphere(), "float32"), RiemannianSGD(1e-3, 0.9)
     optimizer.apply([1e3 * w.numpy() + [[0.3, 0.1, 0.2]]], [w])  # Nearly normal to the sphere.

@@ -14,12 +14,12 @@ from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
 from tests.budget import EVERYTHING, quick_only, share, slow_to_compile
 from tests.optimizers.table import (
-    AFFORDED_CASES,
-    AFFORDED_FAMILIES,
     BY_NAME,
+    CASES_FOR_THIS_BACKEND,
+    FAMILIES_FOR_THIS_BACKEND,
     RATE,
-    afforded_cases,
-    afforded_families,
+    backend_cases,
+    backend_families,
     cases,
     each_kind_of_state,
     rewinder,
@@ -32,7 +32,7 @@ BALL, SPHERE, CANONICAL, CONE = (
     oracles.BY_NAME[name]
     for name in ("Poincare-5.0", "Sphere", "Stiefelcanonical-qr", "SPDAffineInvariant")
 )
-# As in `afforded_cases`, so that the quick tests share three compiled steps.
+# As in `backend_cases`, so that the quick tests share three compiled steps.
 QUICK = [BY_NAME[name] for name in ("momentum", "amsgrad", "lars")]
 
 
@@ -76,7 +76,8 @@ def fresh(case, dtype="float32"):
 @pytest.mark.parametrize(
     ("case", "dtype"),
     quick_only(
-        [(c, "float32") for c in AFFORDED_CASES] + [(c, "float64") for c in AFFORDED_FAMILIES],
+        [(c, "float32") for c in CASES_FOR_THIS_BACKEND]
+        + [(c, "float64") for c in FAMILIES_FOR_THIS_BACKEND],
         [(c, "float32") for c in QUICK] + [(BY_NAME["amsgrad"], "float64")],
     ),
     ids=str,
@@ -103,7 +104,9 @@ def test_second_moments_are_one_number_for_each_point():
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        *quick_only([(case, {}) for case in AFFORDED_CASES], [(case, {}) for case in QUICK]),
+        *quick_only(
+            [(case, {}) for case in CASES_FOR_THIS_BACKEND], [(case, {}) for case in QUICK]
+        ),
         pytest.param(BY_NAME["amsgrad"], {"clipvalue": 0.5}, marks=slow_to_compile),
         (BY_NAME["lars"], {"global_clipnorm": 1.0}),
     ],
@@ -130,7 +133,7 @@ def test_a_bad_gradient_skips_its_point_only(case, options):
             assert_close(new[2:], undisturbed[2:], 1e-7, 1e-5)
 
 
-@afforded_cases
+@backend_cases
 def test_huge_gradients_leave_points_and_state_sound(case):
     variables, optimizer, rng = fresh(case)
     for size in (1e3, 1e15, 1e30, 1e-30, 0.0, 1.0):
@@ -139,7 +142,7 @@ def test_huge_gradients_leave_points_and_state_sound(case):
         assert all(np.isfinite(slot).all() for slot in slots_of(optimizer))
 
 
-@afforded_cases
+@backend_cases
 def test_training_goes_on_as_if_a_1e30_gradient_had_not_come(case):
     variables, optimizer, rng = fresh(case)
     first, grads = [v.numpy() for v in variables], [g / 4 for g in noise(rng, variables)]
@@ -157,7 +160,7 @@ def test_a_new_value_that_is_not_finite_is_skipped():
     assert int(optimizer.skipped_points) == 1
 
 
-@afforded_families
+@backend_families
 def test_stabilize_projects_everything_on_every_nth_step(case):
     rng = np.random.default_rng(0)
     w, optimizer = (
@@ -176,7 +179,7 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
             assert_close(np.sum(w.numpy() * tangent.numpy(), axis=1), 0, 1e-5)
 
 
-@cases(AFFORDED_FAMILIES, "centered")
+@cases(FAMILIES_FOR_THIS_BACKEND, "centered")
 def test_keras_options_keep_points_on_their_manifolds(case):
     rng = np.random.default_rng(0)
     geometries = [BALL, SPHERE]
@@ -198,7 +201,8 @@ def test_keras_options_keep_points_on_their_manifolds(case):
     assert_on_manifolds(variables, geometries)
 
 
-@afforded_families
+@backend_families
+@slow_to_compile
 def test_caps_and_multipliers_equal_the_reference_and_weight_decay_is_spared(case):
     rng, geometries = np.random.default_rng(0), [BALL, SPHERE, CANONICAL]
     variables = start(rng, "float64", geometries)
@@ -268,7 +272,8 @@ def anneal(case, variables, gradients, steps=200):
         optimizer.apply(gradients(*(v.numpy() for v in variables)), variables)
 
 
-@afforded_families
+@backend_families
+@slow_to_compile
 def test_converges_to_the_leading_eigenspace_and_the_poincare_mean(case):
     rng, ball = np.random.default_rng(0), oracles.Poincare(-1.0)
     basis = oracles.Frames().point(rng, (8, 8))
@@ -294,7 +299,7 @@ def test_converges_to_the_leading_eigenspace_and_the_poincare_mean(case):
     assert ball.dist(x, mean) < 1e-3
 
 
-@afforded_families
+@backend_families
 def test_a_users_manifold_needs_three_members(case):
     class Plane(Manifold):
         ndims = 1

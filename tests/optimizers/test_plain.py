@@ -10,7 +10,7 @@ import riemkit
 from riemkit import optimizers
 from riemkit.manifolds import Stiefel
 from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
-from tests.budget import quick_only, share
+from tests.budget import quick_only, share, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES,
@@ -62,6 +62,7 @@ def test_three_variables_share_one_step_count(case, dtype):
     ],
     ids="-".join,
 )
+@slow_to_compile
 def test_keras_options(case, options):
     assert_close(train(case.make(**options)), train(case.make_stock(**options)), 1e-5)
 

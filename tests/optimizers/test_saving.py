@@ -15,7 +15,7 @@ from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
 from tests.budget import EVERYTHING
 from tests.optimizers.resumable import MANIFOLDS, build, build_for, fit, in_new_process
-from tests.optimizers.table import AFFORDED_FAMILIES, each_family, every_optimizer
+from tests.optimizers.table import FAMILIES_FOR_THIS_BACKEND, each_family, every_optimizer
 from tests.support import BACKEND, assert_close, assert_same, only_on, variable
 
 
@@ -32,7 +32,7 @@ def assert_has_its_manifolds(model):
 @pytest.mark.slow
 def test_every_optimizer_goes_on_in_a_new_process_and_on_another_backend(tmp_path):
     ends, others = {}, itertools.cycle([".weights.h5", ".pickle", ".backup"])
-    for case, other in zip(AFFORDED_FAMILIES, others, strict=False):
+    for case, other in zip(FAMILIES_FOR_THIS_BACKEND, others, strict=False):
         paths = [tmp_path / (case.name + suffix) for suffix in (".keras", other)]
         backup = keras.callbacks.BackupAndRestore(paths[1], delete_checkpoint=False)
         model = fit(build_for(case.name), callbacks=[backup] if other == ".backup" else [])

@@ -7,10 +7,10 @@ from riemkit import SparseRows
 from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import quick_only
+from tests.budget import quick_only, slow_to_compile
 from tests.optimizers.table import (
-    AFFORDED_CASES,
     BY_NAME,
+    CASES_FOR_THIS_BACKEND,
     FAMILIES,
     cases,
     each_kind_of_state,
@@ -37,7 +37,7 @@ def everything(variables, optimizer):
     return [v.numpy() for v in variables] + slots_of(optimizer)
 
 
-@cases(AFFORDED_CASES, "adam", "lars")
+@cases(CASES_FOR_THIS_BACKEND, "adam", "lars")
 def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     rng, ids, rows = np.random.default_rng(0), [1, 4, 1, 99, 0], 100
     geometries = ONE_OF_EACH if case.name in ("amsgrad", "centered") else [BALL]
@@ -77,6 +77,7 @@ def test_many_steps_equal_the_numpy_reference(case, batch):
 
 @pytest.mark.parametrize("case", [BY_NAME["amsgrad"], BY_NAME["averaging"]], ids=repr)
 @pytest.mark.parametrize("rows", quick_only([10, 100], [100]))
+@slow_to_compile
 def test_rows_that_count_as_untouched(case, rows):
     tables = [ball_table(rows), variable(np.ones((rows, 3)), dtype="float32")]
     optimizer = case.make(weight_decay=0.1)
@@ -127,6 +128,7 @@ def test_accumulated_sparse_gradients_touch_only_their_rows():
 @pytest.mark.parametrize(
     ("manifold", "shape"), [(Grassmannian(), (10, 3)), (Sphere(), (10,))], ids=str
 )
+@slow_to_compile
 def test_a_table_that_is_one_point_takes_a_dense_step(case, manifold, shape):
     rng = np.random.default_rng(0)
     first, values = rng.standard_normal(shape), rng.standard_normal((3, *shape[1:]))

@@ -8,7 +8,7 @@ import riemkit
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
 from tests.budget import quick_only
-from tests.optimizers.table import afforded_families
+from tests.optimizers.table import backend_families
 from tests.support import BACKEND, assert_close, compiled, sparse, tensor, variable
 
 
@@ -36,7 +36,7 @@ def by_hand(optimizer, x):
 GOOD, BAD = [[1.0, 0.5], [-0.5, 2.0]], [[np.inf, 0.0]]
 
 
-@afforded_families
+@backend_families
 def test_mixed_precision_scales_the_loss_and_skips_a_step_whole(case):
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:

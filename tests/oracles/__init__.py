@@ -119,7 +119,7 @@ GEOMETRIES = [
 BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
 # A curvature changes only the constants in what is compiled.
 DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
-AFFORDED = share(GEOMETRIES, DISTINCT_CODE)
+FOR_THIS_BACKEND = share(GEOMETRIES, DISTINCT_CODE)
 # For what the engine does alike on every manifold: points of 0, 1 and 2 axes, and of factors.
 ONE_OF_EACH = [
     BY_NAME[name]
@@ -130,4 +130,4 @@ ONE_OF_EACH = [
 def having(method):
     """The geometries with this operation. A retraction makes no difference to it."""
     twin = share("cayley", "canonical")
-    return [g for g in AFFORDED if g.has(method) and twin not in repr(g)]
+    return [g for g in FOR_THIS_BACKEND if g.has(method) and twin not in repr(g)]

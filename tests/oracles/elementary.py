@@ -54,7 +54,7 @@ class Flat:
         return u * (length / size)
 
     def resolution(self, x):
-        """By how many roundings of a point's usual size one rounding of `x` can move a result."""
+        """The factor by which tolerances grow at `x`, where rounding it changes results more."""
         return 1.0
 
     def factors(self, x):

@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import jax_share, share
+from tests.budget import jax_share, share, slow_to_compile
 from tests.solvers.problems import METHODS, rotations, slow
 from tests.support import array, assert_close, assert_same, tensor, variable
 
@@ -14,6 +14,7 @@ COUNT = 80  # Enough for the written-out products.
 
 
 @pytest.mark.parametrize("method", share(METHODS, jax_share(["lbfgs"], ["trust-region"])))
+@slow_to_compile
 def test_each_problem_has_its_own_steps_and_its_own_end(method):
     rng = np.random.default_rng(0)
     matrices = rng.standard_normal((COUNT, 3, 3)) * 10 ** rng.uniform(-6, 6, (COUNT, 1, 1))

@@ -11,6 +11,7 @@ from keras import ops
 
 from riemkit import manifolds, minimize
 from riemkit.solvers import _compile, _loop
+from tests.budget import slow_to_compile
 from tests.support import BACKEND, array, assert_close, only_on, tensor, variable
 
 FLAT = manifolds.Euclidean(1)
@@ -129,6 +130,7 @@ def test_the_cache_is_bounded_and_keeps_no_data_alive(monkeypatch):
     assert len(_compile._cache) == _compile._CACHE_SIZE
 
 
+@slow_to_compile
 def test_a_users_manifold_is_read_anew_by_each_call(compiled_loops):
     class Line(manifolds.Manifold):
         ndims = 1
@@ -238,6 +240,7 @@ def test_an_operation_that_xla_lacks_is_tried_once(compiled_loops):
 
 
 @only_on("tensorflow")
+@slow_to_compile
 def test_a_tape_around_the_call_does_not_differentiate_it():
     import tensorflow as tf
 

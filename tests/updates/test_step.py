@@ -13,7 +13,7 @@ from riemkit.backend import native
 from riemkit.manifolds import Euclidean, Product, Sphere
 from riemkit.updates import Hyperparameters, ParameterSpec, PointSlot, Rule, ScalarSlot
 from tests import oracles
-from tests.optimizers.table import BY_NAME, RATE, afforded_families
+from tests.optimizers.table import BY_NAME, RATE, backend_families
 from tests.support import array, assert_close, assert_same, compiled, dtype_of, sparse, tensor
 
 BALL, FRAMES = oracles.BY_NAME["Poincare-5.0"], oracles.BY_NAME["Stiefeleuclidean-polar"]
@@ -36,7 +36,7 @@ def run(rule, specs, points, state, history, hyper):
     return points, state
 
 
-@afforded_families
+@backend_families
 def test_dense_and_sparse_steps_with_traced_hyperparameters_equal_numpy(case):
     rng, cls = np.random.default_rng(0), getattr(updates, case.family)
     first = BALL.points(rng, 9)

@@ -9,12 +9,12 @@ from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
 from tests.budget import dtypes
-from tests.oracles import AFFORDED
+from tests.oracles import FOR_THIS_BACKEND
 from tests.support import array, assert_close, assert_same, eps, only_on, variable
 
 _dtype = dtypes(tensorflow="float32", jax="float32")
 
-every_geometry = pytest.mark.parametrize("geometry", AFFORDED, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 
 
 def fit(layer, optimizer):

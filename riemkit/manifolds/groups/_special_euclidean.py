@@ -12,7 +12,7 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
-from riemkit.manifolds._mixins import Framed, Linear, Square
+from riemkit.manifolds._mixins import FactoredMetric, Linear, Square
 from riemkit.manifolds._validation import shape_of, validated
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose
@@ -98,7 +98,7 @@ class SpecialEuclidean(Square, Composite):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Translations(Framed, Euclidean):
+class _Translations(FactoredMetric, Euclidean):
     """Columns, with a multiple of the Euclidean metric."""
 
     ndims: int = 2
@@ -113,7 +113,7 @@ class _Translations(Framed, Euclidean):
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         return c[..., None] / constant(math.sqrt(self.weight), c)
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return self._chart
 
     def _chart(self, x: Tensor) -> Tensor:

@@ -128,7 +128,7 @@ class SpecialOrthogonal(Square, Frames):
         """The coordinates of a skew matrix: the inverse of `hat`."""
         return vee(u)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0], 2)
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:

@@ -45,7 +45,7 @@ class Hyperbolic(Curved):
         """`r ⊗ x = exp0(r log0(x))`, where `r` is a number or a batch of numbers."""
         return self.exp0(r * self.log0(x))
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - self.time_coordinates
 
     # Statistics

@@ -10,7 +10,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import Seed
-from riemkit.manifolds._mixins import Framed, Linear
+from riemkit.manifolds._mixins import FactoredMetric, Linear
 from riemkit.manifolds._validation import as_static_shape, validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._saturation import DEEPEST, FARTHEST, inside_rim, slack, within
@@ -26,7 +26,7 @@ from riemkit.numerics._scalar import asinhc_sqrt, nan_where, nonzero, sinhc_sqrt
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Hyperboloid(Hyperbolic, Framed):
+class Hyperboloid(Hyperbolic, FactoredMetric):
     """The points `(t, s)` with `t² − |s|² = 1/c` and `t > 0`, with the Minkowski metric.
 
     Far from the origin, Minkowski products cancel to nothing. So formulas read only the spatial
@@ -201,7 +201,7 @@ class Hyperboloid(Hyperbolic, Framed):
 
     # The geometry of spatial parts
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return lambda u: self._to_origin(_spatial(x), _spatial(u))
 
     def _to_origin(self, s: Tensor, u: Tensor) -> Tensor:

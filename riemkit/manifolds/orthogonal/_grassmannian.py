@@ -101,7 +101,7 @@ class Grassmannian(Frames):
         """`q` times `c` as an `(n − p) x p` matrix."""
         return normal_part(x, c)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape
         return (n - p) * p
 

@@ -127,7 +127,7 @@ class Stiefel(Frames):
         turn = hat(c[..., : math.comb(p, 2)] / self._turn_scale(x))
         return matmul(x, turn) + normal_part(x, c[..., math.comb(p, 2) :])
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape
         return math.comb(p, 2) + (n - p) * p
 

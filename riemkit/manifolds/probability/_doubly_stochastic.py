@@ -41,5 +41,5 @@ class DoublyStochastic(Fisher, Square):
         """`u − x * (α1ᵀ + 1βᵀ)`, with the α and β that make rows and columns sum to 0."""
         return remove_marginals(x, u)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return (shape[0] - 1) ** 2

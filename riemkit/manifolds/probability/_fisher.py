@@ -4,13 +4,13 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.manifolds._mixins import BOUND, Framed, Linear
+from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
 from riemkit.numerics._compensated import power_of_two
 from riemkit.numerics._norms import every, largest, last_axes
 from riemkit.numerics._scalar import clamp, nonzero
 
 
-class Fisher(Framed):
+class Fisher(FactoredMetric):
     """Positive arrays with fixed sums. `proju` must be orthogonal in the metric."""
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ class Fisher(Framed):
         """Keep the change of `log x`, so that momentum fades as an entry nears 0."""
         return self.proju(y, v / x * y)
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return lambda u: u / ops.sqrt(x)
 
     def _from_noise(self, noise: Tensor) -> Tensor:

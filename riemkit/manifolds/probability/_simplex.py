@@ -83,7 +83,7 @@ class Simplex(Fisher):
         """`√x` times the sphere's tangent at `√x` with these coordinates."""
         return ops.sqrt(x) * _SPHERE.from_coordinates(ops.sqrt(x), c)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - 1
 
 

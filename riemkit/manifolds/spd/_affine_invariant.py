@@ -109,7 +109,7 @@ class SPDAffineInvariant(SPD):
         """`l s lᵀ`, for the symmetric matrix `s` of `c` and the Cholesky factor `l` of `x`."""
         return CholeskyFactor.of(x).colour(unpack_symmetric(c, x.shape[-1]))
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return CholeskyFactor.of(x).whiten
 
     def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:

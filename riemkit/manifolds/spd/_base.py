@@ -8,7 +8,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
-from riemkit.manifolds._mixins import BOUND, Framed, Square
+from riemkit.manifolds._mixins import BOUND, FactoredMetric, Square
 from riemkit.manifolds.spd._saturation import cast_definite, is_definite, project_to_cone, saturate
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
@@ -17,7 +17,7 @@ from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import expm
 
 
-class SPD(Square, Framed):
+class SPD(Square, FactoredMetric):
     """A geometry of symmetric positive definite matrices. Tangents are symmetric matrices."""
 
     @abc.abstractmethod
@@ -40,7 +40,7 @@ class SPD(Square, Framed):
         """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
         return saturate(self._exp(x, clip_step(x, u)), power=2)
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)
 
     def _from_noise(self, noise: Tensor) -> Tensor:

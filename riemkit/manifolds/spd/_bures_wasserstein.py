@@ -85,7 +85,7 @@ class SPDBuresWasserstein(SPD):
         s = spectrum.to_eigenbasis(unpack_symmetric(c, x.shape[-1]))
         return spectrum.from_eigenbasis(_inverse_metric_root(spectrum, s))
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         spectrum = definite_spectrum(x)
         root = square_root(spectrum).rotated
         return lambda u: matmul(sylvester(spectrum, spectrum.to_eigenbasis(u)), root)

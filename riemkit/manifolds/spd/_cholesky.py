@@ -40,7 +40,7 @@ class Cholesky(Square, Composite):
         lower = unpack_lower(c, x.shape[-1])
         return self._join([lower, diagonal(lower) * diagonal(x)])
 
-    def _dim(self, shape: tuple[int, ...]) -> int:
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)
 
     def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:

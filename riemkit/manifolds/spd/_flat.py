@@ -79,7 +79,7 @@ class FlatSPD(SPD):
         w = self._chart_at(x).difference(self._chart_at(y))
         return self._per_point(dot(w, w, 2), keepdims)
 
-    def _frame(self, x: Tensor) -> Linear:
+    def _metric_factor(self, x: Tensor) -> Linear:
         return self._chart_at(x).isometry
 
     def _chart(self, x: Tensor) -> Tensor:

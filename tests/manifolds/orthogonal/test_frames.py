@@ -8,7 +8,7 @@ from scipy.stats import ortho_group
 
 from riemkit.manifolds import Grassmannian, SpecialOrthogonal, Stiefel
 from tests import oracles
-from tests.budget import dtypes, quick_only
+from tests.budget import dtypes, quick_only, slow_to_compile
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float64", jax="float32")
@@ -88,6 +88,7 @@ def test_subspaces_do_not_depend_on_their_bases(dtype):
     ids=str,
 )
 @pytest.mark.parametrize("rotate", [False, True])
+@slow_to_compile
 def test_principal_angles_at_and_near_the_cut_locus(dtype, angles, rotate):
     angles, p = np.pi * np.array(angles), len(angles)
     x = np.eye(2 * p, p)

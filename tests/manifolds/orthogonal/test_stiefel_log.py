@@ -29,6 +29,7 @@ def test_it_undoes_exp_up_to_the_injectivity_radius(metric, dtype):
 
 
 @both_metrics
+@slow_to_compile
 def test_unrelated_frames_converge_beside_easy_ones(metric, dtype):
     geometry, stiefel, rng = setting(metric)
     x, y = geometry.points(rng, 6), geometry.points(rng, 6)
@@ -56,6 +57,7 @@ def test_one_column_is_the_sphere_up_to_its_antipode(metric, dtype):
 
 
 @both_metrics
+@slow_to_compile
 def test_frames_that_no_path_joins_give_nan_and_spare_their_batch(metric, dtype):
     geometry, stiefel, rng = setting(metric)
     x = geometry.points(rng, 6, (3, 3))

@@ -7,7 +7,7 @@ import scipy.optimize
 from riemkit.manifolds import DoublyStochastic, Positive, Simplex
 from riemkit.optimizers import RiemannianRMSprop
 from tests import oracles
-from tests.budget import dtypes
+from tests.budget import dtypes, slow_to_compile
 from tests.support import array, assert_close, eps, gradient, tensor, variable
 
 _dtype = dtypes(jax="float32")
@@ -64,6 +64,7 @@ def test_the_derivative_of_balancing():
     assert_close(np.sum(grad * da), np.sum(w * change) / 2e-6, 1e-8)
 
 
+@slow_to_compile
 def test_training_finds_an_assignment_and_a_rare_class():
     cost = np.random.default_rng(0).uniform(size=(6, 6)).astype("float32")
     wanted = np.float32([0.9, 0.099, 0.001])

@@ -116,6 +116,7 @@ def test_a_weight_of_zero_and_a_curvature_have_gradients():
 
 
 @beyond_jax_share
+@slow_to_compile
 def test_the_mean_of_subspaces_ignores_their_bases():
     rng, grassmannian = np.random.default_rng(0), BY_NAME["Grassmannian"]
     points, turns = grassmannian.points(rng, 5), np.linalg.qr(rng.standard_normal((5, 3, 3)))[0]
@@ -196,6 +197,7 @@ def test_antipodes_have_a_mean_between_them_and_a_bounded_gradient(dtype):
 
 @pytest.mark.parametrize("name", share(["Poincare-5.0", "Sphere"], ["Sphere"]))
 @beyond_jax_share
+@slow_to_compile
 def test_forward_mode_agrees_with_reverse_mode(name):
     rng, geometry = np.random.default_rng(0), BY_NAME[name]
     x = geometry.points(rng, 3)
