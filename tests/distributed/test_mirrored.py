@@ -161,6 +161,7 @@ def test_batch_norm_takes_the_statistics_of_the_whole_batch(strategy):
     assert_mirrored(strategy, layer.weights)
 
 
+@slow_to_compile
 def test_a_stock_optimizer_keeps_the_replicas_on_the_manifold(strategy):
     with strategy.scope():
         model = network(keras.optimizers.SGD(0.5))

@@ -5,14 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.budget import beyond_jax_share, dtypes, share
+from tests.budget import beyond_jax_share, dtypes, quick_only, share
 from tests.oracles import FOR_THIS_BACKEND, having
 from tests.support import array, assert_close, dtype_of, eps
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
+# The exact operations of these iterate, or take several eigendecompositions.
+COSTLY = ("Stiefel", "SpecialEuclidean", "SPDLogEuclidean", "SPDBuresWasserstein")
+QUICK = [geometry for geometry in FOR_THIS_BACKEND if not repr(geometry).startswith(COSTLY)]
 with_exp, with_log, with_ptransp = (
-    pytest.mark.parametrize("geometry", having(name), ids=repr)
+    pytest.mark.parametrize("geometry", quick_only(having(name), QUICK), ids=repr)
     for name in ("exp", "log", "ptransp")
 )
 COUNT = 6

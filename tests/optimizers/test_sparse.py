@@ -65,6 +65,7 @@ def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
     [(case, 20) for case in FAMILIES] + [(BY_NAME["centered"], 64), (BY_NAME["averaging"], 500)],
     ids=str,
 )
+@slow_to_compile
 def test_many_steps_equal_the_numpy_reference(case, batch):
     rng, w, optimizer = np.random.default_rng(1), ball_table(150, "float64"), case.make()
     first, history = w.numpy(), []

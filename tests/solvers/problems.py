@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-import pytest
 import scipy.linalg
 import scipy.stats
 from keras import ops
@@ -21,11 +20,6 @@ class Problem(NamedTuple):
     manifold: Any
     least: float
     error: Any  # The distance of a point from the minimiser, in some natural sense.
-
-
-def slow(cases):
-    """Values of one parameter, each of which compiles a loop of its own."""
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def frame(rng, n, p):

@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import share
+from tests.budget import share, slow_to_compile
 from tests.solvers.problems import METHODS, frame
 from tests.support import array, assert_close, assert_same, dtype_of, tensor
 
@@ -124,6 +124,7 @@ def test_a_hopeless_cost_gives_its_best_point_and_the_reason(name, method):
     assert "wrong" in name or result.cost < result.history.cost[0] - 1
 
 
+@slow_to_compile
 def test_the_point_keeps_its_form_and_takes_the_widest_dtype():
     Pair = collections.namedtuple("Pair", "axis rest")
 
