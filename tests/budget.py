@@ -29,10 +29,15 @@ beyond_jax_share = pytest.mark.skipif(jax_share(False, True), reason="run it wit
 slow_to_compile = pytest.mark.slow if BACKEND != "torch" else pytest.mark.skipif(False, reason="")
 
 
-def quick_only(cases, quick=()):
+def slow_except(cases, quick):
     """`cases` as parameters, of which all but those in `quick` are slow to compile."""
     rows = [(case if isinstance(case, tuple) else (case,), case in quick) for case in cases]
     return [pytest.param(*row, marks=() if is_quick else slow_to_compile) for row, is_quick in rows]
+
+
+def all_slow(cases):
+    """`cases` as parameters that are all slow to compile."""
+    return slow_except(cases, [])
 
 
 def dtypes(**shares):

@@ -11,7 +11,7 @@ import riemkit
 from riemkit.layers import ManifoldBatchNorm
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
-from tests.budget import quick_only, share, slow_to_compile
+from tests.budget import share, slow_except, slow_to_compile
 from tests.distributed import scenes
 from tests.distributed.scenes import assert_all_close, fit, network, state_of
 from tests.optimizers.table import BY_NAME, FAMILIES
@@ -53,7 +53,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize(
-    "options", quick_only(OPTIONS.values(), [OPTIONS["stabilize"]]), ids=OPTIONS
+    "options", slow_except(OPTIONS.values(), [OPTIONS["stabilize"]]), ids=OPTIONS
 )
 @slow_to_compile
 def test_fit_gives_the_result_of_one_device(strategy, options):

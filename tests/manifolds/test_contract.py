@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.budget import beyond_jax_share, dtypes, quick_only, share
+from tests.budget import beyond_jax_share, dtypes, share, slow_except
 from tests.oracles import FOR_THIS_BACKEND, having
 from tests.support import array, assert_close, dtype_of, eps
 
@@ -15,7 +15,7 @@ every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 COSTLY = ("Stiefel", "SpecialEuclidean", "SPDLogEuclidean", "SPDBuresWasserstein")
 QUICK = [geometry for geometry in FOR_THIS_BACKEND if not repr(geometry).startswith(COSTLY)]
 with_exp, with_log, with_ptransp = (
-    pytest.mark.parametrize("geometry", quick_only(having(name), QUICK), ids=repr)
+    pytest.mark.parametrize("geometry", slow_except(having(name), QUICK), ids=repr)
     for name in ("exp", "log", "ptransp")
 )
 COUNT = 6

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.budget import beyond_jax_share, dtypes, quick_only, share
+from tests.budget import beyond_jax_share, dtypes, share, slow_except
 from tests.oracles import BY_NAME, FOR_THIS_BACKEND, having
 from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
@@ -14,10 +14,10 @@ QUICK = [g for g in FOR_THIS_BACKEND if g.manifold.ndims < 2 or repr(g) == "SPDA
 QUICK_STEPS = [(g, m) for g in QUICK for m in ("retr", "exp")]
 QUICK_STEPS += [(BY_NAME["Stiefeleuclidean-polar"], "retr")]
 STEPS = [(g, "retr") for g in FOR_THIS_BACKEND] + [(g, "exp") for g in having("exp")]
-every_geometry = pytest.mark.parametrize("geometry", quick_only(FOR_THIS_BACKEND, QUICK), ids=repr)
-with_log = pytest.mark.parametrize("geometry", quick_only(having("log"), QUICK), ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", slow_except(FOR_THIS_BACKEND, QUICK), ids=repr)
+with_log = pytest.mark.parametrize("geometry", slow_except(having("log"), QUICK), ids=repr)
 every_step = pytest.mark.parametrize(
-    ("geometry", "method"), quick_only(STEPS, QUICK_STEPS), ids=str
+    ("geometry", "method"), slow_except(STEPS, QUICK_STEPS), ids=str
 )
 
 
@@ -177,7 +177,7 @@ def test_log_undoes_the_derivative_of_exp(geometry, dtype):
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
-@pytest.mark.parametrize("geometry", quick_only(having("ptransp"), QUICK), ids=repr)
+@pytest.mark.parametrize("geometry", slow_except(having("ptransp"), QUICK), ids=repr)
 def test_parallel_transport_in_its_target(geometry, dtype):
     rng, x, u, du, w = draw(geometry)
     v, y = geometry.tangents(rng, x, geometry.unit), geometry.each("exp", x, u)

@@ -9,7 +9,7 @@ from keras import ops
 import riemkit
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
-from tests.budget import EVERYTHING, quick_only, share, slow_to_compile
+from tests.budget import EVERYTHING, share, slow_except, slow_to_compile
 from tests.derivatives import at_zero, finite_difference, float64_throughout, nested
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import BY_NAME, DISTINCT_CODE
@@ -62,7 +62,7 @@ CASES = [(name, "eager") for name in FUNCTIONS] + [
 QUICK = [("sym_logm", "compiled"), ("sym_sqrtm", "eager"), ("polar", "eager")]
 
 
-@pytest.mark.parametrize(("name", "way"), quick_only(CASES, QUICK))
+@pytest.mark.parametrize(("name", "way"), slow_except(CASES, QUICK))
 def test_matrix_functions_at_repeated_eigenvalues(name, way):
     assert_right(along_a_line(FUNCTIONS[name], REPEATED), *WAYS[way])
 
@@ -137,7 +137,7 @@ SUPPORTED = [
 ]
 
 
-@pytest.mark.parametrize(("name", "method"), quick_only(SUPPORTED, [("Grassmannian", "dist2")]))
+@pytest.mark.parametrize(("name", "method"), slow_except(SUPPORTED, [("Grassmannian", "dist2")]))
 def test_geometries(name, method):
     assert_right(along_curves(BY_NAME[name], method), REVERSE)
 

@@ -22,7 +22,7 @@ from riemkit.manifolds import (
     Stiefel,
 )
 from riemkit.manifolds._mixins import Square
-from tests.budget import EVERYTHING, quick_only, share
+from tests.budget import EVERYTHING, share, slow_except
 from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND, GEOMETRIES, ONE_OF_EACH, having
 from tests.support import (
     array,
@@ -39,7 +39,7 @@ every_geometry = pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
 ELEMENTARY = [g for g in ONE_OF_EACH if not isinstance(g.manifold, Stiefel)]
 # Each new shape is traced or compiled anew.
 on_any_shapes = pytest.mark.parametrize(
-    "geometry", quick_only(share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
+    "geometry", slow_except(share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
 )
 
 
@@ -107,7 +107,7 @@ def test_an_empty_batch(geometry):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ELEMENTARY), ids=repr)
+@pytest.mark.parametrize("geometry", slow_except(DISTINCT_CODE, ELEMENTARY), ids=repr)
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
@@ -137,7 +137,7 @@ WITH_GRADIENTS = share(
 
 @only_on("jax")
 @pytest.mark.parametrize(
-    "geometry", quick_only(WITH_GRADIENTS, [BY_NAME["Poincare-5.0"]]), ids=repr
+    "geometry", slow_except(WITH_GRADIENTS, [BY_NAME["Poincare-5.0"]]), ids=repr
 )
 def test_compiled_values_and_gradients_equal_eager_ones(geometry):
     import jax
@@ -153,7 +153,7 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
 @only_on("tensorflow")
 @pytest.mark.parametrize(
     ("geometry", "jit_compile"),
-    quick_only(
+    slow_except(
         [(g, True) for g in DISTINCT_CODE]
         + [(g, False) for g in share(DISTINCT_CODE, WITH_GRADIENTS)],
         [(BY_NAME["Sphere"], True), (BY_NAME["Grassmannian"], False)],
@@ -219,7 +219,7 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@pytest.mark.parametrize("geometry", quick_only(DISTINCT_CODE, ELEMENTARY), ids=repr)
+@pytest.mark.parametrize("geometry", slow_except(DISTINCT_CODE, ELEMENTARY), ids=repr)
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]

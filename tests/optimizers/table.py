@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from riemkit import optimizers
-from tests.budget import quick_only, share
+from tests.budget import share, slow_except
 from tests.optimizers import numpy_rules
 
 RATE = 1 / 16  # Exact in float32, which is the type of every Keras learning rate.
@@ -101,7 +101,9 @@ FAMILIES_FOR_THIS_BACKEND = share(
 
 def cases(whole, *quick):
     """Parametrize `case`. Where steps are compiled, all but the cases named `quick` are slow."""
-    return pytest.mark.parametrize("case", quick_only(whole, [BY_NAME[n] for n in quick]), ids=repr)
+    return pytest.mark.parametrize(
+        "case", slow_except(whole, [BY_NAME[n] for n in quick]), ids=repr
+    )
 
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)

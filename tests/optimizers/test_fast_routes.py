@@ -12,7 +12,7 @@ from riemkit.optimizers import RiemannianAdam, RiemannianSGD, TangentSlot
 from riemkit.updates import _fused, _update
 from riemkit.variable._tags import mark_table
 from tests import oracles
-from tests.budget import quick_only, share, slow_to_compile
+from tests.budget import share, slow_except, slow_to_compile
 from tests.optimizers.table import BY_NAME, CASES, cases, slots_of
 from tests.support import assert_close, assert_same, eps, gradient, only_on, sparse, variable
 
@@ -20,7 +20,7 @@ EPS = eps("float32")
 WITH_KERNELS = [oracles.BY_NAME[name] for name in ("Sphere", "Poincare-5.0", "Hyperboloid-5.0")]
 each_row_geometry = pytest.mark.parametrize("geometry", WITH_KERNELS, ids=repr)
 one_quick_geometry = pytest.mark.parametrize(
-    "geometry", quick_only(WITH_KERNELS, WITH_KERNELS[1:2]), ids=repr
+    "geometry", slow_except(WITH_KERNELS, WITH_KERNELS[1:2]), ids=repr
 )
 LINEAR = [case for case in CASES if case.cls._rule_class.is_linear]
 ONE_TANGENT = [

@@ -12,7 +12,7 @@ from riemkit.backend import native
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import EVERYTHING, quick_only, share, slow_to_compile
+from tests.budget import EVERYTHING, share, slow_except, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES_FOR_THIS_BACKEND,
@@ -75,7 +75,7 @@ def fresh(case, dtype="float32"):
 
 @pytest.mark.parametrize(
     ("case", "dtype"),
-    quick_only(
+    slow_except(
         [(c, "float32") for c in CASES_FOR_THIS_BACKEND]
         + [(c, "float64") for c in FAMILIES_FOR_THIS_BACKEND],
         [(c, "float32") for c in QUICK] + [(BY_NAME["amsgrad"], "float64")],
@@ -104,7 +104,7 @@ def test_second_moments_are_one_number_for_each_point():
 @pytest.mark.parametrize(
     ("case", "options"),
     [
-        *quick_only(
+        *slow_except(
             [(case, {}) for case in CASES_FOR_THIS_BACKEND], [(case, {}) for case in QUICK]
         ),
         pytest.param(BY_NAME["amsgrad"], {"clipvalue": 0.5}, marks=slow_to_compile),

@@ -7,7 +7,7 @@ from riemkit import SparseRows
 from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import quick_only, slow_to_compile
+from tests.budget import slow_except, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES_FOR_THIS_BACKEND,
@@ -77,7 +77,7 @@ def test_many_steps_equal_the_numpy_reference(case, batch):
 
 
 @pytest.mark.parametrize("case", [BY_NAME["amsgrad"], BY_NAME["averaging"]], ids=repr)
-@pytest.mark.parametrize("rows", quick_only([10, 100], [100]))
+@pytest.mark.parametrize("rows", slow_except([10, 100], [100]))
 @slow_to_compile
 def test_rows_that_count_as_untouched(case, rows):
     tables = [ball_table(rows), variable(np.ones((rows, 3)), dtype="float32")]

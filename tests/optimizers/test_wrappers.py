@@ -7,7 +7,7 @@ import pytest
 import riemkit
 from riemkit.manifolds import Poincare, Sphere
 from riemkit.optimizers import LossScaleOptimizer, RiemannianAdam, RiemannianSGD
-from tests.budget import quick_only
+from tests.budget import slow_except
 from tests.optimizers.table import backend_families
 from tests.support import BACKEND, assert_close, compiled, sparse, tensor, variable
 
@@ -74,7 +74,7 @@ def native_rows(ids, values):
     return riemkit.SparseRows(ids, values)
 
 
-@pytest.mark.parametrize("way", quick_only(["apply", "native", "compiled"], ["native"]))
+@pytest.mark.parametrize("way", slow_except(["apply", "native", "compiled"], ["native"]))
 def test_riemkits_loss_scaler_takes_sparse_gradients(way):
     tables = [variable(np.zeros((100, 3)), Poincare(), "float32") for _ in range(2)]
     plain = RiemannianSGD(0.1, momentum=0.5)

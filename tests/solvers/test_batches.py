@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import jax_share, quick_only, share, slow_to_compile
+from tests.budget import all_slow, jax_share, share, slow_to_compile
 from tests.solvers.problems import METHODS, rotations
 from tests.support import array, assert_close, assert_same, tensor, variable
 
@@ -50,7 +50,7 @@ def test_each_problem_has_its_own_steps_and_its_own_end(method):
     assert_close(mixed.x[4:], best[4:], 1e-6)
 
 
-@pytest.mark.parametrize("method", share(METHODS, quick_only(["cg"])))
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["cg"])))
 def test_a_problem_in_a_batch_takes_the_steps_that_it_takes_alone(method):
     """The last has a wall of NaN before its minimum."""
     goals, x0 = np.float32([[1, 1], [3, 9], [-9, 0]]), np.float32([[0.5, 2]] * 3)
@@ -68,7 +68,7 @@ def test_a_problem_in_a_batch_takes_the_steps_that_it_takes_alone(method):
         assert_close(array(together.x)[i], alone.x, 1e-6)
 
 
-@pytest.mark.parametrize("count", share([0, 1, 3], quick_only([0])))
+@pytest.mark.parametrize("count", share([0, 1, 3], all_slow([0])))
 def test_a_batch_of_tuples_of_any_size(count):
     goals = np.arange(1.0, count + 1)
 

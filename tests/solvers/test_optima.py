@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import quick_only, share
+from tests.budget import all_slow, share, slow_except
 from tests.oracles import BY_NAME, DISTINCT_CODE
 from tests.solvers import problems
 from tests.solvers.problems import METHODS, PROBLEMS
@@ -26,7 +26,7 @@ COMPILED = [
     ("make", "method", "dtype"),
     share(
         list(itertools.product(PROBLEMS, METHODS, ["float32", "float64"])),
-        quick_only(COMPILED, COMPILED[:2]),
+        slow_except(COMPILED, COMPILED[:2]),
     ),
 )
 def test_known_minimum(make, method, dtype):
@@ -40,7 +40,7 @@ def test_known_minimum(make, method, dtype):
     assert result.iterations <= (15 if method == "trust-region" else 250)
 
 
-@pytest.mark.parametrize("method", share(METHODS, quick_only(["cg"])))
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["cg"])))
 @pytest.mark.parametrize("geometry", share(DISTINCT_CODE, [BY_NAME["Poincare-5.0"]]), ids=repr)
 def test_every_geometry_finds_a_given_point(geometry, method):
     rng, dtype = np.random.default_rng(0), "float32" if method == "cg" else "float64"
@@ -90,7 +90,7 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("method", share(METHODS, quick_only(["lbfgs"])))
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["lbfgs"])))
 @pytest.mark.parametrize("name", share(AWKWARD, ["tiny cost", "huge x"]))
 def test_the_default_tolerance_suits_any_units_in_float32(name, method):
     cost, x0, manifold, expected = AWKWARD[name]
@@ -100,7 +100,7 @@ def test_the_default_tolerance_suits_any_units_in_float32(name, method):
     assert_close(result.x, expected, (1e-2 if name == "tiny x" else 1e-4) * np.abs(expected).max())
 
 
-@pytest.mark.parametrize("method", share(METHODS, quick_only(["gradient-descent"])))
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["gradient-descent"])))
 def test_a_large_factor_does_not_excuse_the_gradient_of_a_small_one(method):
     def cost(x):
         return ops.square(x[0][0] - 1e4) + x[1][2] / 128
@@ -113,14 +113,14 @@ def test_a_large_factor_does_not_excuse_the_gradient_of_a_small_one(method):
 POINTS = [manifolds.Sphere(), manifolds.Grassmannian()]
 
 
-@pytest.mark.parametrize("manifold", share(POINTS, quick_only(POINTS[:1])))
+@pytest.mark.parametrize("manifold", share(POINTS, all_slow(POINTS[:1])))
 def test_a_manifold_of_dimension_zero_has_converged(manifold):
     x0 = problems.frame(np.random.default_rng(0), *[3 if manifold.ndims == 2 else 1] * 2)
     result = minimize(lambda x: 7 * ops.sum(x * x), x0, manifold)
     assert (result.converged, result.iterations) == (True, 0)
 
 
-@pytest.mark.parametrize("method", share(METHODS, quick_only(["trust-region"])))
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["trust-region"])))
 def test_a_users_manifold_needs_only_its_projections(method):
     class ZeroSum(manifolds.Manifold):
         ndims = 1

@@ -9,7 +9,7 @@ import scipy.linalg
 from keras import ops
 
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
-from tests.budget import quick_only
+from tests.budget import slow_except
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
 
@@ -30,7 +30,7 @@ SPECTRA = [
 
 @pytest.mark.filterwarnings("ignore:logm result may be inaccurate")
 @pytest.mark.parametrize(
-    ("name", "is_compiled"), quick_only(list(itertools.product(FUNCTIONS, [False, True])), QUICK)
+    ("name", "is_compiled"), slow_except(list(itertools.product(FUNCTIONS, [False, True])), QUICK)
 )
 def test_values_and_derivatives_at_repeated_eigenvalues(name, is_compiled, dtype):
     (function, reference), x = FUNCTIONS[name], np.array([np.eye(3), *with_spectra(SPECTRA)])
