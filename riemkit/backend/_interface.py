@@ -119,11 +119,11 @@ class Backend(abc.ABC):
 
         Its arguments and results are batches of matrices, all with the same batch axes.
         """
-        staged = self.jit(function)
+        jitted = self.jit(function)
 
         @functools.wraps(function)
         def constant(*matrices: Tensor) -> Any:
-            return staged(*map(ops.stop_gradient, matrices))
+            return jitted(*map(ops.stop_gradient, matrices))
 
         return cast(F, constant)
 
@@ -163,7 +163,7 @@ class Backend(abc.ABC):
         raise NotImplementedError("This backend compiles nothing.")
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        """Compile `step` to a function of `*args` that overwrites the nest `variables`."""
+        """Compile `step` to a function of `*args` that overwrites the pytree `variables`."""
 
         def update(*args: Any) -> None:
             before = keras.tree.map_structure(self.read, variables)
@@ -264,7 +264,7 @@ class Backend(abc.ABC):
     def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
         """`function(*tables)`, with no intermediate as large as a table.
 
-        Arguments and results are nests of tensors with equally many rows, which are independent.
+        Arguments and results are pytrees of tensors with equally many rows, which are independent.
         A single result may reuse the memory of `out`.
         """
         return function(*tables)

@@ -1,4 +1,4 @@
-"""Copies of a model that each see a part of the batch, and must take the same step."""
+"""Data parallelism: replicas each see a part of the batch, and must all take the same step."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -10,9 +10,9 @@ from riemkit.backend._types import Tensor, Variable
 
 
 class Replicas:
-    """One replica. That serves JAX too, where one program sees the whole of a sharded batch."""
+    """The defaults, for one replica. They serve JAX too, whose one program sees the whole batch."""
 
-    def own(self) -> int:
+    def replica_index(self) -> int:
         """The position of the running replica's copy among `copies`."""
         return 0
 
@@ -37,12 +37,12 @@ class Replicas:
     def require_step(self, counter: Variable) -> None:
         """Raise unless a step taken here reaches each copy of an optimizer's `counter` once."""
 
-    def summed(self, values: list[Any]) -> list[Any]:
+    def all_reduce_sum(self, values: list[Any]) -> list[Any]:
         """Tensors summed over the replicas, sparse rows joined, and None as it is."""
         return values
 
-    def joined(self, part: Tensor) -> Tensor:
-        """The replicas' floats, one after another along the first axis. Differentiable."""
+    def all_gather(self, part: Tensor) -> Tensor:
+        """Each replica's `part`, concatenated along the first axis. It is differentiable."""
         return part
 
     def all(self, flag: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class Replicas:
         return flag
 
 
-def spreads(*kinds: Any) -> bool:
+def is_distributed(*kinds: Any) -> bool:
     """Whether a `keras.distribution` of one of these kinds is set, over more than one device."""
     current = keras.distribution.distribution()
     return isinstance(current, kinds) and current.device_mesh.devices.size > 1

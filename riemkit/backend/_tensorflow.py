@@ -172,7 +172,8 @@ class Native(Xla):
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         own = keras.tree.map_structure(
-            lambda variable: self.replicas.copies(variable)[self.replicas.own()], variables
+            lambda variable: self.replicas.copies(variable)[self.replicas.replica_index()],
+            variables,
         )
         # Not in `compile_pure`, which a user may differentiate: batched Cholesky has no gradient.
         return self.compile_pure(fusing()(super().compile_in_place(step, own)))

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
-from riemkit.backend._replicas import Replicas, spreads
+from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 
 _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
@@ -19,7 +19,7 @@ _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python 
 
 class _Unsharded(Replicas):
     def building(self, counter: Variable, variables: Iterable[tuple[str, Variable]]) -> Any:
-        if spreads(keras.distribution.ModelParallel):
+        if is_distributed(keras.distribution.ModelParallel):
             raise NotImplementedError(
                 "On PyTorch a Riemannian step writes rows in place by their number, which needs "
                 "the whole variable on one device. Use ModelParallel with KERAS_BACKEND=jax."

@@ -41,6 +41,8 @@ def fusing(is_on: bool = True) -> Iterator[None]:
 
 
 class Xla(Backend):
+    """The base of the two backends that compile with XLA."""
+
     compiles = True
 
     @abc.abstractmethod

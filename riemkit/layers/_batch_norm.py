@@ -114,11 +114,11 @@ class ManifoldBatchNorm(ManifoldLayer):
     def _batch_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the batch's mean and variance, and move the running ones towards them."""
         manifold, shape = self.manifold, tuple(self.moving_mean.shape)
-        x = native.replicas.joined(ops.reshape(x, (-1, *shape)))
+        x = native.replicas.all_gather(ops.reshape(x, (-1, *shape)))
         weights = ones_for(x, manifold.ndims)
         if mask is not None:
             mask = ops.reshape(mask, (-1, *shape[: len(shape) - manifold.ndims]))
-            weights = native.replicas.joined(ops.cast(mask, dtype_of(x)))
+            weights = native.replicas.all_gather(ops.cast(mask, dtype_of(x)))
             mask = weights > 0
         mean, count = masked_mean(manifold, x, mask), ops.sum(weights, axis=0)
         self._update_moving_mean(ops.stop_gradient(mean), count > 0)

@@ -183,7 +183,7 @@ class CompiledStep:
 
     def compiled(self, gradients: Gradients, *, in_place: bool) -> Callable[..., Any]:
         """The backend's compiled function for the variables that have these gradients."""
-        key = (in_place, native.replicas.own(), *sorted(gradients))
+        key = (in_place, native.replicas.replica_index(), *sorted(gradients))
         if key not in self._cache:
             pure = functools.partial(KerasStep.__call__, self.function)
             self._cache[key] = (

@@ -22,7 +22,9 @@ def checked_gradients(grads: Sequence[Any], variables: list[Variable]) -> Grads:
 
 def summed_gradients(grads: Sequence[Any], variables: list[Variable]) -> Grads:
     """`checked_gradients`, summed over the replicas. Rows are padded only after that exchange."""
-    return list(map(_padded, native.replicas.summed(_all_converted(grads, variables)), variables))
+    return list(
+        map(_padded, native.replicas.all_reduce_sum(_all_converted(grads, variables)), variables)
+    )
 
 
 def _all_converted(grads: Sequence[Any], variables: list[Variable]) -> Grads:

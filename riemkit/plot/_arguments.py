@@ -1,4 +1,4 @@
-"""What the user gives, as checked NumPy arrays."""
+"""Convert the arguments of the plotting functions to NumPy arrays, and check them."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias

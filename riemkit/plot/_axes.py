@@ -7,7 +7,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def drawing(ax: Any, subject: str, *, dim: int = 2, is_square: bool = False) -> Iterator[Any]:
-    """The user's axes or new ones, which lose what was added to them if the block fails."""
+    """Yield the user's axes, or new ones. If the block raises, what it drew is removed."""
     try:
         from matplotlib.axes import Axes
     except ImportError as error:
