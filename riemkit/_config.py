@@ -9,6 +9,11 @@ import keras
 import numpy as np
 
 
+def is_builtin_class(cls: type) -> bool:
+    """Whether `cls` is riemkit's own, and not a user's subclass."""
+    return cls.__module__.startswith("riemkit.")
+
+
 def constructor_arguments(cls: type) -> tuple[str, ...]:
     """The names of the arguments of `cls.__init__`, without `self`, `*args` and `**kwargs`."""
     return _argument_names(cls.__init__)  # type: ignore[misc]

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from riemkit._config import config_of, constructor_arguments
+from riemkit._config import config_of, constructor_arguments, is_builtin_class
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
 from riemkit.backend.keras_internals import Computed
@@ -49,7 +49,7 @@ class GeometricLayer(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this layer."""
         # A user's subclass adds its own arguments, as it does to any Keras layer.
-        own = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("riemkit."))
+        own = next(filter(is_builtin_class, type(self).__mro__))
         config = super().get_config()
         return config | config_of(self, (n for n in constructor_arguments(own) if n not in config))
 

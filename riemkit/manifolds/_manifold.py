@@ -11,6 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from riemkit._config import is_builtin_class
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon, require_float, working_dtype
 from riemkit.manifolds._fused import FusedKernel
@@ -73,10 +74,10 @@ class Manifold(Value, abc.ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         add_validation(cls)
-        if vars(cls).keys() & {"proju", "inner"} and not _is_builtin(cls):
+        if vars(cls).keys() & {"proju", "inner"} and not is_builtin_class(cls):
             # The closed forms of a built-in parent do not hold for other tangents or metrics.
             for name in {"_point_dim", "to_coordinates", "from_coordinates"} - vars(cls).keys():
-                if _is_builtin(next(base for base in cls.__mro__ if name in vars(base))):
+                if is_builtin_class(next(base for base in cls.__mro__ if name in vars(base))):
                     setattr(cls, name, getattr(Manifold, name))
 
     # Projections and the metric
@@ -295,7 +296,7 @@ class Manifold(Value, abc.ABC):
     @property
     def is_builtin(self) -> bool:
         """Whether all of its code is riemkit's, and so is known to treat each point by itself."""
-        return _is_builtin(type(self))
+        return is_builtin_class(type(self))
 
     def implements(self, method: str) -> bool:
         """Whether the method of this name has an algorithm other than the base class's default."""
@@ -463,10 +464,6 @@ class Manifold(Value, abc.ABC):
 
 
 add_validation(Manifold)
-
-
-def _is_builtin(cls: type) -> bool:
-    return cls.__module__.startswith("riemkit.")
 
 
 def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:

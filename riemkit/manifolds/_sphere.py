@@ -11,6 +11,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._arc import Arc
+from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import clip_angle, dot, length, normalize
 from riemkit.numerics._scalar import cos_sqrt, nan_where, safe_sqrt, sinc_sqrt, versinc_sqrt
@@ -71,8 +72,7 @@ class Sphere(Manifold):
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The same reflection of `(0, c)`."""
-        zero = ops.zeros((*ops.shape(c)[:-1], 1), c.dtype)
-        return _reflect(x, ops.concatenate([zero, c], axis=-1))
+        return _reflect(x, prepend_zero(c))
 
     def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
         """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""

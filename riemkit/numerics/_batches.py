@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from keras import ops
 
 from riemkit.backend import Tensor
+from riemkit.backend.dtypes import dtype_of
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -18,6 +19,12 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
         return list(tensors)
     zero = functools.reduce(operator.add, map(ops.zeros_like, tensors))
     return [tensor + zero for tensor in tensors]
+
+
+def prepend_zero(vectors: Tensor) -> Tensor:
+    """Each of a batch of vectors, which may be empty, with a 0 before its first entry."""
+    zero = ops.zeros((*ops.shape(vectors)[:-1], 1), dtype_of(vectors))
+    return ops.concatenate([zero, vectors], axis=-1)
 
 
 def flatten_last(part: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -33,10 +40,9 @@ def ravel(parts: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Tensor:
 def unravel(x: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """The inverse of `ravel`."""
     ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    return [
-        ops.reshape(x[..., start:end], (*ops.shape(x)[:-1], *shape))
-        for (start, end), shape in zip(itertools.pairwise(ends), shapes, strict=True)
-    ]
+    parts = [x[..., a:b] for a, b in itertools.pairwise(ends)] if len(shapes) > 1 else [x]
+    batch = ops.shape(x)[:-1]
+    return [ops.reshape(part, (*batch, *shape)) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def expand_like(numbers: Tensor, u: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The search space: the product of the manifolds of all unknowns, with vectors as its points."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from keras import ops
 from riemkit.backend import Binder, Tensor, Trace, native
 from riemkit.backend.dtypes import as_tensor, constant, epsilon
 from riemkit.manifolds import Euclidean, Manifold, Product
+from riemkit.numerics._batches import unravel
 
 _PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
 
@@ -40,12 +40,12 @@ class Space:
 
     def __init__(self, factors: Sequence[Factor], batch: tuple[int, ...], dtype: str) -> None:
         self.factors, self.batch, self.dtype = tuple(factors), batch, dtype
-        self._sizes = [math.prod(factor.shape[len(batch) :]) for factor in factors]
-        self.size, self.epsilon = sum(self._sizes), epsilon(dtype)
+        self._shapes = [factor.shape[len(batch) :] for factor in factors]
+        self.size, self.epsilon = sum(map(math.prod, self._shapes)), epsilon(dtype)
 
     @functools.cached_property
     def manifold(self) -> Product:
-        return Product(*((f.manifold, f.shape[len(self.batch) :]) for f in self.factors))
+        return Product(*((f.manifold, s) for f, s in zip(self.factors, self._shapes, strict=True)))
 
     def join(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
         """The vector of a point, and whether all its parts are on their manifolds.
@@ -59,9 +59,7 @@ class Space:
 
     def split(self, x: Tensor) -> list[Tensor]:
         """The array of each factor."""
-        ends = list(itertools.accumulate(self._sizes, initial=0))
-        parts = [x[..., a:b] for a, b in itertools.pairwise(ends)] if len(ends) > 2 else [x]
-        return [ops.reshape(part, f.shape) for f, part in zip(self.factors, parts, strict=True)]
+        return unravel(x, self._shapes)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return self.manifold.proju(x, u)

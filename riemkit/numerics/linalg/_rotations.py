@@ -11,6 +11,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
+from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
 from riemkit.numerics._matrix import (
     diagonal,
@@ -112,8 +113,7 @@ def hat(w: Tensor) -> Tensor:
     places, factors = np.zeros((n, n), "int32"), np.zeros((n, n))
     places[rows, columns] = places[columns, rows] = 1 + np.arange(len(rows))
     factors[rows, columns], factors[columns, rows] = signs, -signs
-    padded = ops.concatenate([ops.zeros((*ops.shape(w)[:-1], 1), dtype_of(w)), w], axis=-1)
-    return ops.take(padded, places, axis=-1) * constant(factors, w)
+    return ops.take(prepend_zero(w), places, axis=-1) * constant(factors, w)
 
 
 def vee(a: Tensor) -> Tensor:

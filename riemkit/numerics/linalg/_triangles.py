@@ -11,22 +11,22 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
+from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._matrix import transpose
 
 
-def pack_lower(a: Tensor, *, strict: bool = False) -> Tensor:
-    """The `n(n + 1)/2` entries of the lower triangle; with `strict`, those below the diagonal."""
+def pack_lower(a: Tensor) -> Tensor:
+    """The `n(n + 1)/2` entries of the lower triangle."""
     n = a.shape[-1]
-    rows, columns = np.tril_indices(n, -strict)
+    rows, columns = np.tril_indices(n)
     return _take(ops.reshape(a, (*ops.shape(a)[:-2], n * n)), rows * n + columns)
 
 
-def unpack_lower(c: Tensor, n: int, *, strict: bool = False) -> Tensor:
+def unpack_lower(c: Tensor, n: int) -> Tensor:
     """The lower triangular `n x n` matrix with the entries `c`."""
-    triangle, places = np.tril_indices(n, -strict), np.zeros((n, n), int)
+    triangle, places = np.tril_indices(n), np.zeros((n, n), int)
     places[triangle] = 1 + np.arange(len(triangle[0]))
-    zero = ops.zeros((*ops.shape(c)[:-1], 1), c.dtype)
-    flat = _take(ops.concatenate([zero, c], axis=-1), places.ravel())
+    flat = _take(prepend_zero(c), places.ravel())
     return ops.reshape(flat, (*ops.shape(c)[:-1], n, n))
 
 
@@ -46,7 +46,5 @@ def _weights(a: Tensor) -> Tensor:
 
 
 def _take(vectors: Tensor, places: np.ndarray) -> Tensor:
-    if not places.size:
-        return vectors[..., :0]
     # With a leading axis, as TensorFlow's gradient along the first one is sparse.
     return ops.take(vectors[None], places.astype("int32"), axis=-1)[0]
