@@ -1,0 +1,37 @@
+"""Refuse values that have no right answer: by an error, or by NaN where code cannot raise."""
+
+from collections.abc import Callable
+
+import numpy as np
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant
+
+Index = tuple[int, ...]
+
+
+def raise_if_any(invalid: Tensor, message: Callable[[Index], str]) -> bool:
+    """Raise `ValueError(message(index))` for the first true entry of `invalid`.
+
+    Returns:
+        Whether `invalid` could be read, as it cannot while a function is being traced.
+    """
+    if not native.is_concrete(invalid):
+        return False
+    flags = ops.convert_to_numpy(invalid)
+    if flags.any():
+        raise ValueError(message(tuple(map(int, np.argwhere(flags)[0]))))
+    return True
+
+
+def refuse_where(invalid: Tensor, value: Tensor, message: Callable[[Index], str]) -> Tensor:
+    """`value`, after `raise_if_any`. In traced code it is NaN where `invalid` holds instead.
+
+    `invalid` has the leading axes of `value`, or all of them. The NaN is a factor, so that it
+    reaches the gradient too.
+    """
+    if raise_if_any(invalid, message):
+        return value
+    invalid = invalid[(..., *[None] * (len(value.shape) - len(invalid.shape)))]
+    return value * ops.where(invalid, constant(np.nan, value), constant(1, value))
