@@ -21,9 +21,9 @@ class Backend(abc.ABC):
 
     # Precision and derivatives
 
+    @abc.abstractmethod
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """`a @ b` at the dtype's full precision, also where an accelerator defaults to TF32."""
-        return a @ b
+        """`a @ b` at the dtype's full precision, also under autocast or a default of TF32."""
 
     def with_derivative(
         self, function: Function, *rules: Rule | Function | None, linear: bool = False

@@ -30,6 +30,14 @@ class _Unsharded(Replicas):
 class Native(Backend):
     replicas = _Unsharded()
 
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        # Of the operations that riemkit uses, `torch.autocast` narrows only this one.
+        device = a.device.type
+        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+            return a @ b
+        with torch.autocast(device, enabled=False):
+            return a @ b
+
     def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
         class Differentiable(torch.autograd.Function):
             @staticmethod
@@ -104,7 +112,9 @@ class Native(Backend):
         return torch.where(failed[..., None, None] > 0, torch.nan, factor)
 
     def is_concrete(self, tensor: Tensor) -> bool:
-        return not (torch.compiler.is_compiling() or tensor.is_meta)
+        if torch.compiler.is_compiling() or tensor.is_meta:
+            return False
+        return torch.func.debug_unwrap(tensor).ndim == tensor.ndim  # `torch.vmap` hides an axis.
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @torch.no_grad()

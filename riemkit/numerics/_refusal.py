@@ -19,9 +19,9 @@ def raise_if_any(invalid: Tensor, message: Callable[[Index], str]) -> bool:
     """
     if not native.is_concrete(invalid):
         return False
-    flags = ops.convert_to_numpy(invalid)
-    if flags.any():
-        raise ValueError(message(tuple(map(int, np.argwhere(flags)[0]))))
+    if ops.any(invalid):
+        first = int(ops.argmax(ops.cast(ops.reshape(invalid, (-1,)), "int32")))
+        raise ValueError(message(tuple(map(int, np.unravel_index(first, tuple(invalid.shape))))))
     return True
 
 
