@@ -15,20 +15,29 @@ from riemkit.backend.dtypes import (
 from riemkit.numerics._derivatives import first_order_only
 from riemkit.numerics._divided_differences import divided_differences
 from riemkit.numerics._matrix import identity
+from riemkit.numerics._refusal import Index, raise_if_any
 from riemkit.numerics.linalg._eigen import Spectrum
-from riemkit.numerics.linalg._spectral import expm, logm, sqrtm
+from riemkit.numerics.linalg._spectral import eigenvalue_noise, expm, logm, sqrtm
 
 
 def sym_logm(x: Tensor) -> Tensor:
-    """The logarithm of positive definite matrices, `[..., n, n]`; NaN for any other.
+    """The logarithm of positive definite matrices, `[..., n, n]`.
 
     It reads the symmetric part of `x` and has first and second derivatives.
+
+    Raises:
+        ValueError: If an eigenvalue is not positive. In compiled code that matrix gives NaN.
 
     Examples:
         >>> round(float(sym_logm([[1.0, 0.0], [0.0, 100.0]])[1, 1]), 4)
         4.6052
     """
-    return _of_matrices("sym_logm", logm, x)
+
+    def checked(x: Spectrum) -> Tensor:
+        _require_eigenvalues("sym_logm", "positive definite", x, x.values[..., :1] <= 0)
+        return logm(x)
+
+    return _of_matrices("sym_logm", checked, x)
 
 
 def sym_expm(x: Tensor) -> Tensor:
@@ -44,16 +53,41 @@ def sym_expm(x: Tensor) -> Tensor:
 
 
 def sym_sqrtm(x: Tensor) -> Tensor:
-    """The square root of positive semidefinite matrices, `[..., n, n]`; NaN for any other.
+    """The square root of positive semidefinite matrices, `[..., n, n]`.
 
     It reads the symmetric part of `x` and has derivatives of every order. That within a null
     space, which would be infinite, is 0.
+
+    Raises:
+        ValueError: If an eigenvalue is more negative than rounding explains. In compiled code that
+            matrix gives NaN.
 
     Examples:
         >>> round(float(sym_sqrtm([[5.0, 4.0], [4.0, 5.0]])[0, 0]), 4)
         2.0
     """
-    return _of_matrices("sym_sqrtm", sqrtm, x)
+
+    def checked(x: Spectrum) -> Tensor:
+        is_negative = x.values[..., :1] < -eigenvalue_noise(x)
+        _require_eigenvalues("sym_sqrtm", "positive semidefinite", x, is_negative)
+        return sqrtm(x)
+
+    return _of_matrices("sym_sqrtm", checked, x)
+
+
+def _require_eigenvalues(name: str, kind: str, x: Spectrum, invalid: Tensor) -> None:
+    """Raise for the first matrix that is `invalid`. In traced code the formulas give NaN for it."""
+
+    def message(index: Index) -> str:
+        batch = index[:-2]
+        values = ops.convert_to_numpy(x.values)[batch][0]
+        return (
+            f"{name}: `x{list(batch) or ''}` is not {kind}: its eigenvalues range from "
+            f"{values[0]:.3g} to {values[-1]:.3g}. Add a multiple of the identity to it, or raise "
+            "its low eigenvalues with SPDAffineInvariant().projx."
+        )
+
+    raise_if_any(invalid, message)
 
 
 def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], Tensor]) -> Tensor:

@@ -82,10 +82,10 @@ def _exp_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _inverse_sqrt_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-    unit = values[..., -1:]
-    a, b, c = triples(ops.sqrt(values / unit))
-    table = (a + b + c) / (a * b * c) / ((a + b) * (b + c) * (a + c))
-    return table * ops.rsqrt(unit)[..., None], unit
+    a, b, c = triples(ops.sqrt(values))
+    return (a + b + c) / (a * b * c) / ((a + b) * (b + c) * (a + c)), ops.ones_like(
+        values[..., -1:]
+    )
 
 
 def _piecewise_linear_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
@@ -137,9 +137,11 @@ def sqrtm(x: Spectrum) -> Tensor:
 
 def inverse_sqrtm(x: Spectrum) -> Tensor:
     """The inverse of the square root of a positive definite matrix."""
+    unit = x.values[..., -1:]  # The slope, λ^(−3/2), leaves the dtype's range long before λ does.
+    x = Spectrum(x.values / unit, x.basis, x.rotated / unit)
     images = ops.rsqrt(x.values)
     loewner = -images * transpose(images) / (1 / images + transpose(1 / images))
-    return _INVERSE_SQRT.apply(x, images, loewner).matrix()
+    return _INVERSE_SQRT.apply(x, images, loewner).matrix() * ops.rsqrt(unit)
 
 
 def clamp_eigenvalues(x: Spectrum, low: Tensor, high: Tensor) -> Tensor:
@@ -202,7 +204,12 @@ def raise_nonpositive(x: Spectrum, fraction: float) -> Spectrum:
 
     One that is more negative than rounding explains becomes NaN.
     """
-    largest, n = x.values[..., -1:], x.values.shape[-1]
-    noise = constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest
-    floor = nan_where(~(x.values >= -noise), constant(fraction, largest) * largest)
+    largest = x.values[..., -1:]
+    floor = nan_where(~(x.values >= -eigenvalue_noise(x)), constant(fraction, largest) * largest)
     return x._replace(values=ops.where(x.values > 0, x.values, floor))
+
+
+def eigenvalue_noise(x: Spectrum) -> Tensor:
+    """How far rounding can take an eigenvalue of a positive semidefinite matrix below 0."""
+    largest, n = x.values[..., -1:], x.values.shape[-1]
+    return constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest

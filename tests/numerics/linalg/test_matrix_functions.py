@@ -11,7 +11,17 @@ from keras import ops
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from tests.budget import slow_except
 from tests.manifolds.spd.test_spd import with_spectra
-from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
+from tests.support import (
+    BACKEND,
+    array,
+    assert_close,
+    compiled,
+    dtype_of,
+    eps,
+    gradient,
+    tensor,
+    variable,
+)
 
 FUNCTIONS = {
     "logm": (sym_logm, scipy.linalg.logm),
@@ -72,11 +82,26 @@ def test_a_formula_that_cancels_near_zero(dtype):
 
 def test_singular_matrices_have_a_root_and_indefinite_ones_do_not(dtype):
     x = with_spectra([[0, 0, 4], [0, 0, 0], [-1, 1, 1]]).astype(dtype)
-    root = array(sym_sqrtm(x))
-    assert_close(root[:2] @ root[:2], x[:2], 30 * eps(dtype))
+    root = array(sym_sqrtm(x[:2]))
+    assert_close(root @ root, x[:2], 30 * eps(dtype))
     assert np.isfinite(gradient(sym_sqrtm, x[:2])[0]).all()
-    assert np.isnan(root[2]).all()
-    assert np.isnan(array(sym_logm(x[2]))).all()
+    for scale in np.array([1, 1e-26, 1e26], dtype):
+        with pytest.raises(ValueError, match=r"sym_sqrtm: `x\[2\]` is not positive semidefinite"):
+            sym_sqrtm(scale * x)
+        for matrix in (x[1], x[2], np.diag([1, 0]).astype(dtype)):
+            with pytest.raises(ValueError, match="sym_logm: `x` is not positive definite"):
+                sym_logm(scale * matrix)
+
+
+@pytest.mark.parametrize("function", [sym_logm, sym_sqrtm])
+def test_traced_code_gives_nan_for_an_indefinite_matrix(function):
+    x = tensor([np.diag([1, -1]), np.diag([-1, -1]), np.diag([1, 4])], "float32")
+    if BACKEND == "torch":
+        result = array(ops.vectorized_map(function, x))
+    else:
+        result = array(compiled(function)(x))
+    assert np.isnan(result[:2]).all()
+    assert_close(result[2], array(function(x[2])), 1e-6)
 
 
 def test_kinds_of_input():
