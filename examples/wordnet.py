@@ -34,18 +34,33 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help="whether the first row of --edges names its columns (detected)",
     )
+    order = parser.add_mutually_exclusive_group().add_argument
+    order("--parent-first", action="store_const", const=True, help="--edges has parent, child rows")
+    order(
+        "--child-first",
+        action="store_const",
+        const=False,
+        dest="parent_first",
+        help="--edges has child, parent rows",
+    )
+    add("--encoding", type=encoding, help="the encoding of --edges, such as cp1250 (detected)")
     return parser.parse_args(argv)
+
+
+def encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name} is not a text encoding") from None
+    return name
 
 
 def load(arguments: argparse.Namespace) -> Hierarchy:
     if arguments.wordnet:
         return read_wordnet(arguments.wordnet, arguments.root or "mammal")
     with warnings.catch_warnings(record=True) as doubts:
-        whole = (
-            read_edges(arguments.edges, arguments.header)
-            if arguments.edges
-            else read_edges(MAMMALS)
-        )
+        options = arguments.header, arguments.parent_first, arguments.encoding or ""
+        whole = read_edges(arguments.edges, *options) if arguments.edges else read_edges(MAMMALS)
     for doubt in doubts:
         print(f"warning: {arguments.edges}: {doubt.message}", file=sys.stderr)
     return whole.subtree(arguments.root) if arguments.root else whole

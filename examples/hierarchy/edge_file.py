@@ -1,187 +1,183 @@
-"""Read (child, parent) rows from a CSV or TSV file, as people and spreadsheets save them."""
+"""Read (child, parent) rows from a text table, as people, spreadsheets and databases save them."""
 
-import codecs
 import collections
 import csv
-import io
 import re
 import unicodedata
-import warnings
 from pathlib import Path
-from typing import NamedTuple
 
-from hierarchy.graph import Hierarchy, HierarchyError, Link
+from chardet import EncodingEra, detect
+
+from hierarchy.graph import Hierarchy, HierarchyError, Link, warn_of_lookalikes
+
+Rows = dict[int, list[str]]  # The cells of each row, by the number of its line.
 
 # In order of preference: names are likelier to hold a comma than a semicolon or a tab.
-DELIMITERS = "\t;,|"
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-PARENT_WORDS = re.compile(
-    r"\b(parent|hypernym|ancestor|broader|manager|boss|super(class|category|type|visor))s?\b"
-)
-CHILD_WORDS = re.compile(
-    r"\b(child|children|hyponym|descendant|narrower|employee|sub(class|category|type))s?\b"
-)
-OTHER_HEADER_WORDS = re.compile(
-    r"\b(id|name|node|source|target|src|dst|from|to|term|concept|category|label|item|col|column)\b"
-)
+SEPARATORS = ["\t", "aligned", ";", ",", "|", " "]
+ALIGNMENT = re.compile(r"(?<=[^\s;,|])\s{2,}(?=[^\s;,|])")
+COMMENT = re.compile(r"(#( .*|[^\t;,|]*)|\"?sep=.\"?|[-=+|:\s]*---[-=+|:\s]*)\n?")
+NUMBERS = re.compile(r"([-+.,eE]*\d)*\.?")
+MISSING = re.compile(r"(?i)[(<#]?(null|none|nil|nan|n/?a|\\n|-+|-1|)[)>]?")
+NODE = "id|name|code|key|node|source|target|src|dst|from|to|term|concept|category|label|item|column"
+PARENT = "parent|hypernym|ancestor|broader|manager|boss|super ?(class|category|type|visor)"
+CHILD = "child|children|hyponym|descendant|narrower|employee|sub ?(class|category|type)"
+TITLE = re.compile(rf"(({NODE}|{PARENT}|{CHILD}|col)s? ?)+")
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
-def read_edges(path: Path, header: bool | None = None) -> Hierarchy:
-    """The hierarchy in a file. `header` says whether the first row names the columns."""
+def read_edges(
+    path: Path, header: bool | None = None, parent_first: bool | None = None, encoding: str = ""
+) -> Hierarchy:
+    """The hierarchy in a file. What the options leave open must be clear from the file itself."""
     try:
-        links = _links(_rows(_decode(path.read_bytes())), header)
-        _warn_of_lookalikes(links)
+        rows = _rows(_decode(path.read_bytes(), encoding))
+        links = _resolve_names(_links(rows, header, parent_first))
+        warn_of_lookalikes(links)
         return Hierarchy.from_links(links)
     except OSError as error:
         raise HierarchyError(f"{path}: {error.strerror}") from None
-    except HierarchyError as error:
+    except UnicodeError as error:
+        raise HierarchyError(f"{path}: {error}. Pass --encoding, or save as UTF-8 CSV") from None
+    except (HierarchyError, csv.Error) as error:
         raise HierarchyError(f"{path}: {error}") from None
 
 
-def _decode(data: bytes) -> str:
-    marked = [name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a"))
-    raise HierarchyError("line 1: this is not text. Save the file as CSV in UTF-8")
+def _decode(data: bytes, encoding: str) -> str:
+    # Words in ASCII say nothing about the encoding, and would drown the few that do.
+    words = b" ".join(word for word in re.split(rb"[\s;,|]", data) if not word.isascii())
+    guess = detect(words, encoding_era=EncodingEra.MODERN_WEB, exclude_encodings=["cp1257"])
+    text = data.decode(encoding or guess["encoding"] or "utf-8")
+    if "\0" in text:
+        raise UnicodeError("this is not text, or it is UTF-16 with no byte-order mark")
+    if not encoding and guess["confidence"] < 0.05 and text != data.decode("cp1252", "replace"):
+        raise UnicodeError(f"the names may be in {guess['encoding']} or in Windows-1252")
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
-def _rows(text: str) -> list[Row]:
-    """The rows that hold anything, without the columns that hold nothing."""
-    # Blanked and not dropped, so that lines keep their numbers.
-    text = re.sub(r"\r\n?", "\n", text)
-    text = re.sub(r"(?m)^(#( .*|[^\t;,|\n]*)|\"?sep=.\"?)$", "", text)
-    rows = max((_split(text, delimiter) for delimiter in DELIMITERS), key=_regularity)
-    used = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell})
-    return [Row(line, [cells[i] for i in used if i < len(cells)]) for line, cells in rows]
+def _rows(text: str) -> Rows:
+    """The rows that hold anything, without comments and the columns that hold nothing."""
+    lines = [f"{line}\n" for line in re.split(r"\r\n?|\n", text)]
+    plain = ["\n" if COMMENT.fullmatch(line) else line for line in lines]
+    separator = max(SEPARATORS, key=lambda separator: _regularity(plain[:1000], separator))
+    rows = _split(plain, separator)
+    names = {cell for cells in rows.values() for cell in cells if cell}
+    for number, comment in [(i + 1, line) for i, line in enumerate(lines) if line != plain[i]]:
+        first, *others = _split([comment], separator).get(1, [""])
+        is_row, is_linked = not re.search("[:;,] ", comment), not names.isdisjoint(others)
+        if others and (first in names or (first.startswith("# of ") and (is_row or is_linked))):
+            rows[number] = [first, *others]
+        elif is_row and is_linked and first != "#" and first.strip("# ") not in names:
+            raise HierarchyError(f"line {number}: quote the name {first!r}, or delete the comment")
+    used = sorted({i for cells in rows.values() for i, cell in enumerate(cells) if cell})
+    return {line: [rows[line][i] for i in used if i < len(rows[line])] for line in sorted(rows)}
 
 
-def _split(text: str, delimiter: str) -> list[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells):
-                rows.append(Row(line, cells))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise HierarchyError(f"line {line}: {error}. Is a quote not closed?") from None
-    return rows
+def _split(lines: list[str], separator: str) -> Rows:
+    if separator == "aligned":
+        lines, separator = [ALIGNMENT.sub("\t", line) for line in lines], "\t"
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, line = {}, 1
+    for cells in reader:
+        rows[line], line = [cell.strip() for cell in cells], reader.line_num + 1
+    return {line: cells for line, cells in rows.items() if any(cells)}
 
 
-def _regularity(rows: list[Row]) -> int:
-    """How many rows share one number of columns, of at least two."""
-    widths = collections.Counter(_filled(row) for row in rows if _filled(row) > 1)
-    return max(widths.values(), default=0)
+def _regularity(lines: list[str], separator: str) -> int:
+    """How many rows share one number of columns. Spaces count only where nothing else could."""
+    lines = [line for line in lines if separator != " " or not re.search(r"[\t;,|]", line)]
+    widths = [len(cells) for cells in _split(lines, separator).values() if any(cells[1:])]
+    return max(collections.Counter(widths).values(), default=0)
 
 
-def _filled(row: Row) -> int:
-    return sum(map(bool, row.cells))
-
-
-def _links(rows: list[Row], header: bool | None) -> list[Link]:
-    if not rows:
-        raise HierarchyError("line 1: the file is empty. It needs rows of child, parent")
+def _links(rows: Rows, header: bool | None, parent_first: bool | None) -> list[Link]:
     # Above a header, rows of one cell are titles.
-    top = next((i for i, row in enumerate(rows) if _filled(row) > 1), 0)
-    first = rows[top]
-    body = [row for row in rows[top:] if row.cells != first.cells]
-    width, (child, parent) = 2, (0, 1)
-    if _is_header(first, body) if header is None else header:
-        width = max(i for i, cell in enumerate(first.cells) if cell) + 1
-        rows, (child, parent) = body, _columns(first.line, first.cells[:width])
-        if not rows:
-            raise HierarchyError(f"line {first.line}: the file is empty below its header")
-
-    links = []
-    for line, cells in rows:
-        if any("\n" in cell for cell in cells):
+    top = next((line for line, cells in rows.items() if sum(map(bool, cells)) > 1), 0)
+    if not top:
+        raise HierarchyError("line 1: the file is empty, or has no row of child and parent")
+    width = max(i for i, cell in enumerate(rows[top]) if cell) + 1
+    body = {line: cells for line, cells in rows.items() if line > top and cells != rows[top]}
+    titles = ["unknown"] * width
+    if _is_header(top, rows[top][:width], [*body.values()]) if header is None else header:
+        rows, titles = body, [_words(cell) for cell in rows[top][:width]]
+    if not rows:
+        raise HierarchyError(f"line {top}: the file is empty below its header")
+    for line, cells in rows.items():
+        if "\n" in "".join(cells):
             raise HierarchyError(f"line {line}: a name runs over lines. Is a quote not closed?")
-        if len(cells) <= max(child, parent) or any(cells[width:]):
-            found = [cell for cell in cells if cell]
-            raise HierarchyError(
-                f"line {line}: ragged row: expected {max(width, 2)} columns, with the child and "
-                f"its parent, but found {len(found)}: {found}"
-            )
-        links.append(Link(cells[child], cells[parent], line))
-    return _without_root_rows(links)
-
-
-def _without_root_rows(links: list[Link]) -> list[Link]:
-    """Tables list a root with an empty parent. Any other empty cell is a mistake."""
-    whole = [link for link in links if link.child and link.parent]
-    roots = {link.parent for link in whole} - {link.child for link in whole}
-    for child, parent, line in links:
-        if not child or not (parent or child in roots):
-            missing = "parent" if child else "child"
-            raise HierarchyError(f"line {line}: ragged row: {child or parent!r} has no {missing}")
-    return whole
-
-
-def _warn_of_lookalikes(links: list[Link]) -> None:
-    """A slip in typing a name silently splits a tree, but `Turkey` is not `turkey`: only warn."""
-    spellings: dict[str, str] = {}
-    for child, parent, line in links:
-        for name in (child, parent):
-            key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
-            if (known := spellings.setdefault(key, name)) != name:
-                message = f"line {line}: {name!r} and {known!r} are read as different nodes."
-                warnings.warn(message, stacklevel=2)
-                return
+        if any(cells[width:]):
+            raise HierarchyError(f"line {line}: ragged row: found {len(cells)} columns: {cells}")
+        cells += [""] * width
+    left, right = _link_columns(top, titles, [*rows.values()])
+    links = [Link(cells[left], cells[right], line) for line, cells in rows.items()]
+    if _is_reversed(titles[left], titles[right], links) if parent_first is None else parent_first:
+        return [Link(child, parent, line) for parent, child, line in links]
+    return links
 
 
 def _words(cell: str) -> str:
     """`parentID` and `parent_id2` as `parent id`."""
-    return " ".join(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()))
+    return " ".join(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", cell).lower()))
 
 
-def _is_header(first: Row, body: list[Row]) -> bool:
-    """Whether the first row names the columns: it is no part of the rest, and reads like one."""
-    words = [_words(cell) for cell in first.cells if cell]
-    if sorted(words) == ["child", "parent"]:
-        return True
-    names = {cell for row in body for cell in row.cells if cell}
-    if names & set(first.cells):
+def _has(role: str, title: str) -> bool:
+    return bool(re.search(rf"\b({role})s?({NODE})*\b", title))
+
+
+def _is_header(line: int, first: list[str], body: list[list[str]]) -> bool:
+    """A header reads like titles, and does not name a node of another row."""
+    body = [cells for cells in body if sum(map(bool, cells)) > 1]
+    words, names = [_words(cell) for cell in first], {c for cells in body for c in cells if c}
+    is_known = sum(bool(TITLE.fullmatch(word)) for word in words) > 1
+    is_linked = first[0] == first[1] or not names.isdisjoint(first[:2])
+    if not is_known and (is_linked or not body or NUMBERS.fullmatch(first[-1] + body[0][-1])):
         return False
-    patterns = (PARENT_WORDS, CHILD_WORDS, OTHER_HEADER_WORDS)
-    if sum(any(pattern.search(word) for pattern in patterns) for word in words) >= 2:
+    has_parent = any(f"parent {word}".strip() in words for word in ["", "id", *words])
+    has_ids = all(MISSING.fullmatch(name) for name in names if _words(name))
+    if {"child", "parent"} <= set(words) or (not is_linked and (is_known or has_parent or has_ids)):
         return True
-    if not body:
-        return False
-    if any(map(PARENT_WORDS.search, words)) or (all(words) and not any(map(_words, names))):
-        return True
-    warnings.warn(
-        f"line {first.line}: {first.cells} is linked to no other row. It is read as a child and "
-        "its parent; pass --header if it names the columns, or --no-header if it does not.",
-        stacklevel=2,
-    )
-    return False
+    raise HierarchyError(f"line {line}: {first} may be titles. Pass --header or --no-header")
 
 
-def _columns(line: int, titles: list[str]) -> tuple[int, int]:
-    """Where a header puts the child and the parent."""
-    words = [_words(title) for title in titles]
-    parents = [i for i, word in enumerate(words) if PARENT_WORDS.search(word)]
-    children = [i for i, word in enumerate(words) if CHILD_WORDS.search(word)]
-    if len(children) == len(parents) == 1 and children != parents:
-        return children[0], parents[0]
-    if len(titles) > 2:
-        raise HierarchyError(
-            f"line {line}: of the columns {titles}, name one 'child' and one 'parent'"
-        )
-    return (1, 0) if parents == [0] or children == [1] else (0, 1)
+def _link_columns(line: int, titles: list[str], rows: list[list[str]]) -> list[int]:
+    """The two columns that hold the links, from left to right."""
+    values = [{cells[i].removesuffix(".0") for cells in rows} - {""} for i in range(len(titles))]
+    is_numeric = [bool(NUMBERS.fullmatch("".join(column))) for column in values]
+    chosen = [i for i, title in enumerate(titles) if title or len(titles) == 2]
+    parents = [i for i in chosen if _has(PARENT, titles[i])]
+    parents = [i for i in parents if titles[i].endswith("id")] or parents
+    if len(chosen) > 2 and len(parents) == 1:
+        named = [i for i in chosen if _has(CHILD, titles[i]) and TITLE.fullmatch(titles[i])]
+        linked = [i for i in chosen if i not in parents and values[i] & values[parents[0]]]
+        chosen = parents + (named or [i for i in linked if _has(NODE, titles[i])] or linked)
+    elif len({is_numeric[i] for i in chosen[:2]}) == 1:  # Two of a kind, and then their weights.
+        chosen[2:] = [i for i in chosen[2:] if not is_numeric[i] or _has(NODE, titles[i])]
+    if len(set(chosen)) != 2:
+        raise HierarchyError(f"line {line}: in a header, name one 'child' and one 'parent' column")
+    return sorted(set(chosen))
+
+
+def _is_reversed(left: str, right: str, links: list[Link]) -> bool:
+    """Whether the titles put the parent first. Unless they are plain, the links must agree."""
+    flip = (_has(PARENT, left), _has(CHILD, right)) > (_has(PARENT, right), _has(CHILD, left))
+    is_plain = any(TITLE.fullmatch(t) and _has(f"{PARENT}|{CHILD}", t) for t in (left, right))
+    pairs = [(b, a) if flip else (a, b) for a, b, _ in links if a != b]
+    pairs = [(child, parent) for child, parent in pairs if not MISSING.fullmatch(parent)]
+    if not is_plain and len({child for child, _ in pairs}) < len({parent for _, parent in pairs}):
+        reason = "the file looks reversed: it has more roots than leaves"
+        raise HierarchyError(f"{reason}. Give its order with --parent-first or --child-first")
+    return flip
+
+
+def _resolve_names(links: list[Link]) -> list[Link]:
+    """Link a root with a parent such as NULL to itself, and read the id `2.0` of pandas as `2`."""
+    if all(re.fullmatch(r"\d+", child) for child, _, _ in links):
+        links = [Link(c, re.sub(r"^(-?\d+)[.,]0$", r"\1", p), line) for c, p, line in links]
+    children, parents = {c for c, p, _ in links}, {p for c, p, _ in links}
+    missing = {p for c, p, _ in links if MISSING.fullmatch(p) and c in parents} - children
+    if parents - children - missing:  # Other roots need no such word, so NA is a name.
+        missing.discard("NA")
+    for child, parent, line in links:
+        if not (child and (parent or child in parents or (child.isdigit() and "" in missing))):
+            name, lacks = (child, "parent") if child else (parent, "child")
+            problem = f"{name!r} has no {lacks}. Expected 2 names, but found 1: {[name]}"
+            raise HierarchyError(f"line {line}: ragged row: {problem}")
+    return [Link(c, c if p in missing else p, line) for c, p, line in links]

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import graphlib
 import itertools
+import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -40,11 +42,14 @@ class Hierarchy:
 
     @classmethod
     def from_links(cls, links: Iterable[Link]) -> "Hierarchy":
-        """Close (child, parent) links transitively."""
+        """Close (child, parent) links transitively. A link to itself only names a node."""
         lines: dict[tuple[str, str], int] = {}
         for link in links:
             lines.setdefault((link.child, link.parent), link.line)
         names = sorted(set(itertools.chain.from_iterable(lines)))
+        lines = {pair: line for pair, line in lines.items() if pair[0] != pair[1]}
+        if not lines:
+            raise HierarchyError("no node has a parent other than itself")
         index = {name: i for i, name in enumerate(names)}
         parents: dict[int, set[int]] = {i: set() for i in index.values()}
         for child, parent in lines:
@@ -81,6 +86,18 @@ class Hierarchy:
 def _as_pairs(targets: Mapping[int, set[int]]) -> Ids:
     pairs = [(node, other) for node in sorted(targets) for other in sorted(targets[node])]
     return np.array(pairs, np.int64).reshape(-1, 2)
+
+
+def warn_of_lookalikes(links: Iterable[Link]) -> None:
+    """A slip in typing a name silently splits a tree, but `Turkey` is not `turkey`: only warn."""
+    spellings: dict[str, str] = {}
+    for child, parent, line in links:
+        for name in (child, parent):
+            key = " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".,").split())
+            if (known := spellings.setdefault(key, name)) != name:
+                message = f"line {line}: {name!r} and {known!r} are read as different nodes."
+                warnings.warn(message, stacklevel=3)
+                return
 
 
 def _cycle(path: list[str], lines: Mapping[tuple[str, str], int]) -> HierarchyError:
