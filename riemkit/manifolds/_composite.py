@@ -133,6 +133,15 @@ class Composite(Manifold):
     def is_builtin(self) -> bool:
         return super().is_builtin and all(part.manifold.is_builtin for part in self._parts)
 
+    @property
+    def limits_steps(self) -> bool:
+        return any(part.manifold.limits_steps for part in self._parts)
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            map(self._join, zip(*self._map_parts("limit_step", x, u, *momenta), strict=True))
+        )
+
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return sum(map(math.prod, self._coordinate_shapes(shape)))
 

@@ -369,6 +369,21 @@ class Manifold(Value, abc.ABC):
         """
         return step(self, ambient, scalars)
 
+    @property
+    def limits_steps(self) -> bool:
+        """Whether the manifold has an edge, at which an optimizer needs `limit_step`."""
+        return False
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        """An optimizer's step and momenta, shortened where the step is long for the room at `x`.
+
+        Gradients grow without bound at an edge, so one step too close to it would make the next
+        one cross the manifold. In a direction where the step is cut to a fraction, the momenta are
+        cut to its square: they would otherwise repeat the step. The results need not be tangents,
+        as long as `retr` and `transp` take them.
+        """
+        return u, *momenta
+
     def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel | None:
         """The kernel for a step of the float32 rows `x`, or None if the geometry has none.
 

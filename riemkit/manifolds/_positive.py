@@ -14,13 +14,15 @@ from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
 
+LONGEST_STEP = 2  # Of an optimizer, in `log x`.
+
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Positive(FactoredMetric):
     """Positive numbers, with the metric `uv / x²` in which `log x` is a straight line.
 
-    Each entry is a point. `projx` and `retr` saturate at 1e±15 in float32 and 1e±150 in float64.
+    Each entry is a point. Results saturate at 1e±30 in float32 and 1e±300 in float64.
 
     Examples:
         >>> round(float(Positive().pairmean(1.0, 100.0)), 4)
@@ -30,8 +32,9 @@ class Positive(FactoredMetric):
     ndims = 0
 
     def projx(self, x: Tensor) -> Tensor:
-        """`x`, clamped to the bounds at which results saturate."""
-        return _within(x, BOUND[dtype_of(x)])
+        """`x`, with 1e-15 (1e-150 in float64) in place of a number that is not positive."""
+        bound = BOUND[dtype_of(x)]
+        return _within(ops.where(x <= 0, constant(1 / bound, x), x), bound**2)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u` itself: every number is a tangent."""
@@ -42,21 +45,22 @@ class Positive(FactoredMetric):
         return x * (x * g)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """`exp(x, u)`, clamped like `projx`."""
-        return self.projx(self.exp(x, u))
+        """The same as `exp`."""
+        return self.exp(x, u)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The same as `ptransp`."""
         return self.ptransp(x, y, v)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        """x exp(u / x), in two halves that cannot overflow."""
+        """`x exp(u / x)`: a short step as a change of `x`, and a long one in two halves."""
         bound = BOUND[dtype_of(x)] ** 2
         end = ops.stop_gradient(ops.log(x) + u / x)
         beyond = ops.abs(end) > constant(math.log(bound), x)
-        half = ops.exp(ops.where(beyond, ops.zeros_like(u), u) / x / 2)
-        edge = ops.where(end > 0, constant(bound, x), constant(1 / bound, x))
-        return ops.where(beyond, edge, x * half * half)
+        step = ops.where(beyond, ops.zeros_like(u), u) / x
+        short, half = ops.abs(step) < 0.25, ops.exp(step / 2)
+        y = ops.where(short, x + x * ops.expm1(ops.minimum(step, 1)), x * half * half)
+        return ops.where(beyond, ops.where(end > 0, constant(bound, x), constant(1 / bound, x)), y)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`x log(y / x)`."""
@@ -86,6 +90,13 @@ class Positive(FactoredMetric):
         """`x c`."""
         return x * c[..., 0]
 
+    @property
+    def limits_steps(self) -> bool:
+        return True
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        return limit_entries(LONGEST_STEP * x, u, *momenta)
+
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return 1
 
@@ -106,6 +117,15 @@ class Positive(FactoredMetric):
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return ops.cast(_within(x, BOUND[dtype]) if dtype == "float16" else x, dtype)
+
+
+def limit_entries(limit: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+    """`Manifold.limit_step` for a step whose entries may each be at most `limit` in size."""
+    step = clamp(u, -limit, limit)
+    if not momenta:
+        return (step,)
+    fraction = limit / ops.maximum(ops.abs(u), limit)
+    return step, *(v * fraction * fraction for v in momenta)
 
 
 def _within(x: Tensor, bound: float) -> Tensor:

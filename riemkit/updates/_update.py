@@ -140,6 +140,7 @@ class Update:
         step, grad_norm2, new = ambient.pop(GRADIENT), scalars.pop(GRADIENT), ambient | scalars
         if self.hyper.max_step_norm is not None:
             step = clip_step(step, manifold.norm(x, step, keepdims=True), self.hyper.max_step_norm)
+            step, new = self._limited(manifold, x, step, new)
         if self.tangents:
             first, *others = self.tangents
             y, new[first] = manifold.retr_transp(x, step, new[first])
@@ -173,10 +174,21 @@ class Update:
         )
         old = {name: (ambient | scalars)[name] for name in self.slots}
         step, new = self._validated(self.rule.rule(grad, dict(old), at), grad, old)
+        if self.hyper.max_step_norm is None:  # Here `x` is split and factorised already.
+            step, new = self._limited(factor, x, step, new)
         return (
             {GRADIENT: step} | {name: new[name] for name in self.slots if name not in scalars},
             {GRADIENT: grad_norm2} | {name: new[name] for name in scalars},
         )
+
+    def _limited(
+        self, manifold: Manifold, x: Tensor, step: Tensor, slots: Slots
+    ) -> tuple[Tensor, Slots]:
+        """The step and the slots, shortened near an edge of the manifold."""
+        if not manifold.limits_steps:
+            return step, slots
+        step, *momenta = manifold.limit_step(x, step, *(slots[name] for name in self.tangents))
+        return step, slots | dict(zip(self.tangents, momenta, strict=True))
 
     def _metric(
         self, factor: Manifold, x: Tensor, whole: Tensor

@@ -60,8 +60,10 @@ class Case:
                 continue
             at = numpy_rules.At(rate, t, lambda u, x=x: oracle.inner(x, u, u))
             step = self.rule(oracle.rgrad(x, grad), state, at)
-            y = oracle.retr(x, step / max(1, np.sqrt(at.norm2(step)) / max_step_norm))
-            state |= {key: oracle.transp(x, y, state[key]) for key in "ma" if state[key].any()}
+            step = step / max(1, np.sqrt(at.norm2(step)) / max_step_norm)
+            y = oracle.retr(x, oracle.limited(x, step, step)[0])
+            for key in (key for key in "ma" if state[key].any()):
+                state[key] = oracle.transp(x, y, oracle.limited(x, step, state[key])[1])
             x = y
         return x
 

@@ -54,6 +54,9 @@ class Composite(Flat):
     def transp(self, x, y, v):
         return self.join(x.shape, self.each("transp", x, y, v))
 
+    def limited(self, x, u, v):
+        return [self.join(x.shape, z) for z in zip(*self.each("limited", x, u, v), strict=True)]
+
     def exp(self, x, u):
         return self.join(x.shape, self.each("exp", x, u)) + self.fixed(x.shape)
 

@@ -35,6 +35,10 @@ class Flat:
     def transp(self, x, y, v):
         return self.proju(y, v)
 
+    def limited(self, x, u, v):
+        """An optimizer's step `u` and momentum `v`, shortened near an edge."""
+        return u, v
+
     def exp(self, x, u):
         return x + u
 
@@ -107,6 +111,10 @@ class Positive(Flat):
 
     retr = exp
 
+    def limited(self, x, u, v):
+        excess = np.maximum(np.abs(u / x) / 2, 1)
+        return u / excess, v / excess**2
+
     def transp(self, x, y, v):
         return v * y / x
 
@@ -150,6 +158,10 @@ class Fisher(Flat):
 
     def transp(self, x, y, v):
         return self.rgrad(y, v / x)
+
+    def limited(self, x, u, v):
+        excess = np.maximum(np.abs(u / x) * 2, 1)
+        return u / excess, v / excess**2
 
 
 class Simplex(Fisher):

@@ -161,6 +161,12 @@ class BuresWasserstein(SPD):
     def transp(self, x, y, v):
         return 2 * sym(lyapunov(x, v) @ funcm(x, "sqrt") @ funcm(y, "sqrt"))
 
+    def limited(self, x, u, v):
+        values, basis = np.linalg.eigh(lyapunov(x, u))
+        damping = basis / np.maximum(1, np.maximum(values, -2 * values)) @ basis.T
+        step, momentum = damping @ lyapunov(x, u), damping @ lyapunov(x, v) @ damping
+        return 2 * sym(step @ x), 2 * sym(momentum @ x)
+
     def exp(self, x, u):
         stretch = np.eye(len(x)) + lyapunov(x, u)
         return sym(stretch @ x @ stretch)

@@ -5,6 +5,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
+from riemkit.manifolds._positive import limit_entries
 from riemkit.numerics._compensated import power_of_two
 from riemkit.numerics._norms import every, largest, last_axes
 from riemkit.numerics._scalar import clamp, nonzero
@@ -29,6 +30,14 @@ class Fisher(FactoredMetric):
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the change of `log x`, so that momentum fades as an entry nears 0."""
         return self.proju(y, v / x * y)
+
+    @property
+    def limits_steps(self) -> bool:
+        return True
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        """No entry changes by more than half of itself, as in an interior point method."""
+        return limit_entries(x / 2, u, *momenta)
 
     def _metric_factor(self, x: Tensor) -> Linear:
         return lambda u: u / ops.sqrt(x)

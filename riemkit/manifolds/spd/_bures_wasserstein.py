@@ -6,13 +6,15 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
 from riemkit.manifolds.spd._saturation import saturate
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import no_derivative, straight_through
-from riemkit.numerics._matrix import matmul, sym, transpose
+from riemkit.numerics._matrix import identity, matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
+from riemkit.numerics._scalar import clamp, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor
 from riemkit.numerics.linalg._spectral import definite_spectrum, sqrtm, square_root, sylvester
@@ -84,6 +86,38 @@ class SPDBuresWasserstein(SPD):
         spectrum = definite_spectrum(x)
         s = spectrum.to_eigenbasis(unpack_symmetric(c, x.shape[-1]))
         return spectrum.from_eigenbasis(_inverse_metric_root(spectrum, s))
+
+    @property
+    def limits_steps(self) -> bool:
+        return True
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        """`I + s` keeps its eigenvalues within [1/2, 2], so the step is never mirrored."""
+        start = definite_spectrum(x)
+        s = sylvester(start, start.to_eigenbasis(u))
+        may_be_long = dot(s, s, 2) > 0.25  # This bound spares most steps a factorisation.
+
+        def limited(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            stretch = Spectrum.of(s)
+            kept = clamp(stretch.values, constant(-0.5, s), constant(1, s))
+            is_whole = ops.equal(kept, stretch.values)
+            fraction = ops.where(is_whole, constant(1, s), kept / nonzero(stretch.values, is_whole))
+
+            def damped(v: Tensor) -> Tensor:
+                own = stretch.to_eigenbasis(sylvester(start, start.to_eigenbasis(v)))
+                return own * fraction * transpose(fraction)
+
+            parts = (
+                stretch.from_eigenbasis(a) for a in (identity(s) * kept, *map(damped, momenta))
+            )
+            new = (
+                start.from_eigenbasis(a * (start.values + transpose(start.values))) for a in parts
+            )
+            return tuple(
+                ops.where(every(is_whole), *pair) for pair in zip(tangents, new, strict=True)
+            )
+
+        return native.cond(ops.any(may_be_long), limited, (u, *momenta))
 
     def _metric_factor(self, x: Tensor) -> Linear:
         spectrum = definite_spectrum(x)

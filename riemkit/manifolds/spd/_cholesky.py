@@ -5,12 +5,13 @@ import math
 from collections.abc import Sequence
 
 import keras
+from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._mixins import Square
-from riemkit.manifolds._positive import Positive
+from riemkit.manifolds._positive import LONGEST_STEP, Positive, limit_entries
 from riemkit.numerics._matrix import diagonal, identity
 from riemkit.numerics.linalg._cholesky import strictly_lower
 from riemkit.numerics.linalg._triangles import pack_lower, unpack_lower
@@ -39,6 +40,11 @@ class Cholesky(Square, Composite):
         """The lower triangular matrix of `c`, with its diagonal multiplied by that of `x`."""
         lower = unpack_lower(c, x.shape[-1])
         return self._join([lower, diagonal(lower) * diagonal(x)])
+
+    def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
+        # The same as part by part, with no splitting: off the diagonal the limit is never reached.
+        limit = ops.where(identity(x) > 0, LONGEST_STEP * x, ops.abs(u) + 1)
+        return limit_entries(limit, u, *momenta)
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)

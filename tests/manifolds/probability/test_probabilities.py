@@ -86,10 +86,17 @@ def test_positive_numbers_across_the_range_of_their_type(dtype):
     x, y = np.exp([tiny, huge]), np.exp([huge, tiny])
     assert_close(Positive().dist(x, y), huge - tiny, rtol=4 * eps(dtype))
     assert_close(Positive().exp(x, Positive().log(x, y)), y, rtol=4 * huge * eps(dtype))
-    bound = {"float32": 1e15, "float64": 1e150}[dtype]
+    floor = {"float32": 1e-15, "float64": 1e-150}[dtype]
     assert_close(
-        Positive().projx(np.array([-1, *x], dtype)), [1 / bound, 1 / bound, bound], rtol=eps(dtype)
+        Positive().projx(np.array([-1, 0, *x], dtype)), [floor, floor, *x], rtol=eps(dtype)
     )
+    assert_close(Positive().retr(x, x / 2), x * np.exp(0.5), rtol=4 * eps(dtype))
+
+
+def test_the_shortest_step_of_a_positive_number_moves_it(dtype):
+    x = np.array([1.9, 3e-20, 7e20], dtype)
+    for y in (np.nextafter(x, 0), np.nextafter(x, np.inf)):
+        assert_close(Positive().retr(x, y - x), y)
 
 
 def test_a_saturated_step_has_no_gradient():
