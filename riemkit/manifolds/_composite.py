@@ -1,7 +1,9 @@
 """Manifolds whose points are made of points of other manifolds, with the product metric."""
 
 import abc
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from riemkit.backend.dtypes import dtype_of, is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import Shape
 from riemkit.numerics._batches import broadcast, ravel, unravel
-from riemkit.numerics._norms import every, length, total
+from riemkit.numerics._norms import every, length, some, total
 from riemkit.numerics._pairwise import pairwise_flat
 
 Shapes = Sequence[tuple[int, ...]]
@@ -165,6 +167,16 @@ class Composite(Manifold):
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         whole = ops.abs(self._join_point(self._split(x)) - x) <= atol + rtol
         return self._all(whole, self._map_parts("_contains", x, atol=atol, rtol=rtol))
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor | None:
+        flags = []
+        for (manifold, copies), piece in zip(self._parts, self._split(x), strict=True):
+            # A part with tensor parameters is never unchecked, and so tests its own points.
+            off = None if manifold.has_tensor_parameters else manifold._is_far_off(piece, rounding)
+            if off is not None:
+                axes = copies + manifold.ndims
+                flags.append(_squeeze_last(some(off, axes), axes))
+        return self._with_point_axes(functools.reduce(operator.or_, flags), True) if flags else None
 
     def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
         whole = self._close(self._join(self._split(u)), u, atol, rtol)

@@ -38,6 +38,10 @@ FactorStep: TypeAlias = Callable[["Manifold", Named, Named], tuple[Named, Named]
 # (manifold, points, weights) -> their Fréchet mean, found by iteration
 MeanSolver: TypeAlias = Callable[["Manifold", Tensor, Tensor], Tensor]
 
+# The fraction by which a point may miss an equation of its manifold: enough for one that was
+# rounded to bfloat16 or typed with two digits, and for a finite difference.
+SLACK = 0.01
+
 
 class Manifold(Value, abc.ABC):
     """A Riemannian manifold whose points and tangent vectors are in ambient coordinates.
@@ -69,6 +73,7 @@ class Manifold(Value, abc.ABC):
     """
 
     ndims: int
+    _points_are = "those that pass `check_point_on_manifold`"  # In an error message.
     _validates = True  # False on the copy that `unchecked` returns.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -333,6 +338,26 @@ class Manifold(Value, abc.ABC):
             return ops.zeros((), "bool")
         return self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))
 
+    def is_far_off(self, x: Tensor, dtype: str) -> Tensor | None:
+        """For each point of the tensor `x`, whether it is too far off the manifold to be used.
+
+        That is beyond `SLACK` of an equation, such as `|x| = 1`, or beyond a rounding error of
+        `dtype` outside an open set. NaN does not count, as it spoils a result by itself. None
+        stands for no test: every array is a point, or the geometry is not built in.
+        """
+        if not self.is_builtin:
+            return None
+        off = self._is_far_off(ops.stop_gradient(x), self._tolerances(x, dtype, None, None)[0])
+        return None if off is None else self._per_point(off, keepdims=False)
+
+    def off_message(self, name: str, index: tuple[int, ...]) -> str:
+        """The error for the point at `index` of the argument `name`, which `is_far_off`."""
+        place = f"{name}{list(index)}" if index else name
+        return (
+            f"{self!r}: `{place}` is not on the manifold, whose points are {self._points_are}. "
+            "Correct it, or move it there with `projx`."
+        )
+
     def ensure_on_manifold(self, x: Tensor) -> Tensor:
         """A copy of `x` in which only the points that are off the manifold are projected."""
         is_on = self.check_each_point(x)
@@ -409,6 +434,10 @@ class Manifold(Value, abc.ABC):
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         """Whether each point is on the manifold, with the point's axes kept."""
         return self._close(self.projx(x), x, atol, rtol)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor | None:
+        """`is_far_off` with the point's axes kept, given the relative error of rounding."""
+        return None
 
     def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
         """Whether each `u` is tangent, with the point's axes kept."""

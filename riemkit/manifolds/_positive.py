@@ -30,6 +30,7 @@ class Positive(FactoredMetric):
     """
 
     ndims = 0
+    _points_are = "numbers above 0"
 
     def projx(self, x: Tensor) -> Tensor:
         """`x`, with 1e-15 (1e-150 in float64) in place of a number that is not positive."""
@@ -114,6 +115,9 @@ class Positive(FactoredMetric):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return (x > 0) & ops.isfinite(x)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return x <= 0
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return ops.cast(_within(x, BOUND[dtype]) if dtype == "float16" else x, dtype)

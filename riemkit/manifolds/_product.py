@@ -49,7 +49,7 @@ class Product(Composite):
             raise ValueError("Product needs at least one factor, a pair (manifold, shape).")
         object.__setattr__(self, "factors", tuple(map(_checked, factors)))
 
-    @validated("p")
+    @validated("p", needs_points=False)
     def split(self, x: Tensor) -> tuple[Tensor, ...]:
         """The factors of a batch of points or tangents, each in its own shape."""
         return tuple(self._split(x))

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
-from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._matrix import matmul, transpose
@@ -28,6 +28,7 @@ class Sphere(Manifold):
     """
 
     ndims = 1
+    _points_are = "vectors of length 1"
 
     def projx(self, x: Tensor) -> Tensor:
         """x / |x|, and the first axis for 0."""
@@ -80,6 +81,9 @@ class Sphere(Manifold):
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - 1
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return ops.abs(dot(x, x) - 1) > 2 * SLACK
 
     def _arc(self, x: Tensor, y: Tensor) -> Arc:
         cos = dot(x, y)

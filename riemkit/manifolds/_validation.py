@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.numerics._batches import ones_for
+from riemkit.numerics._refusal import poison, raise_if_any
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int | None, ...]
@@ -32,10 +34,12 @@ class validated:
             table of points whose last batch axis does not broadcast, `n` a number for each point,
             `v` a vector, `c` the coordinates of a tangent, and `m` a matrix that acts on points.
         gives_point: Whether the result, or the first of several, is a point.
+        needs_points: Whether the arguments named `x`, `y`, `xs` and `ys` must be on the manifold.
     """
 
     takes: str
     gives_point: bool = False
+    needs_points: bool = True
 
     def __call__(self, method: F) -> F:
         signature = inspect.signature(method)
@@ -51,8 +55,12 @@ class validated:
             if is_symbolic(args):
                 return record(manifold, method.__name__, *args, **kwargs)
             tensors, dtype = convert(manifold, dict(zip(names, args, strict=False)), self.takes)
-            manifold, tensors = self._align(manifold, names, tensors)
-            result = method(manifold, *tensors, *args[len(names) :], **kwargs)
+            given = dict(zip(names, tensors, strict=True))
+            bound, tensors = self._align(manifold, names, tensors)
+            off = _points_off(bound, given, dtype) if self.needs_points else []
+            result = method(bound, *tensors, *args[len(names) :], **kwargs)
+            if off:
+                result = self._poison(result, off, tensors, manifold.ndims)
             return (
                 result if dtype == working_dtype(dtype) else self._narrow(manifold, result, dtype)
             )
@@ -80,6 +88,16 @@ class validated:
             tensors[1] = tensors[1] * ones_for(tensors[0], ndims)[..., None]
         return manifold._bind(dict(zip(names, tensors, strict=True)), self.takes)
 
+    def _poison(self, result: Any, off: list[Tensor], tensors: list[Tensor], ndims: int) -> Any:
+        """`result` with NaN wherever it depends on one of the points that `off` marks."""
+        if self.takes == "tt":
+            return poison(off[0][..., :, None] | off[1][..., None, :], result)
+        pairs = zip(tensors, self.takes, strict=True)
+        batch_rank = max(len(tensor.shape) - _own_axes(kind, ndims) for tensor, kind in pairs)
+        is_off = functools.reduce(operator.or_, off)
+        is_off = is_off[(None,) * (batch_rank - len(is_off.shape))]
+        return keras.tree.map_structure(functools.partial(poison, is_off), result)
+
     def _narrow(self, manifold: Any, result: Any, dtype: str) -> Any:
         """Cast a result that was computed in float32 to the caller's 16-bit `dtype`."""
         parts = [ops.cast(part, dtype) for part in keras.tree.flatten(result)]
@@ -90,7 +108,7 @@ class validated:
 
 # The methods of `Manifold`. Their overrides need no decorator, also in a user's subclass.
 _METHODS = {
-    "projx": validated("p", gives_point=True),
+    "projx": validated("p", gives_point=True, needs_points=False),
     "proju": validated("pp"),
     "egrad2rgrad": validated("pp"),
     "inner": validated("ppp"),
@@ -118,6 +136,23 @@ def add_validation(cls: type) -> None:
     for name, decorator in _METHODS.items():
         if inspect.isfunction(method := vars(cls).get(name)):
             setattr(cls, name, decorator(method))
+
+
+def _points_off(manifold: Any, arguments: dict[str, Tensor], dtype: str) -> list[Tensor]:
+    """Raise for a point that is far off the manifold.
+
+    Returns:
+        In traced code, which cannot raise, a boolean for each point of each argument.
+    """
+    points = {name: x for name, x in arguments.items() if name in ("x", "y", "xs", "ys")}
+    flags = {name: manifold.is_far_off(x, dtype) for name, x in points.items()}
+    if any(off is None for off in flags.values()):
+        return []
+    are_read = [
+        raise_if_any(off, functools.partial(manifold.off_message, name))
+        for name, off in flags.items()
+    ]
+    return [] if all(are_read) else list(flags.values())
 
 
 def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Tensor], str]:
@@ -169,7 +204,7 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
     ndims = manifold.ndims
     points, batches = [], []
     for (name, shape), kind in zip(shapes.items(), takes, strict=True):
-        own_axes = {"p": ndims, "t": ndims + 1, "n": ndims, "v": 1, "c": 1, "m": 2}[kind]
+        own_axes = _own_axes(kind, ndims)
         if kind in "pt":
             manifold.require_shape(shape, f"`{name}`")
             points.append(shape[len(shape) - ndims :])
@@ -186,6 +221,11 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
         return
     given = ", ".join(f"`{name}` has shape {shape}" for name, shape in shapes.items())
     raise ValueError(f"{manifold!r}: {given}, but {rule}.")
+
+
+def _own_axes(kind: str, ndims: int) -> int:
+    """How many of the last axes of an argument are not batch axes."""
+    return {"p": ndims, "t": ndims + 1, "n": ndims, "v": 1, "c": 1, "m": 2}[kind]
 
 
 def _require_dim(manifold: Any, x_shape: Shape, c_shape: Shape) -> None:

@@ -36,6 +36,11 @@ def every(condition: Tensor, ndims: int = 1) -> Tensor:
     return ops.all(condition, axis=last_axes(ndims), keepdims=True) if ndims else condition
 
 
+def some(condition: Tensor, ndims: int = 1) -> Tensor:
+    """Whether `condition` holds anywhere on the last `ndims` axes."""
+    return ops.any(condition, axis=last_axes(ndims), keepdims=True) if ndims else condition
+
+
 def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
     """A power of two that brings `u` to where its squares neither overflow nor underflow.
 

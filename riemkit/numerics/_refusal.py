@@ -7,6 +7,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
+from riemkit.numerics._batches import expand_like
 
 Index = tuple[int, ...]
 
@@ -26,12 +27,14 @@ def raise_if_any(invalid: Tensor, message: Callable[[Index], str]) -> bool:
 
 
 def refuse_where(invalid: Tensor, value: Tensor, message: Callable[[Index], str]) -> Tensor:
-    """`value`, after `raise_if_any`. In traced code it is NaN where `invalid` holds instead.
+    """`value`, after `raise_if_any`. In traced code it is `poison(invalid, value)` instead."""
+    return value if raise_if_any(invalid, message) else poison(invalid, value)
 
-    `invalid` has the leading axes of `value`, or all of them. The NaN is a factor, so that it
-    reaches the gradient too.
+
+def poison(invalid: Tensor, value: Tensor) -> Tensor:
+    """`value` with NaN where `invalid`, a mask of its leading axes, is true.
+
+    The NaN is a factor, so that it reaches the gradient too.
     """
-    if raise_if_any(invalid, message):
-        return value
-    invalid = invalid[(..., *[None] * (len(value.shape) - len(invalid.shape)))]
-    return value * ops.where(invalid, constant(np.nan, value), constant(1, value))
+    nan, one = constant(np.nan, value), constant(1, value)
+    return value * ops.where(expand_like(invalid, value), nan, one)

@@ -12,10 +12,12 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
+from riemkit.manifolds._manifold import SLACK
 from riemkit.manifolds._mixins import FactoredMetric, Linear, Square
 from riemkit.manifolds._validation import shape_of, validated
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose
+from riemkit.numerics._norms import some
 from riemkit.numerics.linalg._rotations import hat, skew_size, vee
 
 
@@ -39,6 +41,7 @@ class SpecialEuclidean(Square, Composite):
 
     translation_weight: float = 1.0
     _least_size = 2
+    _points_are = "matrices [[r, t], [0, 1]], where r is a rotation"
 
     def __post_init__(self) -> None:
         weight = self.translation_weight
@@ -95,6 +98,10 @@ class SpecialEuclidean(Square, Composite):
         x = self._join(parts)
         last = identity(x)[-1]
         return x + last * last[:, None]
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        last_row = some(ops.abs(x[..., -1:, :] - identity(x)[-1]) > SLACK)
+        return last_row | super()._is_far_off(x, rounding)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

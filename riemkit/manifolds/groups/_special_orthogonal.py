@@ -47,6 +47,8 @@ class SpecialOrthogonal(Square, Frames):
         1.4142
     """
 
+    _points_are = "orthogonal matrices of determinant +1"
+
     def projx(self, x: Tensor) -> Tensor:
         """The nearest rotation."""
         return rotation_factor(x)
@@ -70,7 +72,7 @@ class SpecialOrthogonal(Square, Frames):
         return reorthonormalize(matmul(x, rotation(clip_angle(_body(x, u), 2))))
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
-        """`x logm(xᵀy)`; at a half turn, one of the shortest. NaN if one is a reflection."""
+        """`x logm(xᵀy)`; at a half turn, one of the shortest."""
         return matmul(x, generator(x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
@@ -133,6 +135,9 @@ class SpecialOrthogonal(Square, Frames):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return super()._contains(x, atol, rtol) & ~is_reflection(x)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return super()._is_far_off(x, rounding) | is_reflection(x)
 
 
 def _body(x: Tensor, u: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
-from riemkit.manifolds._manifold import Seed
+from riemkit.manifolds._manifold import SLACK, Seed
 from riemkit.manifolds._mixins import FactoredMetric, Linear
 from riemkit.manifolds._validation import as_static_shape, validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
@@ -43,6 +43,7 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
     """
 
     time_coordinates, _origin_factor = 1, 1
+    _points_are = "vectors (t, s) with the time first: t = sqrt(|s|^2 - 1 / curvature)"
 
     def projx(self, x: Tensor) -> Tensor:
         """Keep the spatial part, and put the time right."""
@@ -283,6 +284,11 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         s = _spatial(x)
         time = length(ops.concatenate([ops.zeros_like(s[..., :1]) + self._radius(s), s], axis=-1))
         return (ops.abs(x[..., :1] - time) <= atol + rtol * time) & every(ops.isfinite(x))
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        time, tau = x[..., :1] / self._radius(x), self._tau(_spatial(x))
+        is_padding = ops.equal(time, 0) & ops.equal(tau, 1)  # Zeros stand for the origin.
+        return (ops.abs(time / tau - 1) > SLACK) & ~is_padding
 
     def _is_tangent(self, x: Tensor, u: Tensor, atol: float, rtol: float) -> Tensor:
         return self._close(self._tangent(_spatial(x), _spatial(u)), u, atol, rtol)

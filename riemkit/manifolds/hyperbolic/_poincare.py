@@ -45,6 +45,7 @@ class Poincare(Hyperbolic):
     """
 
     time_coordinates, _origin_factor = 0, 2
+    _points_are = "vectors shorter than the radius, 1 / sqrt(-curvature)"
 
     def projx(self, x: Tensor) -> Tensor:
         """`x`, shortened if it is beyond the bound at which results saturate."""
@@ -164,7 +165,7 @@ class Poincare(Hyperbolic):
 
     @memoized
     def _gap(self, x: Tensor) -> Tensor:
-        """1 − c|x|². A point on the rim or beyond counts as one rounding inside it."""
+        """1 − c|x|². A point that has rounded to the rim or beyond counts as one rounding inside it."""
         floor = constant(epsilon(dtype_of(x)) / 2, x)
         gap = rim_gap(x, self._exact_c(x))
         return ops.where(gap < floor, floor, gap)
@@ -189,6 +190,9 @@ class Poincare(Hyperbolic):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return self._c_dot(x, x) > constant(1 + rounding, x)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)

@@ -5,10 +5,10 @@ from typing import Any
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.manifolds._manifold import Manifold
+from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
-from riemkit.numerics._norms import every
+from riemkit.numerics._norms import every, some
 from riemkit.numerics.linalg._householder import Complement
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
@@ -17,6 +17,7 @@ class Frames(Manifold):
     """A manifold whose points are `n x p` matrices with orthonormal columns."""
 
     ndims = 2
+    _points_are = "matrices with orthonormal columns"
 
     def projx(self, x: Tensor) -> Tensor:
         """The nearest matrix with orthonormal columns: the polar factor."""
@@ -35,6 +36,9 @@ class Frames(Manifold):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return some(ops.abs(tmatmul(x, x) - identity(x)) > 2 * SLACK, 2)
 
 
 def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:

@@ -4,15 +4,18 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds._manifold import SLACK
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
 from riemkit.manifolds._positive import limit_entries
 from riemkit.numerics._compensated import power_of_two
-from riemkit.numerics._norms import every, largest, last_axes
+from riemkit.numerics._norms import every, largest, last_axes, some
 from riemkit.numerics._scalar import clamp, nonzero
 
 
 class Fisher(FactoredMetric):
     """Positive arrays with fixed sums. `proju` must be orthogonal in the metric."""
+
+    _points_are = "arrays of positive numbers that sum to 1 along each axis"
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`proju(x, x * g)`."""
@@ -50,6 +53,12 @@ class Fisher(FactoredMetric):
         for axis in last_axes(self.ndims):
             inside &= ops.abs(ops.sum(x, axis=axis, keepdims=True) - 1) <= atol + rtol
         return every(inside, self.ndims)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        off = x < -rounding
+        for axis in last_axes(self.ndims):
+            off |= ops.abs(ops.sum(x, axis=axis, keepdims=True) - 1) > SLACK
+        return some(off, self.ndims)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return ops.cast(ops.maximum(x, 2.0**-24) if dtype == "float16" else x, dtype)

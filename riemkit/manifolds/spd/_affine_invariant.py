@@ -47,6 +47,8 @@ class SPDAffineInvariant(SPD):
         3.0
     """
 
+    _uses_cholesky = True
+
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`x g x`, for the symmetric part of `g`."""
         return sym(congruence(x, g))
@@ -58,10 +60,11 @@ class SPDAffineInvariant(SPD):
         """
         start = CholeskyFactor.of(x)
         w = clip_length(start.whiten(clip_step(x, u)), constant(8, x), 2) / 8
-        root = identity(w) + w + matmul(w, w) / 2
+        excess = w + matmul(w, w) / 2  # The power less I, beside which a short step would round.
         for _ in range(2):
-            root = matmul(root, root)
-        return saturate(from_factor(matmul(start.lower, root), near=start.lower, x=x))
+            excess = 2 * excess + matmul(excess, excess)
+        change = matmul(start.lower, excess)
+        return saturate(from_factor(start.lower + change, change, near=start.lower, x=x))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""
@@ -82,7 +85,8 @@ class SPDAffineInvariant(SPD):
         """The geometric mean, `√x √(√x⁻¹ y √x⁻¹) √x`."""
         start = CholeskyFactor.of(x)
         root = sqrtm(_polar_spectrum(matmul(start.inverse, CholeskyFactor.of(y).lower)))
-        return saturate(from_factor(matmul(start.lower, root), near=start.lower, x=x), power=2)
+        new = matmul(start.lower, root)
+        return saturate(from_factor(new, new - start.lower, near=start.lower, x=x))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The 2-norm of the logarithms of the eigenvalues of `x⁻¹y`."""
@@ -93,13 +97,6 @@ class SPDAffineInvariant(SPD):
         """The square of `dist`, which is smooth at `x == y`."""
         w = _whitened_log(CholeskyFactor.of(x), CholeskyFactor.of(y), y - x)
         return self._per_point(dot(w, w, 2), keepdims)
-
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
-        xs, ys = self._all_pairs(xs, ys)  # Each is factorised once.
-        return length(_whitened_log(CholeskyFactor.of(xs), CholeskyFactor.of(ys), ys - xs), 2)[
-            ..., 0, 0
-        ]
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The lower triangle of `l⁻¹ u l⁻ᵀ`, times √2 off the diagonal, where `x = l lᵀ`."""
@@ -136,8 +133,11 @@ class SPDAffineInvariant(SPD):
         start = CholeskyFactor.of(x)
         half = Spectrum.of(start.whiten(u) / 2)
         limit = constant(math.log(BOUND[dtype_of(x)]), x)
-        root = expm(half._replace(values=ops.minimum(half.values, limit)))
-        return from_factor(matmul(start.lower, root), near=start.lower, x=x)
+        half = half._replace(values=ops.minimum(half.values, limit))
+        new = matmul(start.lower, expm(half))
+        excess = half.from_eigenbasis(identity(x) * ops.expm1(half.values))
+        change = straight_through(new - start.lower, matmul(start.lower, excess))
+        return from_factor(new, change, near=start.lower, x=x)
 
 
 def _whitened_log(start: CholeskyFactor, end: CholeskyFactor, offset: Tensor) -> Tensor:

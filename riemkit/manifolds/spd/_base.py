@@ -5,20 +5,23 @@ import math
 
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.manifolds._manifold import MeanSolver
+from riemkit.manifolds._manifold import SLACK, MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Square
 from riemkit.manifolds.spd._saturation import cast_definite, is_definite, project_to_cone, saturate
 from riemkit.numerics._batches import weighted_sum
-from riemkit.numerics._matrix import identity, matmul, sym, transpose
-from riemkit.numerics._norms import clip_length, length
+from riemkit.numerics._matrix import identity, matmul, skew, sym, transpose
+from riemkit.numerics._norms import clip_length, every, length
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import expm
 
 
 class SPD(Square, FactoredMetric):
     """A geometry of symmetric positive definite matrices. Tangents are symmetric matrices."""
+
+    _points_are = "symmetric positive definite matrices"
+    _uses_cholesky = False  # Whether formulas start from the factor, which is NaN outside the cone.
 
     @abc.abstractmethod
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
@@ -33,12 +36,12 @@ class SPD(Square, FactoredMetric):
         return sym(u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """`exp`, but it saturates at 1e±15 in float32 and 1e±150 in float64."""
-        return saturate(self._exp(x, clip_step(x, u)))
+        """The same as `exp`."""
+        return self.exp(x, u)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        """The end of the geodesic. It saturates at 1e±30 in float32 and 1e±300 in float64."""
-        return saturate(self._exp(x, clip_step(x, u)), power=2)
+        """The end of the geodesic. It saturates at 1e-35 and 1e30; in float64, at 1e±300."""
+        return saturate(self._exp(x, clip_step(x, u)))
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)
@@ -47,7 +50,7 @@ class SPD(Square, FactoredMetric):
         return expm(Spectrum.of(noise / constant(4 * math.sqrt(noise.shape[-1]), noise)))
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
-        # In units that keep the search clear of the bounds at which `retr` saturates.
+        # In units that keep the squares of the search's steps in range.
         unit = ops.stop_gradient(length(weighted_sum(weights, points), 2))
         return unit * super()._mean(points / unit, weights, solve)
 
@@ -56,6 +59,15 @@ class SPD(Square, FactoredMetric):
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return self._close(transpose(x), x, atol, rtol) & is_definite(sym(x), margin=0)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        is_skew = length(skew(x), 2) > SLACK * length(x, 2)
+        if self._uses_cholesky and not native.is_concrete(x):
+            return is_skew
+        return is_skew | (every(ops.isfinite(x), 2) & ~self._is_in_cone(sym(x), rounding))
+
+    def _is_in_cone(self, x: Tensor, rounding: float) -> Tensor:
+        return is_definite(x, margin=0)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else cast_definite(x, dtype)
@@ -67,12 +79,12 @@ def clip_step(x: Tensor, u: Tensor) -> Tensor:
     return sym(clip_length(u, ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound, 2))
 
 
-def from_factor(new: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
-    """The point `new newᵀ`, where `x = near nearᵀ`.
+def from_factor(new: Tensor, change: Tensor, *, near: Tensor, x: Tensor) -> Tensor:
+    """The point `new newᵀ`, where `x = near nearᵀ` and `new = near + change`.
 
-    A short step is computed as a change of `x`, so that a zero step returns `x` exactly.
+    A short step is made of `change` and added to `x`, as rounding `new` may have dropped it.
     """
     new = clip_length(new, constant(2 * new.shape[-1] * BOUND[dtype_of(x)], x), 2)
     short = 4 * length(new - near, 2) < length(near, 2)
-    left, right = ops.where(short, new - near, new), ops.where(short, new + near, new)
+    left, right = ops.where(short, change, new), ops.where(short, new + near, new)
     return sym(ops.where(short, x, ops.zeros_like(x)) + matmul(left, transpose(right)))

@@ -9,7 +9,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
-from riemkit.manifolds.spd._saturation import saturate
+from riemkit.manifolds.spd._saturation import is_definite, saturate
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import no_derivative, straight_through
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
@@ -36,6 +36,8 @@ class SPDBuresWasserstein(SPD):
         2.0
     """
 
+    _points_are = "symmetric matrices with no negative eigenvalue"
+
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`2 (x g + g x)`, for the symmetric part of `g`."""
         return 4 * sym(matmul(sym(x), sym(g)))
@@ -54,7 +56,7 @@ class SPDBuresWasserstein(SPD):
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """`(x + y + √(x y) + √(y x)) / 4`."""
         root, lift = _horizontal_lift(x, y)
-        return saturate(from_factor(root + lift / 2, near=root, x=x), power=2)
+        return saturate(from_factor(root + lift / 2, lift / 2, near=root, x=x))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """`√(tr x + tr y − 2 tr √(x y))`, in a form that stays accurate for close points."""
@@ -64,11 +66,6 @@ class SPDBuresWasserstein(SPD):
         """The square of `dist`, which is smooth at `x == y`."""
         lift = _horizontal_lift(x, y)[1]
         return self._per_point(dot(lift, lift, 2), keepdims)
-
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances. It takes a matrix for each pair."""
-        # Not by `dist`, whose arguments are broadcast first: here each point is factorised once.
-        return length(_horizontal_lift(*self._all_pairs(xs, ys))[1], 2)[..., 0, 0]
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The lower triangle, times √2 off the diagonal, of the root of the metric times `u`.
@@ -119,6 +116,10 @@ class SPDBuresWasserstein(SPD):
 
         return native.cond(ops.any(may_be_long), limited, (u, *momenta))
 
+    def _is_in_cone(self, x: Tensor, rounding: float) -> Tensor:
+        size = length(x, 2)
+        return ops.equal(size, 0) | is_definite(x + rounding * size * identity(x), margin=0)
+
     def _metric_factor(self, x: Tensor) -> Linear:
         spectrum = definite_spectrum(x)
         root = square_root(spectrum).rotated
@@ -127,7 +128,8 @@ class SPDBuresWasserstein(SPD):
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         start = definite_spectrum(x)
         root = sqrtm(start)
-        return from_factor(root + matmul(_lyapunov(start, u), root), near=root, x=x)
+        lift = matmul(_lyapunov(start, u), root)
+        return from_factor(root + lift, lift, near=root, x=x)
 
 
 def _lyapunov(x: Spectrum, u: Tensor) -> Tensor:

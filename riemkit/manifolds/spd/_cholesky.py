@@ -10,9 +10,11 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
+from riemkit.manifolds._manifold import SLACK
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds._positive import LONGEST_STEP, Positive, limit_entries
-from riemkit.numerics._matrix import diagonal, identity
+from riemkit.numerics._matrix import diagonal, identity, transpose
+from riemkit.numerics._norms import length
 from riemkit.numerics.linalg._cholesky import strictly_lower
 from riemkit.numerics.linalg._triangles import pack_lower, unpack_lower
 
@@ -29,6 +31,8 @@ class Cholesky(Square, Composite):
         >>> round(float(Cholesky().pairmean([[1.0, 0.0], [2.0, 9.0]], keras.ops.eye(2))[1, 1]), 4)
         3.0
     """
+
+    _points_are = "lower triangular matrices with a positive diagonal"
 
     # The Euclidean part is 0 from the diagonal up, so the parts' own coordinates are too many.
 
@@ -48,6 +52,10 @@ class Cholesky(Square, Composite):
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        above = length(transpose(x) * strictly_lower(x), 2) > SLACK * length(x, 2)
+        return above | super()._is_far_off(x, rounding)
 
     def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return [shape, (1, shape[0])]

@@ -68,7 +68,7 @@ class FlatSPD(SPD):
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """The matrix whose logarithm is the mean of those of `x` and `y`."""
         chart = self._chart_at(x)
-        return saturate(chart.translate(chart.difference(self._chart_at(y)) / 2), power=2)
+        return saturate(chart.translate(chart.difference(self._chart_at(y)) / 2))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The Frobenius distance between the logarithms of `x` and `y`."""
@@ -87,7 +87,7 @@ class FlatSPD(SPD):
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         average = weighted_sum(weights, self._chart(points))
-        return saturate(self._chart_at(self.origin_like(average)).translate(average), power=2)
+        return saturate(self._chart_at(self.origin_like(average)).translate(average))
 
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
         chart = self._chart_at(x)

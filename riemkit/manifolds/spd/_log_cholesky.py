@@ -30,6 +30,8 @@ class SPDLogCholesky(FlatSPD):
         2.3026
     """
 
+    _uses_cholesky = True
+
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The lower triangle of the change of the Cholesky factor, relative on its diagonal."""
         return pack_lower(self._chart_at(x).differential(u))
@@ -71,7 +73,11 @@ class _LogCholeskyChart:
     def translate(self, w: Tensor) -> Tensor:
         pivots = Positive().unchecked().exp(self.pivots, self.pivots * diagonal(w))
         new = self._triangle(self.factor.lower + w, pivots)
-        return from_factor(new, near=self.factor.lower, x=self.x)
+        growth = ops.expm1(ops.minimum(diagonal(w), 1))
+        change = self._triangle(
+            w, ops.where(diagonal(w) < 1, self.pivots * growth, pivots - self.pivots)
+        )
+        return from_factor(new, change, near=self.factor.lower, x=self.x)
 
     def _triangle(self, strict: Tensor, pivots: Tensor) -> Tensor:
         return strictly_lower(self.x) * strict + identity(self.x) * pivots
