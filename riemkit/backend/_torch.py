@@ -13,6 +13,7 @@ from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
+from riemkit.backend.keras_internals import is_inferring_shapes
 
 _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
 
@@ -112,7 +113,7 @@ class Native(Backend):
         return torch.where(failed[..., None, None] > 0, torch.nan, factor)
 
     def is_concrete(self, tensor: Tensor) -> bool:
-        if torch.compiler.is_compiling() or tensor.is_meta:
+        if torch.compiler.is_compiling() or tensor.is_meta or is_inferring_shapes():
             return False
         return torch.func.debug_unwrap(tensor).ndim == tensor.ndim  # `torch.vmap` hides an axis.
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, symbolic_scope
 from keras.src.legacy.saving import saving_utils
 from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
@@ -68,6 +68,11 @@ def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor])
 def set_embedding_table(layer: keras.layers.Embedding, table: Variable) -> None:
     """Make `table` the weight that `layer.embeddings` returns and that the layer saves."""
     layer._embeddings = table
+
+
+def is_inferring_shapes() -> bool:
+    """Whether Keras is running a layer only for its shapes. On PyTorch the data may be all ones."""
+    return symbolic_scope.in_symbolic_scope()
 
 
 def extend_layer_configs(key: str, record: Record, restore: Restore) -> None:

@@ -44,14 +44,15 @@ def some(condition: Tensor, ndims: int = 1) -> Tensor:
 def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
     """A power of two that brings `u` to where its squares neither overflow nor underflow.
 
-    It is 1 for all but extreme lengths (below 1e-12 or above 1e15 in float32).
+    It is 1 for all but extreme lengths (below 1e-12 or above 1e15 in float32). It is no more
+    extreme than it must be, as a gradient passes through the inverse of its square.
     """
     exponent = np.finfo(dtype_of(u)).maxexp
-    near, far = 2.0 ** (exponent * 20 // 32), 2.0 ** (exponent * 25 // 32)
+    low, high = 2.0 ** (-exponent * 20 // 32), 2.0 ** (exponent * 25 // 32)
     u = ops.stop_gradient(u)
     length2 = dot(u, u, ndims)
-    up = ops.where(length2 < constant(1 / near, u), constant(far, u), constant(1, u))
-    return ops.where(length2 > constant(far, u), constant(1 / near, u), up)
+    up = ops.where(length2 < constant(low, u), constant(2.0 ** (exponent // 2), u), constant(1, u))
+    return ops.where(length2 > constant(high, u), constant(2.0 ** (-exponent // 2 - 8), u), up)
 
 
 def length(u: Tensor, ndims: int = 1) -> Tensor:
@@ -66,7 +67,7 @@ def normalize(u: Tensor, ndims: int = 1, *, default: Tensor) -> Tensor:
     u = u * range_scale(u, ndims)
     length2 = dot(u, u, ndims)
     zero = ops.equal(length2, 0)
-    return ops.where(zero, default, u * ops.rsqrt(nonzero(length2, zero)))
+    return ops.where(zero, default, u * _inverse_root(nonzero(length2, zero)))
 
 
 def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0) -> Tensor:
@@ -75,9 +76,14 @@ def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0)
     scaled = u * scale
     length2 = dot(scaled, scaled, ndims)
     short = ops.sqrt(ops.stop_gradient(length2)) <= limit * scale * constant(1 + slack, u)
-    return ops.where(short, u, scaled * (limit * ops.rsqrt(nonzero(length2, short))))
+    return ops.where(short, u, scaled * (limit * _inverse_root(nonzero(length2, short))))
 
 
 def clip_angle(u: Tensor, ndims: int) -> Tensor:
     """A step `u` in radians, shortened to 1 / epsilon, where its rounding error is a radian."""
     return clip_length(u, constant(1 / epsilon(dtype_of(u)), u), ndims)
+
+
+def _inverse_root(t: Tensor) -> Tensor:
+    """1 / √t. The derivative of `ops.rsqrt` forms its cube, which leaves the dtype's range."""
+    return ops.reciprocal(ops.sqrt(t))

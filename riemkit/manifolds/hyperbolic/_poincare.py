@@ -165,7 +165,7 @@ class Poincare(Hyperbolic):
 
     @memoized
     def _gap(self, x: Tensor) -> Tensor:
-        """1 − c|x|². A point that has rounded to the rim or beyond counts as one rounding inside it."""
+        """1 − c|x|². A point that has rounded to the rim counts as one rounding inside it."""
         floor = constant(epsilon(dtype_of(x)) / 2, x)
         gap = rim_gap(x, self._exact_c(x))
         return ops.where(gap < floor, floor, gap)

@@ -73,6 +73,7 @@ class Spectrum(NamedTuple):
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """Eigenvalues, as an ascending row, and eigenvectors. NaN for a matrix that is not finite."""
     scale = range_scale(a, 2)
+    scale = scale * ops.sqrt(range_scale(a * scale, 2))  # Rounding errors are squared too.
     a = sym(a * scale)
     finite = finite_or_identity(a)
     values, basis = ops.eigh(finite)

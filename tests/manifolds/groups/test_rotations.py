@@ -137,5 +137,6 @@ def test_a_far_translation_hides_no_wrong_last_row():
 def test_no_path_leads_to_a_reflection(n):
     x, mirror = oracle.point(np.random.default_rng(0), (n, n)), np.append(np.ones(n - 1), -1)
     ys = np.array([x * mirror, x])
-    assert np.isnan(array(so.dist(x, ys))).tolist() == [True, False]
-    assert np.isnan(array(so.pairwise_dist(x[None], ys))).tolist() == [[True, False]]
+    with pytest.raises(ValueError, match=r"`y\[0\]` is not on the manifold.*determinant"):
+        so.dist(x, ys)
+    assert np.isnan(array(so.unchecked().dist(tensor(x), tensor(ys)))).tolist() == [True, False]

@@ -101,7 +101,8 @@ def test_the_units_of_the_data_do_not_matter(geometry, scale):
 @every_geometry
 def test_a_matrix_that_is_not_definite_gives_nan_and_spares_its_batch(geometry):
     x, y = np.float32(with_spectra([[1, -1, 2], [1, 2, 3]])), np.eye(3, dtype="float32")
-    for distance in (geometry.manifold.dist(x, y), geometry.manifold.dist(y, x)):
+    dist, points = geometry.manifold.unchecked().dist, (tensor(x), tensor(y))
+    for distance in (dist(*points), dist(*points[::-1])):
         assert np.isnan(array(distance)[0])
         assert_close(distance[1], geometry.oracle.dist(x[1], y), 1e-6)
 
