@@ -259,7 +259,8 @@ class Backend(abc.ABC):
 
     def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
-        return ops.slice_update(table, [start] + [0] * (len(table.shape) - 1), rows)
+        corner = [start] + [ops.zeros_like(start)] * (len(table.shape) - 1)
+        return ops.slice_update(table, corner, rows)
 
     def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
         """`function(*tables)`, with no intermediate as large as a table.

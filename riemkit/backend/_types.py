@@ -14,8 +14,8 @@ Rule: TypeAlias = tuple[Function, Function]  # A partial derivative and its adjo
 class SparseRows(NamedTuple):
     """The gradient of a table that is zero except in a few rows, on any backend.
 
-    `values[i]` is a contribution to row `indices[i]`. Repeated ids are summed, and an id outside
-    the table touches no row.
+    `values[i]` is a contribution to row `indices[i]`. Repeated ids are summed, and the id −1 is
+    padding. An optimizer refuses any other id outside the table, unless its values are all zero.
 
     Examples:
         >>> import keras

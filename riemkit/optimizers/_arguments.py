@@ -1,10 +1,32 @@
 """The settings of an optimizer, and their checks."""
 
+import contextlib
+import contextvars
+import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from keras import ops
+
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import is_integer
+from riemkit.backend.dtypes import constant, is_integer
+
+CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
+_ROUNDED_ZERO = -1e-7  # Where a schedule that decays to zero may end.
+
+_is_opening = contextvars.ContextVar("is_opening", default=False)
+
+
+@contextlib.contextmanager
+def opening_stored() -> Iterator[None]:
+    """Let bad options through, as release 0.1 did: its files must open. A step refuses them."""
+    token = _is_opening.set(True)
+    try:
+        yield
+    finally:
+        _is_opening.reset(token)
 
 
 class Hyperparameter:
@@ -32,15 +54,89 @@ class Hyperparameter:
         return vars(optimizer)[self._name]
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        if self._interval and not (self._optional and value is None):
-            value = require_in(self._interval, self._name, value)
+        try:
+            value = self._checked(optimizer, value)
+        except ValueError:
+            if not _is_opening.get():
+                raise
         vars(optimizer)[self._name] = value
+
+    def _checked(self, optimizer: Any, value: Any) -> Any:
+        if not self._interval or (self._optional and value is None):
+            return value
+        return require_in(self._interval, self._name, value)
+
+
+class Flag(Hyperparameter):
+    """An option that is true or false."""
+
+    def _checked(self, optimizer: Any, value: Any) -> bool:
+        is_number = isinstance(value, numbers.Real | np.bool_)
+        if not (value is None or (is_number and value in (0, 1))):
+            raise ValueError(f"`{self._name}` must be True or False; got {value!r}.")
+        return bool(value)
+
+
+class Period(Hyperparameter):
+    """A number of steps from `least` up. If it is optional, any value of `off` turns it off."""
+
+    def __init__(self, least: int = 1, off: tuple[int | None, ...] = (None,)) -> None:
+        self._least, self._off = least, off
+
+    def _checked(self, optimizer: Any, value: Any) -> int | None:
+        if is_integer(value, self._least):
+            return int(value)
+        if (value is None or is_integer(value, 0)) and value in self._off:
+            return None
+        raise ValueError(
+            f"`{self._name}` must be an integer from {self._least} up"
+            f"{', or None' if self._off else ''}; got {value!r}."
+        )
+
+
+class ClippingLimit(Hyperparameter):
+    """One of `CLIPPING_OPTIONS`, which exclude each other. As in Keras, 0 turns it off."""
+
+    def __init__(self) -> None:
+        super().__init__("[0, inf]", optional=True)
+
+    def _checked(self, optimizer: Any, value: Any) -> float | None:
+        value = super()._checked(optimizer, value)
+        for other in CLIPPING_OPTIONS:
+            if value is not None and other != self._name and vars(optimizer).get(other) is not None:
+                raise ValueError(
+                    f"Only one of `{self._name}` and `{other}` can be set. Set `{other}` to None."
+                )
+        return value
+
+
+class FixedOnceBuilt(Hyperparameter):
+    """An `option` that gives the state its meaning, and so cannot change once there is state."""
+
+    def __init__(self, option: Hyperparameter) -> None:
+        self._option = option
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = self._option._name = name
+
+    def _checked(self, optimizer: Any, value: Any) -> Any:
+        value = self._option._checked(optimizer, value)
+        if getattr(optimizer, "built", False) and value != vars(optimizer)[self._name]:
+            raise ValueError(
+                f"`{self._name}` cannot change after the optimizer has built its state. "
+                "Make a new optimizer."
+            )
+        return value
 
 
 def require_in(interval: str, name: str, value: Any) -> float:
     """`value` as a float in an interval that is written like `"[0, 1)"` or `"(0, inf)"`."""
     low, high = map(float, interval[1:-1].split(","))
-    is_inside = isinstance(value, numbers.Real) and (
+    if (isinstance(value, np.ndarray) or ops.is_tensor(value)) and not native.is_variable(value):
+        is_scalar = tuple(value.shape) == () and native.is_concrete(value)
+        value = ops.convert_to_numpy(value).item() if is_scalar else value
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_inside = is_number and (
         low < float(value) < high
         or (value == low and interval.startswith("["))
         or (value == high and interval.endswith("]"))
@@ -50,19 +146,16 @@ def require_in(interval: str, name: str, value: Any) -> float:
     return float(value)
 
 
-def require_period(name: str, value: Any) -> int | None:
-    """`value` as a number of steps, or None."""
-    if value is None:
-        return None
-    if not is_integer(value, least=1):
-        raise ValueError(f"`{name}` must be a positive integer or None; got {value!r}.")
-    return int(value)
+def checked_rate(rate: Tensor) -> Tensor:
+    """The rate of a step, or 0 for a rounding error below it.
 
-
-def require_rate(rate: Tensor) -> None:
-    """Check the rate of a step, unless it has no value because the step is being traced."""
+    A rate that is negative or not finite raises, or becomes NaN if the step is being traced.
+    """
     if not native.is_concrete(rate):
-        return
-    is_rounded_zero = -1e-7 <= float(rate) < 0  # Where a schedule that decays to zero may end.
-    if not is_rounded_zero:
-        require_in("[0, inf)", "learning_rate", float(rate))
+        is_valid = (rate >= _ROUNDED_ZERO) & ops.isfinite(rate)
+        return ops.where(is_valid, ops.where(rate < 0, 0 * rate, rate), constant(math.nan, rate))
+    number = float(rate)
+    if _ROUNDED_ZERO <= number < 0:
+        return ops.zeros_like(rate)
+    require_in("[0, inf)", "learning_rate", number)
+    return rate

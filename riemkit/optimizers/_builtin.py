@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from riemkit.optimizers._arguments import Hyperparameter
+from riemkit.optimizers._arguments import Flag, Hyperparameter
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._options import shows_shared_options
 from riemkit.updates import LARS, SGD, Adadelta, Adagrad, Adam, NovoGrad, RMSprop
@@ -22,7 +22,7 @@ class RiemannianSGD(RiemannianOptimizer):
 
     _rule_class = SGD
     momentum = Hyperparameter("[0, 1]")
-    nesterov = Hyperparameter()
+    nesterov = Flag()
 
     @shows_shared_options
     def __init__(
@@ -52,7 +52,7 @@ class RiemannianAdam(RiemannianOptimizer):
     beta_1 = Hyperparameter("[0, 1)")
     beta_2 = Hyperparameter("[0, 1)")
     epsilon = Hyperparameter("[0, inf)")
-    amsgrad = Hyperparameter()
+    amsgrad = Flag()
 
     @shows_shared_options
     def __init__(
@@ -142,7 +142,7 @@ class RiemannianRMSprop(RiemannianOptimizer):
     rho = Hyperparameter("[0, 1]")
     momentum = Hyperparameter("[0, 1]")
     epsilon = Hyperparameter("(0, inf)")
-    centered = Hyperparameter()
+    centered = Flag()
 
     @shows_shared_options
     def __init__(
@@ -183,9 +183,8 @@ class RiemannianNovoGrad(RiemannianOptimizer):
     beta_1 = Hyperparameter("[0, 1)")
     beta_2 = Hyperparameter("[0, 1)")
     epsilon = Hyperparameter("[0, inf)")
-    grad_averaging = Hyperparameter()
-    amsgrad = Hyperparameter()
-    weight_decay = Hyperparameter("[0, inf)", optional=True)
+    grad_averaging = Flag()
+    amsgrad = Flag()
 
     @shows_shared_options
     def __init__(
@@ -227,8 +226,7 @@ class RiemannianLARS(RiemannianOptimizer):
     momentum = Hyperparameter("[0, 1]")
     trust_coefficient = Hyperparameter("(0, inf)")
     epsilon = Hyperparameter("[0, inf)")
-    nesterov = Hyperparameter()
-    weight_decay = Hyperparameter("[0, inf)", optional=True)
+    nesterov = Flag()
 
     @shows_shared_options
     def __init__(

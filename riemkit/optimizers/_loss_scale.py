@@ -12,6 +12,7 @@ from riemkit.backend.keras_internals import LossScaleInternals
 from riemkit.numerics._batches import masked
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._validation import as_rows, checked_gradients
+from riemkit.updates import normalized_ids
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -54,7 +55,7 @@ class LossScaleOptimizer(LossScaleInternals):
         given = trainable_variables
         variables = self.inner_optimizer._trained() if given is None else list(given)
         native.replicas.require_step(self.inner_optimizer._call_counter())
-        grads = _inside_tables(grads, variables)
+        grads = _without_padding(grads, variables)
         self.build(variables)
         finite = self.check_finite(grads)
         if native.is_concrete(finite):
@@ -70,7 +71,7 @@ class LossScaleOptimizer(LossScaleInternals):
         trainable_variables: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         """`apply` on values: the new `trainable_variables` and the new `optimizer_variables`."""
-        grads = _inside_tables(grads, self.inner_optimizer._trained())
+        grads = _without_padding(grads, self.inner_optimizer._trained())
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def check_finite(self, grads: Sequence[Any]) -> Tensor:
@@ -85,12 +86,12 @@ class LossScaleOptimizer(LossScaleInternals):
         return gradient / ops.cast(self.dynamic_scale, dtype_of(gradient))
 
 
-def _inside_tables(grads: Sequence[Any], variables: list[Variable]) -> list[Any]:
-    """Checked gradients, with zeros for ids outside their table, whose NaN must skip nothing."""
+def _without_padding(grads: Sequence[Any], variables: list[Variable]) -> list[Any]:
+    """Checked gradients, with zeros in the rows that are padding, whose NaN must skip nothing."""
     gradients = checked_gradients(grads, variables)
     for i, (rows, variable) in enumerate(zip(gradients, variables, strict=True)):
         if isinstance(rows, SparseRows):
-            inside = native.row_ids(rows.indices, variable.shape[0]) < variable.shape[0]
-            values = masked(rows.values, inside, ops.zeros_like(rows.values))
+            is_row = normalized_ids(rows.indices, variable.shape[0]) >= 0
+            values = masked(rows.values, is_row, ops.zeros_like(rows.values))
             gradients[i] = SparseRows(rows.indices, values)
     return gradients

@@ -11,7 +11,7 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import in_stateless_scope
 from riemkit.optimizers import _multipliers, _saved
-from riemkit.optimizers._arguments import require_rate
+from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
 from riemkit.optimizers._options import OptimizerOptions
 from riemkit.optimizers._validation import summed_gradients, values_by_id
@@ -19,20 +19,11 @@ from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, Scala
 from riemkit.variable._registry import register
 from riemkit.variable._tags import is_table, name_of, other_constraint, tagged_manifold
 
-_CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
 _KERAS_OPTIONS = (
     "loss_scale_factor",
     "gradient_accumulation_steps",
     "ema_momentum",
     "ema_overwrite_frequency",
-)
-# A change of one of these attributes, or of a `Hyperparameter`, compiles the step again.
-_OPTIONS = (
-    "weight_decay",
-    "couples_weight_decay",
-    "stabilize",
-    *_CLIPPING_OPTIONS,
-    *_KERAS_OPTIONS,
 )
 
 
@@ -219,9 +210,7 @@ class RiemannianOptimizer(OptimizerOptions):
     def _rate(self) -> Tensor:
         rate = self.learning_rate
         dtype = working_dtype(dtype_of(rate)) if hasattr(rate, "dtype") else keras.config.floatx()
-        rate = native.read(as_tensor(rate, dtype))
-        require_rate(rate)
-        return rate
+        return checked_rate(native.read(as_tensor(rate, dtype)))
 
     def _builtin_rule(self) -> Rule:
         fields = dataclasses.fields(self._rule_class)
@@ -232,26 +221,30 @@ class RiemannianOptimizer(OptimizerOptions):
     ) -> KerasStep:
         """The pure step for the present settings."""
         options = {name: getattr(self, name) for name in _KERAS_OPTIONS}
-        # Keras ignores a limit that is not positive.
-        limits = {name: max(getattr(self, name) or 0, 0) or None for name in _CLIPPING_OPTIONS}
+        limits = {name: getattr(self, name) or None for name in CLIPPING_OPTIONS}
         hyper = Hyperparameters(
             learning_rate=None,
             weight_decay=self.weight_decay,
             max_step_norm=self.max_step_norm,
-            stabilize=self.stabilize or None,
+            stabilize=self.stabilize,
             **limits,
         )
         flags = (getattr(v, "overwrite_with_gradient", False) for v in self._trained())
         overwritten = frozenset(i for i, flag in enumerate(flags) if flag)
         return KerasStep(rule, specs, hyper, unprojected, overwritten, **options)
 
+    def _settings(self) -> tuple[Any, ...]:
+        """All that a step is compiled for."""
+        multipliers = list((self._untracked.multipliers or {}).items())
+        return self.couples_weight_decay, multipliers, self._hyperparameters()
+
     def _current_step(self) -> CompiledStep:
         """The compiled step, made anew if a setting has changed since it was compiled."""
         own, old = self._untracked, self._compiled_step.function
-        options = [getattr(self, name) for name in _OPTIONS]
-        settings = (options, list((own.multipliers or {}).items()), self._hyperparameters())
+        settings = self._settings()
         if settings == own.settings:
             return self._compiled_step
+        self._require_valid_options()
         built = old.rule.slots()
         if self.slots().keys() - built.keys():
             raise ValueError(

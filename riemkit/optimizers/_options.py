@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
@@ -14,7 +13,15 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor
 from riemkit.backend.keras_internals import OptimizerInternals
 from riemkit.optimizers import _multipliers, _saved
-from riemkit.optimizers._arguments import Hyperparameter, require_in, require_period, require_rate
+from riemkit.optimizers._arguments import (
+    ClippingLimit,
+    FixedOnceBuilt,
+    Flag,
+    Hyperparameter,
+    Period,
+    checked_rate,
+    require_in,
+)
 from riemkit.optimizers._snapshot import Snapshot, picklable, rebuilt
 from riemkit.variable._tags import tagged_manifold
 
@@ -46,6 +53,16 @@ class _Untracked:
 class OptimizerOptions(OptimizerInternals):
     """The options of a Riemannian optimizer, and their serialization."""
 
+    weight_decay = Hyperparameter("[0, inf)", optional=True)
+    clipnorm = ClippingLimit()
+    clipvalue = ClippingLimit()
+    global_clipnorm = ClippingLimit()
+    use_ema = FixedOnceBuilt(Flag())
+    ema_momentum = Hyperparameter("[0, 1]")
+    ema_overwrite_frequency = Period(off=(None, 0))
+    loss_scale_factor = Hyperparameter("(0, inf)", optional=True)
+    gradient_accumulation_steps = FixedOnceBuilt(Period(2, off=(None, 0)))
+    stabilize = Period()
     max_step_norm = Hyperparameter("(0, inf)", optional=True)
 
     def __init__(
@@ -72,7 +89,7 @@ class OptimizerOptions(OptimizerInternals):
             tags=kwargs.pop("manifolds", None),  # Only release 0.1 wrote it.
             selections=kwargs.pop("selections", None),
         )
-        if isinstance(learning_rate, numbers.Real):
+        if not callable(learning_rate):
             learning_rate = require_in("[0, inf)", "learning_rate", learning_rate)
         super().__init__(
             learning_rate,
@@ -88,7 +105,7 @@ class OptimizerOptions(OptimizerInternals):
             name=name,
             **kwargs,
         )
-        self.stabilize = require_period("stabilize", stabilize)
+        self.stabilize = stabilize
         self.max_step_norm = max_step_norm
         self.skipped_points = self.add_variable(
             (), dtype="int", aggregation="only_first_replica", name="skipped_points"
@@ -103,12 +120,13 @@ class OptimizerOptions(OptimizerInternals):
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
         if isinstance(value, keras.optimizers.schedules.LearningRateSchedule):
-            require_rate(as_tensor(value(self._call_counter()), "float32"))
+            checked_rate(as_tensor(value(self._call_counter()), "float32"))
+        elif isinstance(value, str | bool):  # These would convert to a number.
+            require_in("[0, inf)", "learning_rate", value)
         elif not callable(value):
-            rate = native.read(as_tensor(value, "float32"))
-            require_rate(rate)
-            if native.is_concrete(rate) and float(rate) < 0:
-                value = 0.0  # It is a rounding error, but a config that held it would not load.
+            rate = checked_rate(native.read(as_tensor(value, "float32")))
+            if native.is_concrete(rate) and float(rate) == 0:
+                value = 0.0  # A config that held a rounding error below 0 would not load.
         keras.optimizers.Optimizer.learning_rate.fset(self, value)
 
     @property
@@ -128,9 +146,7 @@ class OptimizerOptions(OptimizerInternals):
 
     def get_config(self) -> dict[str, Any]:
         own = self._untracked
-        config = super().get_config() | config_of(
-            self, [*self._hyperparameter_names(), "stabilize"]
-        )
+        config = super().get_config() | config_of(self, self._hyperparameter_names())
         config["lr_multipliers"] = _multipliers.checked(own.multipliers)
         records = {"manifolds": own.tags, "selections": own.selections}
         if self.built:
@@ -166,6 +182,11 @@ class OptimizerOptions(OptimizerInternals):
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._hyperparameter_names()}
+
+    def _require_valid_options(self) -> None:
+        """Refuse what `opening_stored` has let through."""
+        for name, value in self._hyperparameters().items():
+            setattr(self, name, value)
 
     @classmethod
     @functools.cache

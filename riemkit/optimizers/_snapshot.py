@@ -8,6 +8,7 @@ import keras
 
 from riemkit.backend import Variable, native
 from riemkit.manifolds import Manifold
+from riemkit.optimizers._arguments import opening_stored
 from riemkit.variable._tags import tagged_manifold
 
 
@@ -16,7 +17,8 @@ def rebuilt(cls: Any, config: dict[str, Any]) -> Any:
     rate = config["learning_rate"]
     if isinstance(rate, dict):
         rate = keras.saving.deserialize_keras_object(rate, safe_mode=False)
-    return cls.from_config(config | {"learning_rate": rate})
+    with opening_stored():
+        return cls.from_config(config | {"learning_rate": rate})
 
 
 def picklable(manifold: Manifold | None) -> Manifold | str | None:

@@ -9,7 +9,7 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
-from riemkit.updates import shapes_agree
+from riemkit.updates import normalized_ids, shapes_agree
 from riemkit.variable._tags import name_of
 
 Grads: TypeAlias = list[Tensor | SparseRows | None]
@@ -86,7 +86,23 @@ def _converted(gradient: Any, variable: Variable) -> Tensor | SparseRows:
     _require_shape(variable, "The sparse rows", tuple(values.shape), (*ids.shape, *row_shape))
     if len(ids.shape) != 1 or tuple(values.shape[1:]) != row_shape:
         ids, values = ops.reshape(ids, (-1,)), ops.reshape(values, (-1, *row_shape))
+    _require_inside(rows.indices, values, variable)
     return SparseRows(ids, values)
+
+
+def _require_inside(ids: Any, values: Tensor, variable: Variable) -> None:
+    """Raise for the first of the `stray_rows`, unless the step is being traced."""
+    if ops.is_tensor(ids) and not native.is_concrete(ids):
+        return
+    ids = np.ravel(ops.convert_to_numpy(ids) if ops.is_tensor(ids) else ids)
+    is_outside = (ids < -1) | (ids >= variable.shape[0])
+    if is_outside.any() and native.is_concrete(values):
+        rows = ops.convert_to_numpy(values)[is_outside]
+        if len(strays := ids[is_outside][rows.reshape(len(rows), -1).any(axis=1)]):
+            raise ValueError(
+                f"The sparse gradient of variable {name_of(variable)!r} has the id {strays[0]}, "
+                f"but the variable has {variable.shape[0]} rows. Use -1 for a row that is padding."
+            )
 
 
 def _integer_ids(ids: Any, variable: Variable) -> Tensor:
@@ -100,7 +116,8 @@ def _integer_ids(ids: Any, variable: Variable) -> Tensor:
     if is_tensor:
         return ids
     # Clipped first, or an id beyond int32 would wrap round into the table.
-    return ops.convert_to_tensor(np.clip(ids.astype("int64"), -1, variable.shape[0]), "int32")
+    count = variable.shape[0]
+    return ops.convert_to_tensor(np.where((ids < -1) | (ids > count), count, ids).astype("int32"))
 
 
 def _require_shape(
@@ -127,6 +144,6 @@ def _padded(gradient: Tensor | SparseRows | None, variable: Variable) -> Any:
 def _pad_rows(ids: Tensor, values: Tensor, count: int) -> SparseRows:
     given = ops.shape(ids)[0]
     spare = native.padded_length(given) - given
-    ids = ops.concatenate([native.row_ids(ids, count), ops.full((spare,), count, "int32")])
+    ids = ops.concatenate([normalized_ids(ids, count), ops.full((spare,), -1, "int32")])
     zeros = ops.zeros((spare, *values.shape[1:]), dtype_of(values))
     return SparseRows(ids, ops.concatenate([values, zeros]))

@@ -14,7 +14,7 @@ Examples:
 from riemkit.updates._foreach import foreach
 from riemkit.updates._rule import Context, PointSlot, Rule, ScalarSlot, Slot, Slots, TangentSlot
 from riemkit.updates._rules import LARS, SGD, Adadelta, Adagrad, Adam, NovoGrad, RMSprop
-from riemkit.updates._sparse import to_dense
+from riemkit.updates._sparse import normalized_ids, stray_rows, to_dense
 from riemkit.updates._spec import Hyperparameters, ParameterSpec, shapes_agree
 from riemkit.updates._step import State, init, step
 
@@ -38,7 +38,9 @@ __all__ = [
     "TangentSlot",
     "foreach",
     "init",
+    "normalized_ids",
     "shapes_agree",
     "step",
+    "stray_rows",
     "to_dense",
 ]

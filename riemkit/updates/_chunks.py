@@ -39,19 +39,20 @@ def update_in_chunks(
     the first. It returns the new rows and the number of points that it skipped.
     """
     count, *row_shape = grad.shape
+    zero = ops.zeros((), "int32")
     offsets = ops.reshape(ops.arange(size, dtype="int32"), [size] + [1] * len(row_shape))
 
     def advance(done: Tensor, tables: Slots, skipped: Tensor) -> tuple[Tensor, Slots, Tensor]:
         start = ops.minimum(done, count - size)  # The last chunk overlaps the one before it.
+        corner = [start] + [zero] * len(row_shape)  # Under `jax_enable_x64` a bare 0 is int64.
 
         def chunk(table: Tensor) -> Tensor:
-            return ops.slice(table, [start] + [0] * len(row_shape), [size, *table.shape[1:]])
+            return ops.slice(table, corner, [size, *table.shape[1:]])
 
         old = {name: chunk(table) for name, table in tables.items()}
         new, more = update(old, chunk(grad), start + offsets >= done, start)
         tables = {name: native.put_chunk(table, start, new[name]) for name, table in tables.items()}
         return done + size, tables, skipped + more
 
-    zero = ops.zeros((), "int32")
     _, new, skipped = ops.while_loop(lambda done, *_: done < count, advance, (zero, tables, zero))
     return new, skipped

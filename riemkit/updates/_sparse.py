@@ -1,8 +1,9 @@
-"""Sparse gradients: sum their repeated rows, and drop those outside the table."""
+"""Sparse gradients: sum their repeated rows, and drop those that are padding."""
 
 from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend.dtypes import dtype_of
 from riemkit.numerics._norms import total
 
 
@@ -23,3 +24,19 @@ def to_dense(gradient: SparseRows, count: int) -> Tensor:
 def is_touched(rows: Tensor) -> Tensor:
     """For each row of a gradient, whether it is not all zero."""
     return ops.not_equal(total(ops.abs(rows), len(rows.shape) - 1), 0)
+
+
+def normalized_ids(ids: Tensor, count: int) -> Tensor:
+    """`ids` as int32: −1 stays, and any other id outside the table becomes `count`."""
+    places = native.row_ids(ids, count)
+    # Not `ops.equal`, which may narrow 2³² − 1 to −1.
+    return places if dtype_of(ids).startswith("uint") else ops.where(ids == -1, -1, places)
+
+
+def stray_rows(gradient: SparseRows, count: int) -> Tensor:
+    """For each row, whether its gradient would be lost: it is outside the table and no padding.
+
+    Padding has the id −1, or is all zero.
+    """
+    is_outside = ops.equal(normalized_ids(gradient.indices, count), count)
+    return is_outside & ops.reshape(is_touched(gradient.values), (-1,))

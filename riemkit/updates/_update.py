@@ -111,12 +111,13 @@ class Update:
         skipped = ops.zeros((), "bool")
         if spec.manifold:
             skipped = mask & ~all_finite([grad, grad_norm2, *new.values()], spec.manifold.ndims)
+            skipped = skipped & ~ops.isnan(self.rate)  # That is how compiled code refuses a step.
         moves = mask & ~skipped
         new = {
             name: ops.where(moves if name in self.by_row else ops.any(moves), new[name], old[name])
             for name in old
         }
-        return new, ops.sum(ops.cast(skipped, "int32"))
+        return new, ops.cast(ops.sum(ops.cast(skipped, "int32")), "int32")  # JAX may widen a sum.
 
     def _unguarded(
         self, whole: Tensor, old: Slots, grad: Tensor, start: int | Tensor

@@ -6,40 +6,84 @@ import pytest
 
 import riemkit
 from riemkit.manifolds import Sphere
-from riemkit.optimizers import RiemannianAdam
+from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.optimizers.table import each_family
-from tests.support import assert_same, variable
+from tests.support import assert_close, assert_same, compiled, only_on, tensor, variable
 
 NAN = float("nan")
 BAD_VALUES = {
-    "learning_rate": [-0.1, NAN, np.inf],
+    "learning_rate": [-0.1, NAN, np.inf, "0.1", True],
     "beta_1": [1.0, -0.1, "0.9"],
     "beta_2": [1.0, -0.1, NAN],
     "rho": [1.5, -0.1],
-    "momentum": [1.5, -0.1],
-    "epsilon": [-1e-7, NAN],
+    "momentum": [1.5, -0.1, True],
+    "epsilon": [-1e-7, NAN, np.inf],
     "initial_accumulator_value": [-0.1],
     "trust_coefficient": [0.0, -1.0],
     "max_step_norm": [0.0, -1.0, NAN, "1"],
     "stabilize": [0, 2.5, True],
     "lr_multipliers": [0.5, ["a"], {1: 2.0}, {"(": 2.0}, {"a": -1.0}, {"a": NAN}, {"a": "2"}],
+    "weight_decay": [-1, NAN, np.inf, "0.1", np.ones(2)],
+    "ema_momentum": [1.5, NAN],
+    "ema_overwrite_frequency": [-1, 2.5, NAN],
+    "loss_scale_factor": [0, -1.0, NAN, np.inf],
+    "gradient_accumulation_steps": [1, -2, 2.5, np.inf],
+    **{name: [-1, NAN, "1"] for name in ("clipnorm", "clipvalue", "global_clipnorm")},
+    **{
+        name: ["False", 0.5]
+        for name in ("nesterov", "amsgrad", "centered", "grad_averaging", "use_ema")
+    },
 }
 
 
 @each_family
 def test_bad_arguments(case):
-    for name in BAD_VALUES.keys() & case.cls().get_config().keys():
+    optimizer = case.cls()
+    config = optimizer.get_config()
+    assert config.keys() - BAD_VALUES.keys() == {"name"}
+    for name in BAD_VALUES.keys() & config.keys():
         for value in BAD_VALUES[name]:
             with pytest.raises(ValueError, match=f"`{name}"):
                 case.cls(**{name: value})
-            if name != "stabilize":
-                with pytest.raises(ValueError, match=f"`{name}"):
-                    setattr(case.cls(), name, value)
+            with pytest.raises(ValueError, match=f"`{name}"):
+                case.cls.from_config(config | {name: value})
+            with pytest.raises(ValueError, match=f"`{name}"):
+                setattr(optimizer, name, value)
+    assert optimizer.get_config() == config
     with pytest.raises(ValueError, match=r"not recognized.*stabilise"):
         case.cls(stabilise=3)
-    if not case.namesake:
-        with pytest.raises(ValueError, match=r"`weight_decay` must be a number in \[0, inf\)"):
-            case.cls(weight_decay=-0.1)
+
+
+def test_options_that_would_be_ignored_cannot_be_set_afterwards():
+    optimizer = RiemannianAdam(clipnorm=1.0)
+    with pytest.raises(ValueError, match="Set `clipnorm` to None"):
+        optimizer.clipvalue = 1.0
+    optimizer.use_ema = True
+    optimizer.build([variable([1.0], dtype="float32")])
+    for name, value in [("use_ema", False), ("gradient_accumulation_steps", 2)]:
+        with pytest.raises(ValueError, match=f"`{name}` cannot change"):
+            setattr(optimizer, name, value)
+
+
+def test_numbers_of_any_type_and_the_values_that_turn_an_option_off():
+    w = variable([1.0], dtype="float32")
+    optimizer = RiemannianSGD(1, weight_decay=tensor(0.5), gradient_accumulation_steps=0)
+    for limit, expected in [(0, -1.5), (np.inf, -2.75), (np.float32(1), -2.375)]:
+        optimizer.clipnorm = limit
+        optimizer.apply([np.array([2.0])], [w])
+        assert_close(w.value, expected)
+
+
+@only_on("tensorflow", "jax")
+def test_compiled_code_refuses_a_rate_that_turns_negative_by_nan():
+    w = variable([0.6, 0.8], Sphere(), "float32")
+    optimizer = RiemannianSGD(keras.optimizers.schedules.PolynomialDecay(0.1, 2, -0.1))
+    optimizer.build([w])
+    step = compiled(optimizer.stateless_apply)
+    values, state = [w.value], [v.value for v in optimizer.variables]
+    for is_refused in (False, False, True):
+        values, state = step(state, [tensor([1, 0], "float32")], values)
+        assert np.isnan(np.asarray(values[0])).all() == is_refused
 
 
 def test_a_negative_schedule_is_refused_also_where_the_step_is_compiled():

@@ -18,7 +18,16 @@ from tests.optimizers.table import (
     slots_of,
 )
 from tests.oracles import ONE_OF_EACH
-from tests.support import BACKEND, assert_close, assert_same, only_on, sparse, tensor, variable
+from tests.support import (
+    BACKEND,
+    assert_close,
+    assert_same,
+    compiled,
+    only_on,
+    sparse,
+    tensor,
+    variable,
+)
 
 BALL = oracles.BY_NAME["Poincare-1.0"]
 
@@ -88,13 +97,42 @@ def test_rows_that_count_as_untouched(case, rows):
         ([], []),
         ([2], [0]),
         ([2, 2], [1, -1]),
-        ([-1, 100, 2**32 + 1, -100], [1, np.nan, 1, 1]),
+        ([-1, -1, 100, 2**32 + 1, -100], [1, np.nan, 0, 0, 0]),
     ]:
         for given in (ids, tensor(ids, "int64")):
             optimizer.apply([SparseRows(given, np.outer(scales, np.ones(3)))] * 2, tables)
         for old, new in zip(before, everything(tables, optimizer), strict=True):
             assert_same(new, old)
     assert (int(optimizer.iterations), int(optimizer.skipped_points)) == (9, 0)
+
+
+@pytest.mark.parametrize("stray", [10, -2, 2**31 + 1, 2**32 - 1, 2**32 + 1])
+def test_an_id_outside_the_table_is_refused(stray):
+    w, optimizer = ball_table(), RiemannianSGD()
+    before, ids = w.numpy(), [3, stray]
+    forms = [ids, np.array(ids), tensor(ids, "int64")] + [np.uint64(np.abs(ids))] * (stray > 0)
+    for given in forms:
+        with pytest.raises(ValueError, match=f"has the id {stray}, but the variable has 10 rows"):
+            optimizer.apply([SparseRows(given, np.ones((2, 3)))], [w])
+    assert_same(w.numpy(), before)
+    assert int(optimizer.iterations) == 0
+
+
+@only_on("tensorflow", "jax")
+@pytest.mark.parametrize("period", slow_except([None, 2], [None]))
+def test_compiled_code_refuses_an_id_outside_the_table_by_nan(period):
+    w, optimizer = ball_table(), RiemannianSGD(gradient_accumulation_steps=period)
+    optimizer.build([w])
+    step, state = compiled(optimizer.stateless_apply), [v.value for v in optimizer.variables]
+    for ids, is_refused in [
+        ([3, -1], False),
+        ([10, 10], True),
+        ([3, -2], True),
+        ([2**32 - 1] * 2, True),
+    ]:
+        grad = SparseRows(tensor(ids, "int64"), tensor(np.ones((2, 3)), "float32"))
+        [table], _ = step(state, [grad], [w.value])
+        assert np.isnan(np.asarray(table)).any() == is_refused
 
 
 def test_a_bad_row_is_skipped_once():

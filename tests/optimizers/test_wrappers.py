@@ -125,5 +125,5 @@ def test_riemkits_loss_scaler_and_bad_input():
             optimizer.apply([grad], variables)
     assert_close(table.value, [[3, 4]])
     optimizer.inner_optimizer.lr_multipliers = None
-    optimizer.apply([riemkit.SparseRows([7], np.full((1, 2), np.nan))], iter([table]))
+    optimizer.apply([riemkit.SparseRows([-1], np.full((1, 2), np.nan))], iter([table]))
     assert [v.numpy() for v in optimizer.variables[2:5]] == [1, 8, 1]
