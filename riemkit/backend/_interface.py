@@ -12,6 +12,7 @@ from keras import ops
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._tracing import Trace
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
+from riemkit.backend.keras_internals import set_constraint
 
 
 class Backend(abc.ABC):
@@ -202,6 +203,10 @@ class Backend(abc.ABC):
     def aliases(self, variable: Variable) -> list[Variable]:
         """The objects by which a user can name `variable`, itself first."""
         return [variable]
+
+    def set_constraint(self, variable: Variable, constraint: Any) -> None:
+        """Give `variable` the constraint under each of its `aliases`, without any check."""
+        set_constraint(variable, constraint)
 
     def has_value(self, variable: Variable) -> bool:
         """Whether `variable` can be read outside the trace that is under way, if any."""

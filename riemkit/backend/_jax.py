@@ -117,7 +117,7 @@ class Native(Xla):
         return jax.jit(fusing()(function))
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
-        flat, structure = jax.tree.flatten(variables)
+        flat, structure = jax.tree.flatten(variables, self.is_variable)  # Under NNX, a pytree.
         is_large = [math.prod(variable.shape) >= _DONATED_SIZE for variable in flat]
 
         def flat_step(donated: list[Any], kept: list[Any], *args: Any) -> list[Tensor]:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from riemkit.backend import _batched_cholesky, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
-from riemkit.backend._tensorflow_internals import record_gradient, stop_recording
+from riemkit.backend._tensorflow_internals import record_gradient, set_tf_constraint, stop_recording
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing
 from riemkit.backend.keras_internals import backing
@@ -198,6 +198,12 @@ class Native(Xla):
     def aliases(self, variable: Variable) -> list[Variable]:
         inner = backing(variable)
         return [variable] if inner is None or inner is variable else [variable, inner]
+
+    def set_constraint(self, variable: Variable, constraint: Any) -> None:
+        if isinstance(variable, keras.Variable):
+            super().set_constraint(variable, constraint)
+        if (inner := backing(variable)) is not None:
+            set_tf_constraint(inner, constraint)
 
     def has_value(self, variable: Variable) -> bool:
         # One that a tf.function creates gets its value only after the trace has ended.

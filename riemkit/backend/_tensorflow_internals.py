@@ -33,3 +33,10 @@ def add_function(definition: Any) -> None:
 def remove_function(name: str) -> None:
     """Undo `add_function`."""
     context.remove_function(name)
+
+
+def set_tf_constraint(variable: Any, constraint: Any) -> None:
+    """Set the `constraint` of a `tf.Variable`, which is read-only, and of each of its copies."""
+    inner = getattr(variable, "_v", variable)  # That of a variable on a parameter server.
+    for copy in getattr(inner, "values", [inner]):
+        copy._constraint = constraint

@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 
 import keras
 from keras.src.backend.common import global_state, symbolic_scope
-from keras.src.legacy.saving import saving_utils
+from keras.src.layers.convolutional.base_conv import BaseConv
+from keras.src.legacy.saving import legacy_h5_format, saving_utils
 from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
 
 from riemkit.backend._types import Tensor, Variable
-from riemkit.backend.dtypes import constant
+from riemkit.backend.dtypes import constant, dtype_of
 
 # A function that gives JSON data about a layer, or None; and one that applies such data to a layer.
 Record: TypeAlias = Callable[[keras.Layer], dict[str, Any] | None]
@@ -63,6 +64,84 @@ def map_deferred_value(variable: Variable, function: Callable[[Tensor], Tensor])
     """Pass the value that a deferred variable will start with through `function`."""
     start = variable._initializer
     variable._initializer = Computed(lambda shape, dtype: function(start(shape, dtype=dtype)))
+
+
+def stored_dtype(variable: Variable) -> str:
+    """The dtype of `variable`, also within a layer that casts it to the dtype of its policy."""
+    return variable._dtype if isinstance(variable, keras.Variable) else dtype_of(variable)
+
+
+def set_constraint(variable: keras.Variable, constraint: Any) -> None:
+    """Set `variable.constraint`, past the wrapper of its setter."""
+    variable._constraint = constraint
+
+
+def assign_unchecked(variable: keras.Variable, value: Tensor) -> None:
+    """Call `variable.assign`, past its wrapper."""
+    keras.Variable.assign.__wrapped__(variable, value)
+
+
+def kernels(layer: keras.Layer) -> list[Variable]:
+    """The weights of `layer` that LoRA adds to, or that quantization replaces."""
+    found = (getattr(layer, n, None) for n in ("_kernel", "_embeddings", "reverse_embeddings"))
+    return [weight for weight in found if isinstance(weight, keras.Variable)]
+
+
+def trained_variables(optimizer: keras.optimizers.Optimizer) -> list[Variable]:
+    """The variables that any Keras optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def moving_averages(optimizer: keras.optimizers.Optimizer) -> list[Variable | None]:
+    """The average of each of `trained_variables` under `use_ema`, and otherwise no entries."""
+    return list(getattr(optimizer, "_model_variables_moving_average", []))
+
+
+def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
+    """Calls of `apply`; unlike `iterations`, a variable under gradient accumulation too."""
+    return optimizer._iterations
+
+
+# The functions that `wrap` can wrap, by what they do.
+_SWAP, _LAYERS = keras.callbacks.SwapEMAWeights, keras.layers
+WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
+    "add_weight": [(keras.Layer, "add_weight")],
+    "set_constraint": [(keras.Variable, "constraint")],
+    "initialize_deferred": [(keras.Variable, "_deferred_initialize")],
+    "assign": [(keras.Variable, "assign")],
+    "set_weights": [(keras.Layer, "set_weights")],
+    "load_model": [
+        (saving_lib, "_load_model_from_fileobj"),
+        (saving_lib, "_load_model_from_dir"),
+        (legacy_h5_format, "load_model_from_hdf5"),
+    ],
+    "enable_lora": [
+        (layer, "enable_lora")
+        for layer in (_LAYERS.Dense, _LAYERS.EinsumDense, _LAYERS.Embedding, BaseConv)
+    ],
+    "check_quantizable": [(keras.Layer, "_check_quantizable")],
+    "make_train_function": [(keras.Model, "make_train_function")],
+    "write_back_state": [(keras.Model, "state_sync")] if keras.backend.backend() == "jax" else [],
+    "apply_gradients": [(keras.optimizers.Optimizer, "apply")],
+    "finalize_averages": [(keras.optimizers.Optimizer, "finalize_variable_values")],
+    "swap_averages": [(_SWAP, "_tf_swap_variables"), (_SWAP, "_backend_swap_variables")],
+    "keep_averages": [(_SWAP, "_tf_finalize_ema_values"), (_SWAP, "_backend_finalize_ema_values")],
+}
+
+
+def wrap(action: str, wrapper: Callable[..., Any]) -> None:
+    """Have Keras call `wrapper(original, *args, **kwargs)` for each function of `action`.
+
+    Of a property, the setter is wrapped.
+    """
+
+    def wrapped(original: Any) -> Any:
+        if isinstance(original, property):
+            return original.setter(wrapped(original.fset))
+        return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    for owner, name in WRAPPABLE[action]:
+        setattr(owner, name, wrapped(getattr(owner, name)))
 
 
 def set_embedding_table(layer: keras.layers.Embedding, table: Variable) -> None:
@@ -175,7 +254,7 @@ class OptimizerInternals(keras.optimizers.Optimizer):
     """Access to the state that Keras's base optimizer keeps, for one that has its own `apply`."""
 
     def _built_variables(self) -> list[Variable]:
-        return list(self._trainable_variables)
+        return trained_variables(self)
 
     def _positions(self, variables: list[Variable]) -> list[int]:
         """The index of each variable among those built; ValueError for a stranger."""
@@ -183,8 +262,7 @@ class OptimizerInternals(keras.optimizers.Optimizer):
         return [self._get_variable_index(variable) for variable in variables]
 
     def _call_counter(self) -> Variable:
-        """Calls of `apply`; unlike `iterations`, a variable under gradient accumulation too."""
-        return self._iterations
+        return call_counter(self)
 
     def _has_schedule(self) -> bool:
         return isinstance(self._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
@@ -194,7 +272,7 @@ class OptimizerInternals(keras.optimizers.Optimizer):
 
     def _moving_averages(self) -> dict[int, Variable]:
         """Under `use_ema`, the average of each variable that has one, by its index."""
-        averages = self._model_variables_moving_average if self.use_ema else []
+        averages = moving_averages(self)
         return {i: average for i, average in enumerate(averages) if average is not None}
 
     def _gradient_accumulators(self) -> dict[int, Variable]:

@@ -8,6 +8,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.layers._arguments import checked_axis, checked_fraction, checked_positive
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
 from riemkit.layers._masks import full_mask
@@ -141,7 +142,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
         # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
         new = finite_or(old, finite_or(mean, new))
-        self.moving_mean.assign(masked(new, has_points, old))
+        assign_unchecked(self.moving_mean, masked(new, has_points, old))
 
     def _channel_axis(self, shape: Shape) -> int | None:
         ndims = self.manifold.ndims

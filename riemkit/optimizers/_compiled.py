@@ -1,7 +1,7 @@
 """Compile the update core for an optimizer's variables, with the options that only Keras has.
 
-Those are gradient accumulation, the moving average, `loss_scale_factor`, and variables that their
-gradient overwrites.
+Those are gradient accumulation, the moving average, `loss_scale_factor`, variables that their
+gradient overwrites, and master weights.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
+from riemkit.optimizers._master_weights import MasterStep
 from riemkit.updates import (
     Hyperparameters,
     ParameterSpec,
@@ -35,7 +36,7 @@ from riemkit.updates import (
 Tree: TypeAlias = dict[str, Any]
 Gradients: TypeAlias = dict[int, Tensor | SparseRows]
 
-_BY_VARIABLE = ("points", "slots", "averages", "accumulated")
+_BY_VARIABLE = ("points", "slots", "averages", "accumulated", "masters")
 _POINT, _AVERAGE = "<point>", "<average>"
 
 
@@ -44,6 +45,7 @@ class KerasStep:
     """One call of `apply` as a pure function, with all that is fixed when it is compiled.
 
     Attributes:
+        specs: Those of the variables, or of their masters where they have any.
         hyper: The shared settings, whose learning rate each call replaces.
         unprojected: The variables that had no value to project when the optimizer was built.
         overwritten: The variables whose "gradient" is their next value, as for float8 scales.
@@ -62,6 +64,31 @@ class KerasStep:
     ema_overwrite_frequency: int | None
 
     def __call__(self, tree: Tree, gradients: Gradients, rate: Tensor) -> Tree:
+        points = tree["points"]
+        steps = {
+            i: MasterStep(self.specs[i].geometry, points[i], m, self._moving(i, tree, gradients))
+            for i, m in tree["masters"].items()
+        }
+        points = points | {i: step.start for i, step in steps.items()}
+        tree = self._call(tree | {"points": points, "masters": {}}, gradients, rate)
+        masters = {i: tree["points"][i] for i in steps}
+        points = tree["points"] | {i: steps[i].weight_after(m) for i, m in masters.items()}
+        return tree | {"points": points, "masters": masters}
+
+    def _moving(self, index: int, tree: Tree, gradients: Gradients) -> Tensor | None:
+        """The ids of the only rows of a variable that this call uses, or None if it may use all."""
+        grad = gradients.get(index)
+        uses_all = (
+            tree["averages"]
+            or tree["accumulated"]
+            or self.hyper.stabilize
+            or self.rule.slot_names(PointSlot)
+            or index in self.unprojected | self.overwritten
+            or not self.specs[index].has_rows
+        )
+        return grad.indices if isinstance(grad, SparseRows) and not uses_all else None
+
+    def _call(self, tree: Tree, gradients: Gradients, rate: Tensor) -> Tree:
         period, calls = self.gradient_accumulation_steps, tree["calls"] + 1
         count = tree["calls"] // (period or 1)
         tree = self._start(tree, ops.equal(calls, 1))

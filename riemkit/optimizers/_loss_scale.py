@@ -95,3 +95,10 @@ def _without_padding(grads: Sequence[Any], variables: list[Variable]) -> list[An
             values = masked(rows.values, is_row, ops.zeros_like(rows.values))
             gradients[i] = SparseRows(rows.indices, values)
     return gradients
+
+
+# Under `mixed_float16`, `compile` wraps the optimizer in Keras's own scaler.
+keras.optimizers.LossScaleOptimizer.skipped_points = property(
+    lambda scaler: scaler.inner_optimizer.skipped_points,
+    doc="The `skipped_points` of the inner optimizer, if that is a Riemannian one.",
+)

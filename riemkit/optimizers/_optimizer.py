@@ -13,9 +13,12 @@ from riemkit.backend.keras_internals import in_stateless_scope
 from riemkit.optimizers import _multipliers, _saved
 from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
+from riemkit.optimizers._master_weights import needs_master
 from riemkit.optimizers._options import OptimizerOptions
-from riemkit.optimizers._validation import summed_gradients, values_by_id
+from riemkit.optimizers._validation import require_variables, summed_gradients, values_by_id
 from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
+from riemkit.variable._averages import write_averages
+from riemkit.variable._projection import project_unchecked, unchecked_assignments
 from riemkit.variable._registry import register
 from riemkit.variable._tags import is_table, name_of, other_constraint, tagged_manifold
 
@@ -82,7 +85,7 @@ class RiemannianOptimizer(OptimizerOptions):
     def build(self, variables: Iterable[Variable]) -> None:
         """Create the state for `variables`, whose manifolds are fixed from here on."""
         if not self.built:
-            variables = list(variables)
+            variables = require_variables(variables)
             named = [(name_of(variable), variable) for variable in variables]
             with native.replicas.building(self._call_counter(), named):
                 self._build(variables)
@@ -106,7 +109,7 @@ class RiemannianOptimizer(OptimizerOptions):
         specs = {
             i: ParameterSpec(
                 tuple(variable.shape),
-                dtype_of(variable),
+                "float32" if needs_master(variable) else dtype_of(variable),
                 tagged_manifold(variable),
                 name_of(variable),
                 is_lazy=is_table(variable),
@@ -120,7 +123,10 @@ class RiemannianOptimizer(OptimizerOptions):
         function = self._keras_step(rule, specs, unprojected=indices)
         self._compiled_step = CompiledStep(function, self._add_slots(function))
         if own.snapshot:
-            own.snapshot.restore(self.variables[existing:], variables, self._call_counter())
+            state = self.variables[existing:]
+            if len(own.snapshot.values) == len(state) - len(self._masters()):  # As in release 0.1.
+                state = state[: len(own.snapshot.values)]
+            own.snapshot.restore(state, variables, self._call_counter())
             own.snapshot = None
 
     # Keras's own `apply` clips sparse rows before summing them, and passes over the whole of a
@@ -140,11 +146,13 @@ class RiemannianOptimizer(OptimizerOptions):
         pairs = zip(self._positions(variables), grads, strict=True)
         gradients = {i: grad for i, grad in pairs if grad is not None}
         step = self._current_step()
-        if in_stateless_scope():
-            for variable, value in step.stateless_apply(native.read, gradients, rate):
-                variable.assign(value)
-        else:
-            step.apply(gradients, rate)
+        project_unchecked(variables)
+        with unchecked_assignments():
+            if in_stateless_scope():
+                for variable, value in step.stateless_apply(native.read, gradients, rate):
+                    variable.assign(value)
+            else:
+                step.apply(gradients, rate)
         for variable in (step.variables["points"][index] for index in gradients):
             if constraint := other_constraint(variable):
                 variable.assign(constraint(variable))
@@ -179,17 +187,32 @@ class RiemannianOptimizer(OptimizerOptions):
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Under `use_ema`, give each variable its average, if a step has made one."""
-        if not (self.use_ema and self.built):
-            return
-        # The averages start at zero, and the loss scaler may have skipped every step.
-        calls = native.read(self._call_counter())
-        if not native.is_concrete(calls) or int(calls) > 0:
-            super().finalize_variable_values(var_list)
-            for variable in var_list:  # JAX's next `fit` would donate one shared array twice.
-                variable.assign(keras.ops.copy(native.read(variable)))
+        write_averages(self, var_list)
+
+    def add_variable_from_reference(
+        self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
+    ) -> Variable:
+        """As in Keras, but the average and accumulator of a weight with a master are float32."""
+        if initializer == "zeros" and needs_master(reference_variable):
+            shape = tuple(reference_variable.shape)
+            return self._add_state(reference_variable, name or "var", shape, "float32", 0)
+        return super().add_variable_from_reference(reference_variable, name, initializer)
+
+    def load_own_variables(self, store: Any) -> None:
+        """As in Keras. State from release 0.1 has no masters, which then start from the weights."""
+        masters = self._masters()
+        if masters and len(store.keys()) == len(self.variables) - len(masters):
+            for i, variable in enumerate(self.variables[: -len(masters)]):
+                variable.assign(store[str(i)])
+        else:
+            super().load_own_variables(store)
+
+    def _masters(self) -> list[Variable]:
+        """The float32 copies of the tagged 16-bit variables. They are the last of `variables`."""
+        return list(self._compiled_step.variables["masters"].values()) if self.built else []
 
     def _add_slots(self, function: KerasStep) -> Tree:
-        """Create the rule's slots. Returns all the variables that a step works on."""
+        """Create the rule's slots and the masters. Returns all the variables of a step."""
         rule, points = function.rule, dict(enumerate(self._trained()))
         slots: dict[int, Slots] = {i: {} for i in points if i not in function.overwritten}
         for i, own in slots.items():
@@ -198,6 +221,11 @@ class RiemannianOptimizer(OptimizerOptions):
                 shape, dtype = spec.slot_shape(rule, slot), working_dtype(spec.dtype)
                 initial = slot.initial if isinstance(slot, ScalarSlot) else 0
                 own[name] = self._add_state(points[i], name, shape, dtype, initial)
+        masters = {
+            i: self._add_state(variable, "master", tuple(variable.shape), "float32", 0)
+            for i, variable in points.items()
+            if needs_master(variable)
+        }
         return {
             "calls": self._call_counter(),
             "skipped": self.skipped_points,
@@ -205,6 +233,7 @@ class RiemannianOptimizer(OptimizerOptions):
             "slots": slots,
             "averages": self._moving_averages(),
             "accumulated": self._gradient_accumulators(),
+            "masters": masters,
         }
 
     def _rate(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Check and convert the arguments of `apply` and `stateless_apply`, before anything is changed."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,7 +27,21 @@ def summed_gradients(grads: Sequence[Any], variables: list[Variable]) -> Grads:
     )
 
 
+def require_variables(given: Iterable[Any]) -> list[Variable]:
+    """`given` as a list. Raises TypeError for an array or tensor, which has no manifold."""
+    variables = list(given)
+    for variable in variables:
+        if not native.is_variable(variable):
+            raise TypeError(
+                "A Riemannian optimizer trains a keras.Variable or a tf.Variable; got "
+                f"{type(variable).__name__}. Give the variable itself and not its `.value`, which "
+                "does not have the OnManifold constraint."
+            )
+    return variables
+
+
 def _all_converted(grads: Sequence[Any], variables: list[Variable]) -> Grads:
+    require_variables(variables)
     if len(grads) != len(variables):
         raise ValueError(
             f"`grads` must hold one gradient for each of the {len(variables)} variables; "

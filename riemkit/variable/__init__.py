@@ -1,10 +1,12 @@
 """Put variables on manifolds, and keep them there when a model is saved or copied."""
 
-from riemkit.variable import _saving
+from riemkit.variable import _builtin_optimizers, _guards, _saving
 from riemkit.variable._assign import assign_to_manifold, get_manifold
 from riemkit.variable._initializer import ManifoldInitializer
 from riemkit.variable._tags import OnManifold
 
 _saving.extend_keras()
+_guards.extend_keras()
+_builtin_optimizers.extend_keras()
 
 __all__ = ["ManifoldInitializer", "OnManifold", "assign_to_manifold", "get_manifold"]

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import keras
-
 from riemkit.backend import Variable, native
-from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
-from riemkit.variable._projection import can_project, project_all
+from riemkit.variable._projection import can_project, is_float, project_all
 from riemkit.variable._registry import require_assignable
 from riemkit.variable._tags import described, other_constraint, tag, tagged_manifold
 
@@ -25,11 +22,12 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
         project: Whether to move the points of a float variable that are off the manifold onto it.
 
     Raises:
-        ValueError: If the shape does not fit, the variable has another constraint or a value that
-            is not finite, or a live Riemannian optimizer has built its state for another manifold.
-            Nothing changes then.
+        ValueError: If the shape does not fit, the variable has another constraint, LoRA or a value
+            that is not finite, or a live Riemannian optimizer has built its state for another
+            manifold. Nothing changes then.
 
     Examples:
+        >>> import keras
         >>> from riemkit.manifolds import Sphere
         >>> w = keras.Variable([3.0, 4.0])
         >>> assign_to_manifold(w, Sphere())
@@ -45,7 +43,7 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
             f"off {manifold!r}. Remove the constraint first."
         )
     require_assignable(var, manifold)
-    pending = project and keras.backend.is_float_dtype(dtype_of(var))
+    pending = project and is_float(var)
     if pending and can_project(var):  # If not, the optimizer will.
         project_all([(var, manifold)])
         pending = False
@@ -61,5 +59,6 @@ def get_manifold(var: Variable) -> Manifold:
 def _require_variable(var: Any) -> None:
     if not native.is_variable(var):
         raise TypeError(
-            f"`var` must be a keras.Variable or a tf.Variable; got {type(var).__name__}."
+            f"`var` must be a keras.Variable or a tf.Variable; got {type(var).__name__}. Give the "
+            "variable and not its `.value`. A kernel under LoRA is a sum, and has no manifold."
         )

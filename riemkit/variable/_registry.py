@@ -4,9 +4,9 @@ import weakref
 from typing import Any
 
 from riemkit.backend import Variable, native
-from riemkit.manifolds import Manifold
+from riemkit.manifolds import Euclidean, Manifold
 from riemkit.variable._projection import can_project, project_all
-from riemkit.variable._tags import described, skips_projection, tagged_manifold
+from riemkit.variable._tags import described, has_lora, skips_projection, tagged_manifold
 
 # {optimizer: {id of a variable: its manifold when the state was built}}
 _built: weakref.WeakKeyDictionary[Any, dict[int, Manifold | None]] = weakref.WeakKeyDictionary()
@@ -29,7 +29,12 @@ def register(optimizer: Any, variables: list[Variable]) -> set[int]:
 
 
 def require_assignable(var: Variable, manifold: Manifold) -> None:
-    """Raise ValueError if a live optimizer has built its state for `var` on another manifold."""
+    """Raise ValueError if `var` has LoRA, or a live optimizer's state for another manifold."""
+    if has_lora(var) and not isinstance(manifold, Euclidean):
+        raise ValueError(
+            f"LoRA adds a low-rank term to {described(var)}, which would take it off "
+            f"{manifold!r}. Load the layer's saved weights into one without LoRA, and tag that."
+        )
     keys = [id(alias) for alias in native.aliases(var)]
     if any(built.get(key, manifold) != manifold for built in _built.values() for key in keys):
         raise ValueError(

@@ -1,14 +1,14 @@
 """Save the tags of `assign_to_manifold` with a layer or model, whose own config lacks them."""
 
 import json
-import warnings
 from typing import Any
 
 import keras
 
 from riemkit.backend.keras_internals import extend_cloning, extend_h5_configs, extend_layer_configs
-from riemkit.manifolds import Manifold
+from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
+from riemkit.variable._projection import can_project, is_float, project_all
 from riemkit.variable._tags import assigned_manifold, tag
 
 # The key of the record in a serialized layer, beside "config" and "build_config".
@@ -42,25 +42,38 @@ def record_tags(layer: keras.Layer) -> dict[str, Any] | None:
 
 
 def restore_tags(layer: keras.Layer, record: dict[str, Any]) -> None:
-    """Tag the weights of `layer` as `record_tags` found them, without changing their values."""
+    """Tag the weights of `layer` as `record_tags` found them, and project their new values.
+
+    Keras loads the saved values, if there are any, afterwards.
+    """
     weights, tags = layer.weights, record["tags"]
     if len(weights) != record["weight_count"] or any(
         list(weights[entry["index"]].shape) != entry["shape"] for entry in tags
     ):
         # Nothing is lost if the records of its sublayers have been restored, nor if the layer is
         # yet to be built by the model around it, which has a record of its own.
-        if layer.built and sum(assigned_manifold(w) is not None for w in weights) < len(tags):
-            warnings.warn(
-                f"Layer {layer.name!r} does not have the weights that it was saved with, so it "
-                "has lost the manifolds of assign_to_manifold. Assign them again before training.",
-                stacklevel=2,
+        needed = sum(not _is_euclidean(entry["manifold"]) for entry in tags)
+        found = [manifold for weight in weights if (manifold := assigned_manifold(weight))]
+        if layer.built and sum(type(manifold) is not Euclidean for manifold in found) < needed:
+            raise ValueError(
+                f"This copy of layer {layer.name!r} does not have the weights of the original, so "
+                "it would lose the manifolds of assign_to_manifold. Give those weights the "
+                "constraint OnManifold(manifold) where they are made. To open a file, create and "
+                "tag the model, and call its `load_weights`."
             )
         return
     for entry in tags:
         weight = weights[entry["index"]]
         # A layer that tags its own weight needs no registered class to be loaded.
         if not _is_serialized_as(assigned_manifold(weight), entry["manifold"]):
-            tag(weight, as_manifold(entry["manifold"]))
+            manifold = as_manifold(entry["manifold"])
+            tag(weight, manifold, skip_projection=not is_float(weight))
+            if is_float(weight) and can_project(weight):
+                project_all([(weight, manifold)])
+
+
+def _is_euclidean(saved: dict[str, Any]) -> bool:
+    return saved.get("registered_name") == keras.saving.get_registered_name(Euclidean)
 
 
 def _is_serialized_as(manifold: Manifold | None, saved: dict[str, Any]) -> bool:

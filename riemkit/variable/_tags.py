@@ -7,13 +7,14 @@ import keras
 
 from riemkit._config import config_of
 from riemkit.backend import Tensor, Variable, native
-from riemkit.manifolds import Manifold
+from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 
 # The attributes that riemkit sets on a variable. Pickled variables hold these names.
 _SKIPS_PROJECTION = "_riemkit_is_settled"  # Present only on a variable that `tag` was called on.
 _IS_TABLE = "_riemkit_is_table"
-_TF_CONSTRAINT = "_riemkit_constraint"  # The `constraint` of a `tf.Variable` is read-only.
+_IS_UNCHECKED = "_riemkit_is_unchecked"
+_HAS_LORA = "_riemkit_has_lora"
 _MANIFOLD_OF_0_1 = "_riemkit_manifold"
 
 
@@ -21,8 +22,8 @@ _MANIFOLD_OF_0_1 = "_riemkit_manifold"
 class OnManifold(keras.constraints.Constraint):
     """A constraint that puts the weight of any Keras layer on a manifold, and is saved with it.
 
-    A Riemannian optimizer projects the weight once, when it builds, and then moves it along the
-    manifold. Any other optimizer projects it after every step.
+    The weight's initial value is projected on the manifold, and so is any that is assigned to it.
+    A Riemannian optimizer moves it along the manifold. Any other projects it after every step.
 
     Args:
         manifold: A manifold or its serialized config.
@@ -48,25 +49,47 @@ class OnManifold(keras.constraints.Constraint):
 def tag(var: Variable, manifold: Manifold, *, skip_projection: bool = False) -> None:
     """Give `var` the constraint `OnManifold(manifold)`, without checking or changing its value.
 
-    An optimizer projects the variable when it builds, unless `skip_projection` is set.
+    It is projected before it is trained, unless `skip_projection` is set.
     """
-    if hasattr(var, _MANIFOLD_OF_0_1):
-        delattr(var, _MANIFOLD_OF_0_1)
     constraint = OnManifold(manifold)
     constraint._other = other_constraint(var)
+    set_tag(var, constraint, skip_projection=skip_projection)
+
+
+def set_tag(var: Variable, constraint: OnManifold, *, skip_projection: bool) -> None:
+    """`tag` with a given constraint, which replaces any other."""
+    if hasattr(var, _MANIFOLD_OF_0_1):
+        delattr(var, _MANIFOLD_OF_0_1)
+    native.set_constraint(var, constraint)
     for alias in native.aliases(var):
-        name = "constraint" if isinstance(alias, keras.Variable) else _TF_CONSTRAINT
-        setattr(alias, name, constraint)
         setattr(alias, _SKIPS_PROJECTION, skip_projection)
+    mark_unchecked(var, not skip_projection and confining_manifold(var) is not None)
+
+
+def mark_constructed(var: Variable) -> None:
+    """Note that the layer of `var` gave it its tag, and so will again when it is loaded."""
+    for alias in _tagged_aliases(var):
+        delattr(alias, _SKIPS_PROJECTION)
 
 
 def tagged_manifold(var: Variable) -> Manifold | None:
     """The manifold of `var`, or None for a plain variable."""
     if (manifold := getattr(var, _MANIFOLD_OF_0_1, None)) is not None:  # From an old pickle.
         tag(var, manifold, skip_projection=skips_projection(var))
-    holder = next(iter(_tagged_aliases(var)), var)
-    constraint = getattr(holder, _TF_CONSTRAINT, holder.constraint)
-    return constraint.manifold if isinstance(constraint, OnManifold) else None
+    constraints = [alias.constraint for alias in native.aliases(var)]
+    tags = [constraint for constraint in constraints if isinstance(constraint, OnManifold)]
+    if not tags:
+        return None
+    # The `tf.Variable` within a Keras variable may have been tagged by itself, or made later.
+    if any(constraint is not tags[-1] for constraint in constraints):
+        native.set_constraint(var, tags[-1])
+    return tags[-1].manifold
+
+
+def confining_manifold(var: Variable) -> Manifold | None:
+    """The manifold of `var` if a value can be off it, as none is off `Euclidean`."""
+    manifold = tagged_manifold(var)
+    return None if type(manifold) is Euclidean else manifold
 
 
 def assigned_manifold(var: Variable) -> Manifold | None:
@@ -97,6 +120,28 @@ def mark_table(var: Variable) -> None:
 def is_table(var: Variable) -> bool:
     """Whether `mark_table` was called on `var`."""
     return getattr(var, _IS_TABLE, False)
+
+
+def mark_unchecked(var: Variable, is_unchecked: bool = True) -> None:
+    """Note whether `var` holds a value that is to be projected before it is next trained."""
+    for alias in native.aliases(var):
+        setattr(alias, _IS_UNCHECKED, is_unchecked)
+
+
+def is_unchecked(var: Variable) -> bool:
+    """What `mark_unchecked` last noted."""
+    return getattr(var, _IS_UNCHECKED, False)
+
+
+def mark_lora(var: Variable) -> None:
+    """Note that the layer of `var` adds a low-rank term to it."""
+    for alias in native.aliases(var):
+        setattr(alias, _HAS_LORA, True)
+
+
+def has_lora(var: Variable) -> bool:
+    """Whether `mark_lora` was called on `var`."""
+    return getattr(var, _HAS_LORA, False)
 
 
 def name_of(var: Variable) -> str:

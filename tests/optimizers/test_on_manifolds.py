@@ -9,6 +9,7 @@ from keras import ops
 
 import riemkit
 from riemkit.backend import native
+from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
@@ -170,7 +171,7 @@ def test_stabilize_projects_everything_on_every_nth_step(case):
     optimizer.build([w])
     tangents = [v for v in optimizer.variables if v.shape == w.shape]
     for step in range(1, 7):
-        w.assign(w.numpy() * [[1], [1], [1], [2]])
+        assign_unchecked(w, w.numpy() * [[1], [1], [1], [2]])
         for tangent in tangents:
             tangent.assign(tangent.numpy() + [[0], [0], [0], [1]] * w.numpy())
         optimizer.apply([riemkit.SparseRows([0], np.ones((1, 3)))], [w])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import riemkit
+from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.manifolds import Euclidean, Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianRMSprop, RiemannianSGD
 from tests import quick_xla
@@ -162,7 +163,8 @@ def test_old_tags_are_found_by_position_when_layer_names_have_shifted():
 def test_loading_changes_no_value_even_off_the_manifold(tmp_path):
     model = build()
     model.optimizer.build(model.trainable_variables)
-    model.set_weights([weight + 5 for weight in model.get_weights()])
+    for weight in model.weights:
+        assign_unchecked(weight, weight.numpy() + 5)
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert_weights(loaded.get_weights(), model.get_weights())

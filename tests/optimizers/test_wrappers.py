@@ -45,7 +45,11 @@ def test_mixed_precision_scales_the_loss_and_skips_a_step_whole(case):
         keras.mixed_precision.set_global_policy("float32")
     ends = fit(model, GOOD[:1] + BAD + GOOD[1:])
     assert model.optimizer.dynamic_scale.numpy() == 2.0**14
-    assert int(model.optimizer.inner_optimizer.skipped_points) == 0
+    assert model.optimizer.skipped_points is model.optimizer.inner_optimizer.skipped_points
+    assert int(model.optimizer.skipped_points) == 0
+    assert not hasattr(
+        keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), "skipped_points"
+    )
     assert_close(ends, by_hand(case.make(), GOOD), 1e-6)
 
 

@@ -11,6 +11,7 @@ import pytest
 from riemkit import OnManifold, assign_to_manifold, get_manifold
 from riemkit.manifolds import Euclidean, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam
+from tests.budget import slow_to_compile
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -136,8 +137,11 @@ def test_a_shared_layer_that_a_config_turns_into_two():
 def test_a_clone_that_shares_layers_and_one_whose_layers_differ():
     model = tagged(sequential())
     assert manifolds_of(keras.models.clone_model(model, clone_function=lambda x: x)) == MANIFOLDS
-    with pytest.warns(UserWarning, match="lost the manifolds of assign_to_manifold"):
-        wider = keras.models.clone_model(model, clone_function=lambda _: keras.layers.Dense(4))
+    with pytest.raises(ValueError, match=r"lose the manifolds of assign_to_manifold.*OnManifold"):
+        keras.models.clone_model(model, clone_function=lambda _: keras.layers.Dense(4))
+    for weight in model.weights:
+        assign_to_manifold(weight, PLAIN)
+    wider = keras.models.clone_model(model, clone_function=lambda _: keras.layers.Dense(4))
     assert manifolds_of(wider) == [PLAIN] * 4
 
 
@@ -240,3 +244,41 @@ def test_the_legacy_h5_format_keeps_the_tags(compile, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.h5", compile=compile)
     assert list(map(get_manifold, loaded.weights)) == list(map(get_manifold, model.weights))
     assert get_manifold(loaded.layers[1].kernel) == Poincare(-2.0)
+
+
+@pytest.mark.parametrize("copied", [keras.models.clone_model, from_json])
+def test_the_new_weights_of_a_copy_are_on_their_manifolds_without_an_optimizer(copied):
+    kernel = copied(tagged(sequential())).weights[2].numpy()
+    assert_close(kernel.T @ kernel, np.eye(3), 1e-6)
+
+
+def test_a_constraint_that_is_set_later_is_saved():
+    model = sequential()
+    model.weights[2].constraint = OnManifold(Sphere())
+    assert manifolds_of(copy.deepcopy(model)) == [PLAIN, PLAIN, Sphere(), PLAIN]
+
+
+def test_a_file_of_weights_leaves_a_fresh_model_its_tags(tmp_path):
+    model, fresh = tagged(sequential()), tagged(sequential())
+    model.save_weights(tmp_path / "model.weights.h5")
+    fresh.load_weights(tmp_path / "model.weights.h5")
+    assert manifolds_of(fresh) == MANIFOLDS
+    for a, b in zip(fresh.get_weights(), model.get_weights(), strict=True):
+        assert_same(a, b)
+
+
+@slow_to_compile
+def test_a_model_that_is_saved_frozen_and_untrained_then_thawed_and_recompiled(tmp_path):
+    model = tagged(sequential())
+    model.compile(RiemannianAdam(0.1), "mse")
+    model.trainable = False
+    model.save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    model.trainable = True
+    for optimizer in (RiemannianAdam(0.1), keras.optimizers.Adam(0.1)):
+        before = model.weights[2].numpy()
+        model.compile(optimizer, "mse")
+        model.train_on_batch(np.eye(3), np.ones((3, 3)))
+        kernel = model.weights[2].numpy()
+        assert_close(kernel.T @ kernel, np.eye(3), 1e-6)
+        assert np.abs(kernel - before).max() > 0.01

@@ -95,6 +95,11 @@ def test_the_constraint_is_the_only_record():
     w = variable([3.0, 4.0], Sphere())
     w.constraint = OnManifold(Poincare())
     assert get_manifold(w) == Poincare()
+    for other in (None, keras.constraints.NonNeg()):
+        with pytest.raises(ValueError, match=r"OnManifold\(Poincare.*Euclidean\(\)\) first"):
+            w.constraint = other
+    assert get_manifold(w) == Poincare()
+    assign_to_manifold(w, Euclidean(1))
     w.constraint = None
     assert get_manifold(w) == Euclidean()
 
@@ -104,6 +109,8 @@ def test_the_manifold_is_fixed_while_an_optimizer_has_state_for_it():
     optimizer.apply([np.zeros(2)], [w])
     with pytest.raises(ValueError, match="already built its state for variable 'late'"):
         assign_to_manifold(w, Sphere())
+    with pytest.raises(ValueError, match="already built its state for variable 'late'"):
+        w.constraint = OnManifold(Sphere())
     assert_close(w.value, [3.0, 4.0])
     del optimizer
     assign_to_manifold(w, Sphere())
