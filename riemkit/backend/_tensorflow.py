@@ -55,13 +55,14 @@ class Native(Xla):
         return differentiable
 
     def refuse_derivative(self, result: Tensor, x: Tensor, message: str) -> Tensor:
-        x, graph = _in_this_graph(x), tf.compat.v1.get_default_graph()
+        x = _in_this_graph(x)
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
         def gradient(change: Tensor) -> Tensor:
-            if tf.compat.v1.get_default_graph() is graph:
+            if graph is None or _is_being_traced(graph):
                 raise NotImplementedError(message)
-            # TensorFlow builds the gradient of a tf.function, cond or loop in all of its inputs,
-            # also where none is asked for. So it must not raise, and is NaN for whoever uses it.
+            # TensorFlow builds the gradient of a finished tf.function, cond or loop in all of its
+            # inputs, also where none is asked for. So it must not raise, and is NaN where used.
             return tf.fill(tf.shape(x), change * math.nan)
 
         return result * _with_gradient(tf.ones((), x.dtype), x, gradient)
@@ -286,6 +287,14 @@ def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:
         y = tf.identity(value) if tf.executing_eagerly() else in_graph(x)
     record_gradient(y, x, gradient)
     return y
+
+
+def _is_being_traced(graph: tf.Graph) -> bool:
+    """Whether `graph` is the current one or encloses it, as it does a tape's `jacobian`."""
+    current = tf.compat.v1.get_default_graph()
+    while current is not None and current is not graph:
+        current = getattr(current, "outer_graph", None)
+    return current is graph
 
 
 def _in_this_graph(x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def no_derivative(result: Tensor, x: Tensor, subject: str) -> Tensor:
     Args:
         result: What the rule computed.
         x: What the rule truly depends on.
-        subject: The missing derivative, such as "second derivative of sym_funcm".
+        subject: The missing derivative, such as "third derivative of sym_funcm".
     """
     message = f"riemkit has no {subject}. Take finite differences of the derivative before it."
     return native.refuse_derivative(result, x, message)
@@ -32,13 +32,31 @@ def no_derivative(result: Tensor, x: Tensor, subject: str) -> Tensor:
 
 def first_order_only(y: Tensor, name: str) -> Tensor:
     """`y`, the result of the function `name`, with a second derivative that raises."""
-    return _first_order_only(name)(y)
+    return differentiable_once(y, f"second derivative of {name}")
+
+
+def second_order_only(y: Tensor, name: str) -> Tensor:
+    """`y`, the result of the function `name`, with a third derivative that raises."""
+    return _differentiable_twice(f"third derivative of {name}")(y)
+
+
+def differentiable_once(y: Tensor, subject: str) -> Tensor:
+    """`y`, with a second derivative that raises. `subject` is as in `no_derivative`."""
+    return _differentiable_once(subject)(y)
 
 
 @functools.cache
-def _first_order_only(name: str) -> Function:
-    subject = f"second derivative of {name}"
+def _differentiable_once(subject: str) -> Function:
     return native.with_derivative(lambda y: y, lambda dy, _, y: no_derivative(dy, y, subject))
+
+
+@functools.cache
+def _differentiable_twice(subject: str) -> Function:
+    def second(change: Tensor, _result: Tensor, _dy: Tensor, y: Tensor) -> Tensor:
+        return no_derivative(0 * change, y, subject)
+
+    first = native.with_derivative(lambda dy, _y: dy, second, linear=True)
+    return native.with_derivative(lambda y: y, lambda dy, _, y: first(dy, y))
 
 
 def with_distance_gradient(
@@ -48,6 +66,10 @@ def with_distance_gradient(
 
     That gradient is made of the logarithm, so the first derivative of the distance needs none of
     the logarithm's, and the second only the logarithm's first.
+
+    Automatic differentiation also moves a point off its manifold. For the Hessian to be symmetric,
+    the gradients must be those of the distance between the points' projections, to first order in
+    how far off the points are. That does not suffice for a third derivative, which must raise.
 
     Args:
         distance: The value, as a differentiable function of the logarithm.

@@ -10,7 +10,6 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.numerics._matrix import transpose
 from riemkit.numerics._scalar import log_ratio, nonzero
 
 
@@ -62,21 +61,3 @@ def _symmetric_polynomials(a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
     while 0.1 ** len(terms) > epsilon(dtype_of(a)):
         terms.append(triple * terms[-3] - pairs * terms[-2])
     return terms
-
-
-def divided_differences(points: Tensor, images: Tensor, derivatives: Tensor) -> Tensor:
-    """The Loewner matrix of a function, from rows of points, its values and its derivatives.
-
-    Where the mean of two derivatives agrees with the difference quotient to within rounding, it
-    replaces the quotient. That test needs no scale, and keeps the quotient across a kink.
-    """
-    eps = constant(epsilon(dtype_of(points)), points)
-    gap, rise = transpose(points) - points, transpose(images) - images
-    mean = (transpose(derivatives) + derivatives) / 2
-    noise = 2 * eps * (ops.abs(images) + ops.abs(points * derivatives))
-    agrees = ops.abs(rise - mean * gap) <= noise + transpose(noise)
-    # A formula such as exp(t) − 1 is noisier than its size tells, but shows no bend up close.
-    little = constant(epsilon(dtype_of(points)) ** (1 / 3), points)
-    is_straight = (ops.abs(derivatives - mean) < little * ops.abs(mean)) & (ops.abs(gap) < little)
-    tangent = agrees | ops.equal(gap, 0) | is_straight
-    return ops.where(tangent, mean, rise / nonzero(gap, tangent))

@@ -40,12 +40,12 @@ def clamp(t: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 def cos_sqrt(t: Tensor) -> Tensor:
     """cos(√t)."""
-    return _even(ops.cos, t, 2)
+    return _even(ops.cos, t, 12, 1, 24)
 
 
 def sinc_sqrt(t: Tensor) -> Tensor:
     """sin(√t) / √t."""
-    return _even(lambda r: ops.sin(r) / r, t, 6)
+    return _even(lambda r: ops.sin(r) / r, t, 20, 1, 120)
 
 
 def sinc(angle: Tensor) -> Tensor:
@@ -60,27 +60,27 @@ def versinc_sqrt(t: Tensor) -> Tensor:
 
 def atanc_sqrt(t: Tensor) -> Tensor:
     """atan(√t) / √t."""
-    return _even(lambda r: ops.arctan(r) / r, t, 3)
+    return _even(lambda r: ops.arctan(r) / r, t, 5, 3, 15)
 
 
 def tanhc_sqrt(t: Tensor) -> Tensor:
     """tanh(√t) / √t."""
-    return _even(lambda r: ops.tanh(r) / r, t, 3)
+    return _even(lambda r: ops.tanh(r) / r, t, 5, 2, 15)
 
 
 def asinhc_sqrt(t: Tensor) -> Tensor:
     """asinh(√t) / √t."""
-    return _even(lambda r: ops.arcsinh(r) / r, t, 6)
+    return _even(lambda r: ops.arcsinh(r) / r, t, 20, 9, 120)
 
 
 def sinhc_sqrt(t: Tensor) -> Tensor:
     """sinh(√t) / √t."""
-    return _even(lambda r: ops.sinh(r) / r, t, -6)
+    return _even(lambda r: ops.sinh(r) / r, t, -20, 1, 120)
 
 
 def sech2_sqrt(t: Tensor) -> Tensor:
     """1 − tanh²(√t), without its cancellation for large `t`."""
-    return _even(lambda r: 4 * ops.exp(-2 * r) / ops.square(1 + ops.exp(-2 * r)), t, 1)
+    return _even(lambda r: 4 * ops.exp(-2 * r) / ops.square(1 + ops.exp(-2 * r)), t, 3, 2, 3)
 
 
 def log_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
@@ -93,7 +93,10 @@ def log_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
     return ops.where(near, sign * ops.log1p(rise), 2 * ops.log(ops.sqrt(a) / ops.sqrt(b)))
 
 
-def _even(function: Callable[[Tensor], Tensor], t: Tensor, divisor: int) -> Tensor:
-    """`function(√t)`, or its series `1 − t / divisor` where the next term is below rounding."""
-    small = t < epsilon(dtype_of(t)) ** 0.5
-    return ops.where(small, 1 - t / divisor, function(ops.sqrt(nonzero(t, small))))
+def _even(function: Callable[[Tensor], Tensor], t: Tensor, a: int, b: int, divisor: int) -> Tensor:
+    """`function(√t)`, or its series `1 − (a t − b t²) / divisor` where the rest is below rounding.
+
+    The series has the first five derivatives in √t.
+    """
+    small = t < epsilon(dtype_of(t)) ** (1 / 3)
+    return ops.where(small, 1 + t * (b * t - a) / divisor, function(ops.sqrt(nonzero(t, small))))

@@ -120,6 +120,21 @@ def test_a_tape_that_records_its_own_gradient_asks_for_no_second_derivative():
         assert tape.gradient(tf.function(once)(t), t) == 2
 
 
+@only_on("tensorflow")
+@eager_and_compiled
+def test_the_jacobian_of_a_gradient_raises(run):
+    import tensorflow as tf
+
+    def hessian(t):
+        with tf.GradientTape() as outer:
+            outer.watch(t)
+            gradient = nested(lambda t: tf.reduce_sum(once(t)), "reverse")(t)
+        return outer.jacobian(gradient, t)
+
+    with pytest.raises(NotImplementedError, match="no second derivative of this function"):
+        run(hessian)(tf.zeros(2))
+
+
 @only_on("torch", "jax")
 def test_vectorized_gradients():
     gradient = nested(lambda t: log(t), "functional" if BACKEND == "torch" else "reverse")

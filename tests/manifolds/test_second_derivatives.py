@@ -1,19 +1,32 @@
-"""Second derivatives against finite differences of the values: right, or refused."""
+"""The geometry contract's part on higher derivatives: each is right, or refused.
 
+Every row of `GEOMETRIES` must have second derivatives of all its methods, but for `REFUSED`.
+"""
+
+import contextlib
 import itertools
 
 import numpy as np
 import pytest
+import scipy.linalg
 from keras import ops
 
 import riemkit
+from riemkit.manifolds import Hyperboloid, Poincare, Sphere
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
-from tests.budget import EVERYTHING, share, slow_except, slow_to_compile
-from tests.derivatives import at_zero, finite_difference, float64_throughout, nested
+from tests.budget import EVERYTHING, all_slow, share, slow_except, slow_to_compile
+from tests.derivatives import (
+    assert_hessian_is_right,
+    at_zero,
+    curved_loss,
+    finite_difference,
+    float64_throughout,
+    nested,
+)
 from tests.manifolds.spd.test_spd import with_spectra
-from tests.oracles import BY_NAME, DISTINCT_CODE
-from tests.support import array, compiled, tensor
+from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND
+from tests.support import array, compiled, only_on, tensor
 
 REVERSE = ("reverse", "reverse")
 
@@ -41,6 +54,7 @@ FUNCTIONS = {
     "sym_logm": sym_logm,
     "sym_sqrtm": sym_sqrtm,
     "sym_expm": sym_expm,
+    "sym_funcm": lambda x: sym_funcm(x, ops.sin, ops.cos),
     "ReEig": lambda x: riemkit.layers.ReEig(0.7, dtype="float64")(x),
     "LogEig": lambda x: riemkit.layers.LogEig(dtype="float64")(x),
     "polar": polar_factor,
@@ -57,7 +71,9 @@ WAYS = {
     "reverse over forward": (("forward", "reverse"), lambda f: f),
 }
 CASES = [(name, "eager") for name in FUNCTIONS] + [
-    (name, way) for name in ("sym_logm", "sym_sqrtm", "tall polar") for way in list(WAYS)[1:]
+    (name, way)
+    for name in ("sym_logm", "sym_sqrtm", "sym_funcm", "tall polar")
+    for way in list(WAYS)[1:]
 ]
 QUICK = [("sym_logm", "compiled"), ("sym_sqrtm", "eager"), ("polar", "eager")]
 
@@ -73,8 +89,8 @@ def test_the_logarithm_of_a_number(dtype):
 
 
 @slow_to_compile
-@pytest.mark.parametrize("name", ["sym_sqrtm", "polar"])
-def test_rules_that_are_sylvester_equations_have_third_derivatives(name):
+@pytest.mark.parametrize("name", ["sym_logm", "sym_sqrtm", "polar"])
+def test_third_derivatives_of_matrix_functions(name):
     assert_right(along_a_line(FUNCTIONS[name], REPEATED), ["reverse"] * 3)
 
 
@@ -121,17 +137,13 @@ def along_curves(geometry, method):
 NEEDS = {m: m for m in ("retr", "transp", "exp", "log", "ptransp")}
 NEEDS |= dict.fromkeys(["dist", "dist2", "pairwise_dist", "pairmean"], "log")
 STIEFELS = [repr(g) for g in DISTINCT_CODE if repr(g).startswith("Stiefel")]
-REFUSED = [
-    *itertools.product(STIEFELS, ["log", "pairmean"]),
-    *itertools.product(["SpecialOrthogonal"], ["log", "pairmean", "ptransp"]),
-    *(("SPDLogEuclidean", method) for method in NEEDS if NEEDS[method] == method),
-    ("Grassmannian", "pairwise_dist"),
-]
+REFUSED = list(itertools.product(STIEFELS, ["log", "pairmean"]))
 SUPPORTED = [
     (repr(g), method)
     for g in DISTINCT_CODE
     for method in share(NEEDS, ["retr", "exp", "log", "dist2"])
-    if g.has(NEEDS[method]) and (repr(g), method) not in REFUSED
+    if g.has(NEEDS[method])
+    and (repr(g), method) not in [*REFUSED, ("Grassmannian", "pairwise_dist")]
     # Vector geometries have no derivative rules, and one backend is enough for them.
     if g.manifold.ndims == 2 or EVERYTHING
 ]
@@ -149,19 +161,144 @@ def test_what_has_no_second_derivative_raises(name, method):
         at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))
 
 
+def arguments_of(geometry, method, shape):
+    """A batch of arguments, whose steps go from none to long, at a generic point and the origin."""
+    rng, manifold = np.random.default_rng(0), geometry.manifold
+    fractions = np.array([0.3, 0.5] if method == "dist" else [0, 1e-6, 1e-3, 0.05, 0.5, 0])
+    x = geometry.points(rng, len(fractions), shape)
+    x[-1] = array(manifold.origin_like(tensor(x)))[-1]
+    u = geometry.tangents(rng, x, fractions * min(geometry.oracle.reach, 2 * geometry.unit))
+    y, v = geometry.each("retr", x, u), geometry.tangents(rng, x, geometry.unit)
+    y[fractions == 0] = x[fractions == 0]
+    c = rng.standard_normal((len(x), manifold.dim(shape)))
+    values = {"x": x, "y": y, "u": u, "v": v, "c": c}
+    arguments = [values[name] for name in SIGNATURES[method]]
+    # In every direction, as a derivative also moves a point off its manifold.
+    directions = [rng.standard_normal(a.shape) * np.abs(a).max() / 4 for a in arguments]
+    if repr(geometry) in ("Simplex", "DoublyStochastic"):
+        directions[0] *= x
+    return arguments, directions
+
+
+SIGNATURES = {"projx": "x", "retr": "xu", "exp": "xu", "inner": "xuv", "from_coordinates": "xc"}
+SIGNATURES |= dict.fromkeys(["proju", "egrad2rgrad", "to_coordinates"], "xv")
+SIGNATURES |= dict.fromkeys(["transp", "ptransp"], "xyv")
+SIGNATURES |= dict.fromkeys(["log", "dist", "dist2", "pairmean"], "xy")
+# The backends that compile take one method of each geometry, and those with rules of their own.
+OWN_RULES = [
+    ("SpecialOrthogonal", "log"),
+    ("SPDLogEuclidean", "inner"),
+    ("SPDBuresWasserstein", "from_coordinates"),
+]
+HESSIANS = [
+    (repr(g), method)
+    for g in FOR_THIS_BACKEND
+    for method in share(SIGNATURES, ["dist2" if g.has("log") else "retr"])
+    if g.has(NEEDS.get(method, method)) and (repr(g), method) not in REFUSED
+    if EVERYTHING or "canonical" not in repr(g)
+] + share([], OWN_RULES)
+
+
 @slow_to_compile
-def test_bures_wasserstein_coordinates_refuse_a_second_derivative_in_the_point():
-    manifold, c = BY_NAME["SPDBuresWasserstein"].manifold, tensor(np.arange(6.0))
-    with pytest.raises(NotImplementedError, match="coordinates"):
-        at_zero(nested(along_a_line(lambda x: manifold.from_coordinates(x, c), REPEATED), *REVERSE))
+@pytest.mark.parametrize(("name", "method"), HESSIANS)
+def test_hessians_in_all_arguments(name, method):
+    geometry = BY_NAME[name]
+
+    def loss(*arguments):
+        result = getattr(geometry.manifold, method)(*arguments)
+        return curved_loss(result / geometry.unit)
+
+    for shape in geometry.shapes[: share(2, 1) if "Special" in name else 1]:
+        arguments, directions = arguments_of(geometry, method, shape)
+        dtypes = share(["float64", "float32"], ["float64"])
+        assert_hessian_is_right(loss, arguments, directions, 1e-5, dtypes)
 
 
+@only_on("torch")  # The same rules serve the other backends, where each order is slow to trace.
+@pytest.mark.parametrize("method", ["retr", "exp", "log", "dist2"])
+@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
+def test_third_derivatives_are_right_or_refused(geometry, method):
+    if geometry.has(NEEDS[method]):
+        with contextlib.suppress(NotImplementedError):
+            assert_right(along_curves(geometry, method), ["reverse"] * 3)
+
+
+@pytest.mark.parametrize("manifold", [Sphere(), Poincare(-2.0), Hyperboloid(-2.0)], ids=repr)
+@slow_to_compile
+def test_the_fourth_derivative_of_a_geodesic_at_its_start(manifold):
+    x = manifold.origin_like(tensor(np.ones(3)))
+    u = manifold.proju(x, tensor([0.3, 0.5, -0.4]))
+
+    def function(t):
+        return curved_loss(manifold.exp(x, t * u))
+
+    expected = finite_difference(lambda t: array(function(tensor(t, "float64"))), 4, step=2e-2)
+    assert at_zero(nested(function, *["reverse"] * 4)) == pytest.approx(expected, 1e-4, 1e-6)
+
+
+@slow_to_compile
+@pytest.mark.parametrize("kind", [Poincare, Hyperboloid])
+@pytest.mark.parametrize("method", share(["exp", "log", "dist2"], ["exp"]))
+def test_a_learned_curvature(kind, method):
+    arguments, directions = arguments_of(BY_NAME[f"{kind.__name__}-5.0"], method, (5,))
+
+    def loss(curvature, *arguments):
+        return curved_loss(getattr(kind(curvature), method)(*arguments))
+
+    assert_hessian_is_right(loss, [np.array(-5.0), *arguments], [np.array(1.0), *directions], 1e-6)
+
+
+MODES = list(itertools.product(["reverse", "forward"], repeat=2))
+
+
+@pytest.mark.parametrize("modes", all_slow([(m,) for m in share(MODES, MODES[1:2])]), ids="-".join)
+@pytest.mark.parametrize("name", ["rotation", "SPDLogEuclidean", "SPDBuresWasserstein"])
+def test_rules_of_second_derivatives_at_repeated_angles_and_eigenvalues(name, modes):
+    if name == "rotation":
+        turns = [[0, 0], [1, 1], [1, 1 + 1e-7], [0.5, 0], [3, 3], [3, 0.2]]
+        skews = [np.kron(np.diag(turn), [[0, -1], [1, 0]]) for turn in turns]
+        x, manifold = scipy.linalg.expm(np.array(skews)), BY_NAME["SpecialOrthogonal"].manifold
+        line = along_a_line(lambda y: manifold.log(tensor(np.eye(4)), manifold.projx(y)), x)
+        function = lambda t: line(t / 4)  # noqa: E731
+    else:
+        manifold = BY_NAME[name].manifold
+
+        def there_and_elsewhere(x):
+            return manifold.from_coordinates(
+                x, manifold.to_coordinates(x @ ops.swapaxes(x, -1, -2), x) ** 2
+            )
+
+        function = along_a_line(there_and_elsewhere, REPEATED)
+    assert_right(function, modes)
+
+
+@slow_to_compile
+@pytest.mark.parametrize("power", [1.0, 0.0, 0.5])
+def test_sym_funcm_in_a_parameter_that_it_closes_over(power):
+    def loss(p, x):
+        return curved_loss(sym_funcm(x, lambda t: t**p, lambda t: p * t ** (p - 1)))
+
+    directions = [np.array(1.0), np.random.default_rng(0).standard_normal(REPEATED.shape)]
+    assert_hessian_is_right(loss, [np.array(power), REPEATED], directions, 1e-5)
+
+
+@slow_to_compile
 def test_matrix_functions_refuse_the_orders_that_they_lack():
-    sine = along_a_line(lambda x: sym_funcm(x, ops.sin, ops.cos), REPEATED)
-    with pytest.raises(NotImplementedError, match="second derivative of sym_funcm"):
-        at_zero(nested(sine, *REVERSE))
-    with pytest.raises(NotImplementedError, match="third derivative of a matrix logarithm"):
-        at_zero(nested(along_a_line(sym_logm, REPEATED), *["reverse"] * 3))
+    sine = along_a_line(FUNCTIONS["sym_funcm"], REPEATED)
+    with pytest.raises(NotImplementedError, match="third derivative of sym_funcm"):
+        at_zero(nested(sine, *["reverse"] * 3))
+    with pytest.raises(NotImplementedError, match="third derivative of a matrix exponential"):
+        at_zero(nested(along_a_line(sym_expm, REPEATED), *["reverse"] * 3))
+    with pytest.raises(NotImplementedError, match="fourth derivative of a matrix logarithm"):
+        at_zero(nested(along_a_line(sym_logm, REPEATED), *["reverse"] * 4))
+
+
+def test_sym_funcm_refuses_a_second_derivative_that_numpy_hides():
+    line = along_a_line(lambda x: sym_funcm(x, np.sin, np.cos), REPEATED)
+    expected = at_zero(nested(along_a_line(FUNCTIONS["sym_funcm"], REPEATED), "reverse"))
+    assert at_zero(nested(line, "reverse")) == pytest.approx(expected)
+    with pytest.raises(NotImplementedError, match="`df` that has no derivative"):
+        at_zero(nested(line, *REVERSE))
 
 
 @slow_to_compile

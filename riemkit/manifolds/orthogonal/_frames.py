@@ -58,15 +58,6 @@ def normal_part(x: Tensor, c: Tensor) -> Tensor:
     return Complement(x).combination(ops.reshape(c, (*ops.shape(c)[:-1], n - p, p)))
 
 
-def endpoint_gradients(x: Tensor, y: Tensor, g: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """`[(x, g), (y, the gradient in y)]`, for a distance whose gradient in `x` is the tangent `g`.
-
-    No rotation of space changes the distance, so the moments `g xᵀ − x gᵀ` at its ends cancel.
-    """
-    moved = matmul(x, tmatmul(g, y)) - matmul(g, tmatmul(x, y))
-    return [(x, g), (y, moved - matmul(y, tmatmul(y, moved)) / 2)]
-
-
 def geodesic_flow(x: Tensor, turn: Tensor, across: Tensor) -> Tensor:
     """The frame `[x q] expm([[turn, −bᵀ], [b, 0]]) [I; 0]`, where `across = q b`.
 

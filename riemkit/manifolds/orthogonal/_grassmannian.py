@@ -11,13 +11,16 @@ from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
-    endpoint_gradients,
     geodesic_flow,
     normal_coordinates,
     normal_part,
 )
 from riemkit.numerics._batches import broadcast, max_weight_entry
-from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
+from riemkit.numerics._derivatives import (
+    differentiable_once,
+    first_order_only,
+    with_distance_gradient,
+)
 from riemkit.numerics._matrix import (
     finite_or_identity,
     identity,
@@ -65,7 +68,7 @@ class Grassmannian(Frames):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """A shortest tangent to the subspace of `y`. `exp` of it may be another basis of that."""
-        return self._log(x, y, _alignment(x, y))
+        return matmul(self._across(x, y), _log_factor(tmatmul(x, y)))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`v − (x + y)(I + xᵀy)⁻¹ yᵀv` in aligned bases, where `I + xᵀy` has condition <= 2."""
@@ -115,16 +118,30 @@ class Grassmannian(Frames):
     def _distance(self, x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
         """Its gradient needs no derivative of the alignment, which blows up at the cut locus."""
         x, y = broadcast(x, y)
-        u = self._log(x, y, _alignment(x, y))
+        # These are I but for rounding. They orthonormalise a basis that a derivative has moved.
+        fix_x, fix_y = (1.5 * identity(z) - tmatmul(z, z) / 2 for z in (x, y))
+        overlap = matmul(matmul(fix_x, tmatmul(x, y)), fix_y)
+        u = matmul(self._across(x, y), matmul(fix_y, _log_factor(overlap)))
         value = dot(u, u, 2) if squared else length(u, 2)
-        return with_distance_gradient(value, endpoint_gradients(x, y, -u), squared=squared)
+        u = differentiable_once(u, "third derivative of a distance of subspaces")
+        # No rotation of space changes the distance, so the moments at its two ends cancel.
+        along_x = matmul(fix_x, matmul(matmul(tmatmul(u, y), fix_y), fix_y))
+        in_y = matmul(u, matmul(overlap, fix_y)) - matmul(x, along_x)
+        return with_distance_gradient(value, [(x, -matmul(u, fix_x)), (y, in_y)], squared=squared)
 
-    def _log(self, x: Tensor, y: Tensor, alignment: Tensor) -> Tensor:
-        """In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`."""
-        cos = sym(matmul(tmatmul(x, y), alignment))
+    def _across(self, x: Tensor, y: Tensor) -> Tensor:
+        """The part of `y` that is orthogonal to `x`."""
         # From y − x, so that it is exact for close bases; twice, so that it is tangent for others.
-        sin = matmul(self.proju(x, self.proju(x, y - x)), alignment)
-        return matmul(sin, _angle_over_sine(cos))
+        return self.proju(x, self.proju(x, y - x))
+
+
+def _log_factor(overlap: Tensor) -> Tensor:
+    """From `xᵀy`, the matrix that takes the part of `y` orthogonal to `x` to the logarithm.
+
+    In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`.
+    """
+    alignment = polar_factor(transpose(overlap))
+    return matmul(alignment, _angle_over_sine(sym(matmul(overlap, alignment))))
 
 
 def _alignment(x: Tensor, y: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from keras import ops
 
 from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
-from riemkit.manifolds.orthogonal._frames import endpoint_gradients, stiefel_tangent
+from riemkit.manifolds.orthogonal._frames import stiefel_tangent
 from riemkit.manifolds.orthogonal._path_straightening import initial_velocity
 from riemkit.manifolds.orthogonal._stiefel_geodesic import Geodesic, row_weights, tangent
 from riemkit.numerics._batches import broadcast
-from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
+from riemkit.numerics._derivatives import first_order_only, straight_through, with_distance_gradient
 from riemkit.numerics._matrix import matmul, reorthonormalize, tmatmul, transpose
 from riemkit.numerics._norms import clip_length, dot, length, normalize
 from riemkit.numerics._scalar import clamp, nan_where
@@ -37,13 +37,25 @@ def logarithm(x: Tensor, y: Tensor, metric: str) -> tuple[Tensor, Tensor]:
 
 def distance(x: Tensor, y: Tensor, metric: str, *, squared: bool) -> Tensor:
     """The length of `log(x, y)`, or its square, as `[..., 1, 1]`; NaN where that was not found."""
-    x, y = broadcast(x, y)
+    # The gradients below are then those of the distance between the points' projections.
+    x, y = broadcast(
+        *(straight_through(reorthonormalize(z), _reorthonormalized(z)) for z in (x, y))
+    )
     u, failed = logarithm(x, y, metric)
     along = matmul(x, tmatmul(x, u)) if metric == "canonical" else 0
     isometric = u - along * constant(1 - math.sqrt(0.5), u)
     value = dot(isometric, isometric, 2) if squared else length(isometric, 2)
-    gradients = endpoint_gradients(x, y, along / 2 - u)
+    gradients = _endpoint_gradients(x, y, along / 2 - u)
     return nan_where(failed, with_distance_gradient(value, gradients, squared=squared))
+
+
+def _endpoint_gradients(x: Tensor, y: Tensor, g: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """`[(x, g), (y, the gradient in y)]`, for a distance whose gradient in `x` is the tangent `g`.
+
+    No rotation of space changes the distance, so the moments `g xᵀ − x gᵀ` at its ends cancel.
+    """
+    moved = matmul(x, tmatmul(g, y)) - matmul(g, tmatmul(x, y))
+    return [(x, g), (y, moved - matmul(y, tmatmul(y, moved)) / 2)]
 
 
 @functools.cache
@@ -120,9 +132,9 @@ def _join(basis: Tensor, rows: Tensor) -> Tensor:
 
 
 def _reorthonormalized(x: Tensor) -> Tensor:
-    """A frame that was stored in a narrower type, made orthonormal. Any other keeps its bits."""
+    """A frame that is off by more than rounding, made orthonormal. Any other keeps its bits."""
     frame = reorthonormalize(reorthonormalize(x))
-    return ops.where(length(frame - x, 2) > 2.0**-14, frame, x)
+    return ops.where(length(frame - x, 2) > 512 * epsilon(dtype_of(x)), frame, x)
 
 
 def _basis(x: Tensor, y: Tensor) -> Tensor:

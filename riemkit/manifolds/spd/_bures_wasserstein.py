@@ -10,12 +10,12 @@ from riemkit.backend.dtypes import constant
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
 from riemkit.manifolds.spd._saturation import is_definite, saturate
-from riemkit.numerics._batches import broadcast
-from riemkit.numerics._derivatives import no_derivative, straight_through
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import identity, matmul, sym, transpose
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._scalar import clamp, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._lyapunov_root import lyapunov_root
 from riemkit.numerics.linalg._orthonormal import polar_factor
 from riemkit.numerics.linalg._spectral import definite_spectrum, sqrtm, square_root, sylvester
 from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
@@ -74,15 +74,13 @@ class SPDBuresWasserstein(SPD):
         """
         spectrum = definite_spectrum(x)
         solution = sylvester(spectrum, spectrum.to_eigenbasis(u))
-        return (
-            pack_symmetric(spectrum.from_eigenbasis(_inverse_metric_root(spectrum, solution))) / 2
-        )
+        return pack_symmetric(spectrum.from_eigenbasis(lyapunov_root(spectrum, solution))) / 2
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The symmetric matrix of `c`, times `√(2 (λᵢ + λⱼ))` in the eigenbasis of `x`."""
         spectrum = definite_spectrum(x)
         s = spectrum.to_eigenbasis(unpack_symmetric(c, x.shape[-1]))
-        return spectrum.from_eigenbasis(_inverse_metric_root(spectrum, s))
+        return spectrum.from_eigenbasis(lyapunov_root(spectrum, s))
 
     @property
     def limits_steps(self) -> bool:
@@ -149,24 +147,3 @@ def _horizontal_lift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     precise = matmul(_lyapunov(start, y - x - matmul(plain, transpose(plain))), root)
     precise = ops.where(dot(plain, plain, 2) < start.values[..., :1], precise, plain)
     return root, straight_through(plain, ops.where(every(ops.equal(x, y), 2), 0 * plain, precise))
-
-
-def _inverse_metric_root(x: Spectrum, s: Tensor) -> Tensor:
-    """The square root of the operator `s ↦ 2 (x s + s x)`, in the eigenbasis of `x`."""
-    return _times_roots(*broadcast(s, x.rotated), ops.sqrt(2 * (x.values + transpose(x.values))))
-
-
-def _root_terms(s: Tensor, x: Tensor, roots: Tensor) -> Tensor:
-    """At `[i, k, j]`, the derivative of entry `[i, j]` in `x[i, k]`, before it is symmetrised."""
-    s = no_derivative(s, x, "second derivative in x of SPDBuresWasserstein's coordinates")
-    return 4 * s[..., None, :, :] / (roots[..., None, :] + roots[..., None, :, :])
-
-
-_times_roots = native.with_derivative(
-    lambda s, _x, roots: roots * s,
-    (
-        lambda dx, _y, *args: sym(ops.sum(_root_terms(*args) * dx[..., None], axis=-2)),
-        lambda g, _y, *args: ops.sum(_root_terms(*args) * sym(g)[..., None, :], axis=-1),
-    ),
-    linear=True,
-)

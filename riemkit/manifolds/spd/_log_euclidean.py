@@ -63,11 +63,8 @@ class _LogEuclideanChart:
         return LOG.derivative(self.spectrum, self.loewner, self.spectrum.to_eigenbasis(u))
 
     def inverse_differential(self, w: Tensor) -> Tensor:
-        w = self.spectrum.to_eigenbasis(w)
-        u = w / self.loewner
-        # A step of iterative refinement adds nothing to `u` but its derivative in the point.
-        residual = w - LOG.derivative(self.spectrum, self.loewner, u)
-        return self.spectrum.from_eigenbasis(u + residual / self.loewner)
+        u = LOG.inverse_derivative(self.spectrum, self.loewner, self.spectrum.to_eigenbasis(w))
+        return self.spectrum.from_eigenbasis(u)
 
     pull_gradient = inverse_differential
 

@@ -12,18 +12,16 @@ from riemkit.backend.dtypes import (
     require_float,
     working_dtype,
 )
-from riemkit.numerics._derivatives import first_order_only
-from riemkit.numerics._divided_differences import divided_differences
-from riemkit.numerics._matrix import identity
 from riemkit.numerics._refusal import Index, raise_if_any
 from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._funcm import funcm
 from riemkit.numerics.linalg._spectral import eigenvalue_noise, expm, logm, sqrtm
 
 
 def sym_logm(x: Tensor) -> Tensor:
     """The logarithm of positive definite matrices, `[..., n, n]`.
 
-    It reads the symmetric part of `x` and has first and second derivatives.
+    It reads the symmetric part of `x` and has three derivatives.
 
     Raises:
         ValueError: If an eigenvalue is not positive. In compiled code that matrix gives NaN.
@@ -93,14 +91,15 @@ def _require_eigenvalues(name: str, kind: str, x: Spectrum, invalid: Tensor) -> 
 def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], Tensor]) -> Tensor:
     """The matrices with the eigenvectors of `x`, and `f` of its eigenvalues.
 
-    The first derivative is that of Daleckii and Krein, and so is right at repeated eigenvalues.
-    A second one raises `NotImplementedError`.
+    The first and second derivatives are those of Daleckii and Krein, and so are right at repeated
+    eigenvalues. A third one raises `NotImplementedError`.
 
     Args:
         x: Symmetric matrices, `[..., n, n]`.
         f: An elementwise function of the eigenvalues, `[..., n]`. Tensors that it closes over
             receive gradients.
-        df: Its derivative. Where that is not finite, it counts as 0.
+        df: Its derivative, which the backend differentiates for a second one. Where it is not
+            finite, it counts as 0.
 
     Examples:
         >>> cube = sym_funcm([[1.0, 1.0], [1.0, 1.0]], lambda t: t**3, lambda t: 3 * t**2)
@@ -111,24 +110,7 @@ def sym_funcm(x: Tensor, f: Callable[[Tensor], Tensor], df: Callable[[Tensor], T
         if not callable(function):
             raise TypeError(f"sym_funcm: `{name}` must be a function; got {function!r}.")
 
-    def funcm(x: Spectrum) -> Tensor:
-        values, zeros = x.values[..., 0, :], ops.zeros_like(x.values[..., 0, :])
-        images, derivatives = (
-            (as_tensor(g(values), dtype_of(values)) + zeros)[..., None, :] for g in (f, df)
-        )
-        loewner = ops.stop_gradient(divided_differences(x.values, images, derivatives))
-        loewner = ops.where(ops.isfinite(loewner), loewner, ops.zeros_like(loewner))
-        result = _daleckii_krein(identity(loewner) * images, x.rotated, loewner)
-        return first_order_only(x.from_eigenbasis(result), "sym_funcm")
-
-    return _of_matrices("sym_funcm", funcm, x)
-
-
-_daleckii_krein = native.with_derivative(
-    lambda diagonal, _x, _slopes: diagonal,
-    lambda change, *_: change,
-    lambda dx, _y, _diagonal, _x, loewner: loewner * dx,
-)
+    return _of_matrices("sym_funcm", lambda x: funcm(x, f, df), x)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -12,7 +12,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
-from riemkit.numerics._derivatives import first_order_only, with_distance_gradient
+from riemkit.numerics._derivatives import differentiable_once, with_distance_gradient
 from riemkit.numerics._matrix import (
     diagonal,
     expm,
@@ -26,8 +26,9 @@ from riemkit.numerics._matrix import (
 )
 from riemkit.numerics._norms import dot, length, normalize, total
 from riemkit.numerics._scalar import nan_where, sinc_sqrt, versinc_sqrt
+from riemkit.numerics.linalg._log_derivative import log_derivative
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._schur import log_derivative, rotation_log
+from riemkit.numerics.linalg._schur import rotation_log
 
 
 def rotation(turn: Tensor) -> Tensor:
@@ -51,7 +52,8 @@ def rotation_distance(x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
     turn = _generator(relative, tmatmul(x, y - x))
     distance = dot(turn, turn, 2) if squared else length(turn, 2)
     if relative.shape[-1] > 3:
-        gradient = matmul(relative, turn)
+        subject = "third derivative of a distance of rotations in more than three dimensions"
+        gradient = _polar_vjp(relative, differentiable_once(turn, subject))
         distance = with_distance_gradient(distance, [(relative, gradient)], squared=squared)
     return nan_where(is_reflection(relative), distance)
 
@@ -59,7 +61,7 @@ def rotation_distance(x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
 def _generator(relative: Tensor, offset: Tensor) -> Tensor:
     """The logarithm of a rotation, given also `offset = relative − I` without cancellation."""
     n = relative.shape[-1]
-    defect = (tmatmul(relative, relative) - identity(relative)) / 2
+    defect = _defect(relative)
     cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
     if n == 1:
         return sin
@@ -68,15 +70,34 @@ def _generator(relative: Tensor, offset: Tensor) -> Tensor:
     if n == 3:
         q = _quaternion(cos, sin)
         return hat(2 * Arc(q[..., 1:], q[..., :1]).log(default=ops.zeros_like(q[..., 1:])))
-    turn = _differentiable_log(relative, rotation_log(cos, sin))
-    return first_order_only(turn, "the logarithm of a rotation in more than three dimensions")
+    return _differentiable_log(relative, rotation_log(cos, sin))
+
+
+def _defect(r: Tensor) -> Tensor:
+    """The small symmetric `s` with `r = q (I + s)`, for the polar factor `q`."""
+    return (tmatmul(r, r) - identity(r)) / 2
+
+
+def _polar_jvp(r: Tensor, dr: Tensor) -> Tensor:
+    """`qᵀ dq` for the polar factor `q` of `r`, to first order in the defect.
+
+    The defect is 0 for a rotation, but its derivative makes second derivatives symmetric.
+    """
+    along = tmatmul(r, dr)
+    return skew(along - matmul(_defect(r), along + skew(along)))
+
+
+def _polar_vjp(r: Tensor, turn: Tensor) -> Tensor:
+    """The transpose of `_polar_jvp`, for a skew `turn`."""
+    correction = matmul(_defect(r), turn)
+    return matmul(r, turn - correction - skew(correction))
 
 
 _differentiable_log = native.with_derivative(
     lambda _r, turn: turn,
     (
-        lambda dr, _y, r, turn: log_derivative(turn, skew(tmatmul(r, dr))),
-        lambda change, _y, r, turn: matmul(r, log_derivative(-turn, skew(change))),
+        lambda dr, turn, r, _: log_derivative(turn, _polar_jvp(r, dr)),
+        lambda change, turn, r, _: _polar_vjp(r, log_derivative(-turn, skew(change))),
     ),
 )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import constant
 from riemkit.numerics._matrix import (
     congruence,
     identity,
@@ -98,25 +98,6 @@ def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
         return ops.where(both_far, constant(math.pi, rest) * complex_structure - rest, rest)
 
     return skew(congruence(basis, native.cond(ops.any(is_far), turn_far_planes, rest)))
-
-
-def log_derivative(generator: Tensor, e: Tensor) -> Tensor:
-    """The derivative of the logarithm at `r = expm(generator)` along `r e`, for a skew `e`.
-
-    Its transpose is the same map for `−generator`. It is 0 in the directions in which the logarithm
-    of a half turn is not unique.
-    """
-    generator, schur = ops.stop_gradient(generator), RealSchur.of(generator)
-
-    def half_cotangent(angle: Tensor) -> Tensor:
-        divisor = sinc(angle / 2)
-        singular = divisor < 4 * epsilon(dtype_of(angle))
-        return ops.where(singular, 0 * angle, ops.cos(angle / 2) / nonzero(divisor, singular))
-
-    rotated = schur.commutator_function(
-        schur.weights(half_cotangent), congruence(transpose(schur.basis), e)
-    )
-    return skew(matmul(generator, e) + congruence(schur.basis, rotated))
 
 
 def _widest_gap(cosines: Tensor) -> Tensor:

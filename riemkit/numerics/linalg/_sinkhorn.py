@@ -6,6 +6,7 @@ from keras import ops
 
 from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul
 from riemkit.numerics._norms import every, largest, total
 from riemkit.numerics._scalar import nonzero
@@ -30,7 +31,8 @@ def remove_marginals(x: Tensor, u: Tensor) -> Tensor:
     even = u - total(u) / x.shape[-1]
     even = even - _column_sums(even) / x.shape[-1]
     rounding = 4 * epsilon(dtype_of(u)) * largest(_column_sums(ops.abs(u)))
-    return ops.where(largest(ops.abs(_column_sums(u))) > rounding, even, u)
+    is_uneven = largest(ops.abs(_column_sums(u))) > rounding
+    return straight_through(u, ops.where(is_uneven, even, u))  # One derivative for both choices.
 
 
 # The change of a balanced matrix `y` for a relative change of the entries that it was scaled from.

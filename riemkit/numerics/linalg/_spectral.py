@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Function, Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import no_derivative
@@ -24,40 +24,86 @@ from riemkit.numerics._divided_differences import (
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._scalar import clamp, nan_where, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._resolvents import log_third_derivative
 
-# (eigenvalues, first divided differences) -> (second divided differences times unit², unit).
+# (eigenvalues, first divided differences, ...) -> (second divided differences times unit², unit).
 # The unit keeps the `[..., n, n, n]` table in range.
-SecondDifferences = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+SecondDifferences = Callable[..., tuple[Tensor, Tensor]]
+# (eigenvalues, three directions) -> the third derivative along them.
+ThirdDerivative = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class SpectralFunction:
-    """A function of symmetric matrices that has two derivatives. A third one raises.
+    """A function of symmetric matrices that has two derivatives, or three. The next one raises.
 
     Its methods take `loewner`, the `[..., n, n]` Loewner matrix of first divided differences. The
     table of the second ones is formed only when a second derivative is taken.
+
+    Each derivative of the function is one of the trace of its antiderivative. So it is a symmetric
+    map of each of its directions, and serves as its own transpose.
     """
 
-    def __init__(self, name: str, second_differences: SecondDifferences) -> None:
-        def second(dx: Tensor, _: Tensor, u: Tensor, x: Tensor, *constants: Tensor) -> Tensor:
-            table, unit = second_differences(*constants)
-            terms = table * (u / unit)[..., None] * (sym(dx) / unit)[..., None, :, :]
-            return no_derivative(2 * sym(ops.sum(terms, axis=-2)), x, f"third derivative of {name}")
+    def __init__(
+        self, name: str, second_differences: SecondDifferences, third: ThirdDerivative | None = None
+    ) -> None:
+        self._name, self._second_differences = name, second_differences
 
         def first(dx: Tensor, _y: Tensor, x: Tensor, _images: Tensor, *constants: Tensor) -> Tensor:
-            return self._derivative(sym(dx), x, *constants)
+            return self._first(sym(dx), x, *constants)
 
-        self._derivative = native.with_derivative(
-            lambda u, _x, _values, loewner: loewner * u, second, linear=True
-        )
+        def inverse_jvp(dx: Tensor, z: Tensor, _w: Tensor, *at: Tensor) -> Tensor:
+            return -self._inverse(self._second(dx, z, *at), *at)
+
+        def inverse_vjp(dz: Tensor, z: Tensor, _w: Tensor, *at: Tensor) -> Tensor:
+            return -self._second(self._inverse(dz, *at), z, *at)
+
         self._value = native.with_derivative(lambda x, images, *_: identity(x) * images, first)
+        self._first = native.with_derivative(
+            lambda u, _x, _values, loewner, *_: loewner * u,
+            lambda dx, _y, *args: self._second(dx, *args),
+            linear=True,
+        )
+        self._inverse = native.with_derivative(
+            lambda w, _x, _values, loewner: w / loewner, (inverse_jvp, inverse_vjp), linear=True
+        )
+        self._second = self._last_second if third is None else self._second_with_rules(third)
 
-    def apply(self, x: Spectrum, images: Tensor, loewner: Tensor) -> Spectrum:
-        """The spectrum of f(x), where `images` is the row of f at the eigenvalues."""
-        return Spectrum(images, x.basis, self._value(x.rotated, images, x.values, loewner))
+    def apply(self, x: Spectrum, images: Tensor, loewner: Tensor, *constants: Tensor) -> Spectrum:
+        """The spectrum of f(x), where `images` is the row of f at the eigenvalues.
+
+        `constants` are passed on to `second_differences`.
+        """
+        rotated = self._value(x.rotated, images, x.values, loewner, *constants)
+        return Spectrum(images, x.basis, rotated)
 
     def derivative(self, x: Spectrum, loewner: Tensor, u: Tensor) -> Tensor:
         """The Fréchet derivative at `x` along the symmetric `u`. Both are in the eigenbasis."""
-        return self._derivative(*broadcast(u, x.rotated), x.values, loewner)
+        return self._first(*broadcast(u, x.rotated), x.values, loewner)
+
+    def inverse_derivative(self, x: Spectrum, loewner: Tensor, w: Tensor) -> Tensor:
+        """The `u` with `derivative(x, loewner, u) == w`."""
+        return self._inverse(*broadcast(w, x.rotated), x.values, loewner)
+
+    def _second_value(self, v: Tensor, u: Tensor, _x: Tensor, *constants: Tensor) -> Tensor:
+        table, unit = self._second_differences(*constants)
+        terms = table * (sym(u) / unit)[..., None] * (sym(v) / unit)[..., None, :, :]
+        return 2 * sym(ops.sum(terms, axis=-2))
+
+    def _last_second(self, v: Tensor, u: Tensor, x: Tensor, *constants: Tensor) -> Tensor:
+        result = self._second_value(v, u, x, *constants)
+        return no_derivative(result, x, f"third derivative of {self._name}")
+
+    def _second_with_rules(self, third: ThirdDerivative) -> Function:
+        def in_u(du: Tensor, _y: Tensor, v: Tensor, _u: Tensor, *at: Tensor) -> Tensor:
+            return self._second(du, v, *at)
+
+        def in_x(
+            dx: Tensor, _y: Tensor, v: Tensor, u: Tensor, x: Tensor, *constants: Tensor
+        ) -> Tensor:
+            result = third(constants[0], dx, v, u)
+            return no_derivative(result, x, f"fourth derivative of {self._name}")
+
+        return native.with_derivative(self._second_value, in_u, in_x, linear=True)
 
 
 def triples(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,17 +134,24 @@ def _inverse_sqrt_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _piecewise_linear_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
-    """Each pair of a triple gives a quotient. Their mean, weighted by the gaps, is stable."""
+def second_quotient(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
+    """The numerators and denominators of the second divided differences.
+
+    Each pair of a triple gives a quotient. Their mean, weighted by the gaps, is stable.
+    """
     a, b, c = triples(values)
     ab, ac, bc = loewner[..., None], loewner[..., None, :], loewner[..., None, :, :]
     pairs = [(a - b, ac - bc), (a - c, ab - bc), (b - c, ab - ac)]
     rise = sum(ops.sign(gap) * change for gap, change in pairs)
-    run = sum(ops.abs(gap) for gap, _ in pairs)
+    return rise, sum(ops.abs(gap) for gap, _ in pairs)
+
+
+def _piecewise_linear_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
+    rise, run = second_quotient(values, loewner)
     return rise / nonzero(run, ops.equal(run, 0)), ops.ones_like(values[..., -1:])
 
 
-LOG = SpectralFunction("a matrix logarithm", _log_second)
+LOG = SpectralFunction("a matrix logarithm", _log_second, log_third_derivative)
 _FLOORED_LOG = SpectralFunction("a matrix logarithm", _floored_log_second)
 _EXP = SpectralFunction("a matrix exponential", _exp_second)
 _INVERSE_SQRT = SpectralFunction("an inverse matrix square root", _inverse_sqrt_second)

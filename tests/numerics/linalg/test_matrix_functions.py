@@ -80,6 +80,21 @@ def test_a_formula_that_cancels_near_zero(dtype):
     assert_close(grad, 1, 4 * eps(dtype))
 
 
+def test_equal_slopes_across_a_bend_in_small_units(dtype):
+    x = np.diag([-1e-8, 1e-8]).astype(dtype)
+    [grad] = gradient(lambda x: sym_funcm(x, lambda t: t * t * t, lambda t: 3 * t * t), x)
+    assert_close(grad, [[3e-16, 1e-16], [1e-16, 3e-16]], rtol=8 * eps(dtype))
+
+
+def test_the_gradient_in_a_power_of_a_singular_matrix(dtype):
+    def root(x, p):
+        return sym_funcm(x, lambda t: t**p, lambda t: p * t ** (p - 1))
+
+    x_grad, p_grad = gradient(root, np.diag([0, 4]).astype(dtype), np.array(0.5, dtype))
+    assert_close(x_grad, [[0, 0.5], [0.5, 0.25]], 4 * eps(dtype))
+    assert_close(p_grad, 2 * np.log(4), 8 * eps(dtype))
+
+
 def test_singular_matrices_have_a_root_and_indefinite_ones_do_not(dtype):
     x = with_spectra([[0, 0, 4], [0, 0, 0], [-1, 1, 1]]).astype(dtype)
     root = array(sym_sqrtm(x[:2]))
