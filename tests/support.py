@@ -109,3 +109,11 @@ def run_python(*args, **environment):
     environment = os.environ | {"KERAS_BACKEND": BACKEND} | environment
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def assert_refused(function, *args, match):
+    """An eager call raises, and a compiled one gives NaN."""
+    with pytest.raises(ValueError, match=match):
+        function(*args)
+    if BACKEND != "torch":
+        assert np.isnan(array(compiled(function)(*args))).any()

@@ -161,6 +161,23 @@ class Composite(Manifold):
         ]
         return self._join_point(means)
 
+    def project_input(self, x: Tensor) -> Tensor:
+        return self._join_point(self._map_parts("project_input", x))
+
+    def has_no_projection(self, x: Tensor) -> Tensor | None:
+        flags = [
+            _squeeze_last(some(outside, part.copy_axes), part.copy_axes)
+            for part, outside in zip(
+                self._parts, self._map_parts("has_no_projection", x), strict=True
+            )
+            if outside is not None
+        ]
+        return ops.any(ops.stack(flags), axis=0) if flags else None
+
+    @property
+    def needs_32_bits(self) -> bool:
+        return any(part.manifold.needs_32_bits for part in self._parts)
+
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self._join_point(self._map_parts("_from_noise", noise))
 

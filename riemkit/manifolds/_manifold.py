@@ -369,6 +369,23 @@ class Manifold(Value, abc.ABC):
         """`x` in a dtype that may be narrower, rounded so that it stays inside an open set."""
         return ops.cast(x, dtype)
 
+    def project_input(self, x: Tensor) -> Tensor:
+        """The point that a layer takes `x` for: `projx`, but no true point is moved to a bound."""
+        return self.projx(x)
+
+    def has_no_projection(self, x: Tensor) -> Tensor | None:
+        """For each of `x`, whether it is outside an open set, where no point is the nearest.
+
+        `projx` takes it to a bound that depends on the dtype alone. A rounding error is forgiven,
+        and NaN does not count. None stands for a closed manifold.
+        """
+        return None
+
+    @property
+    def needs_32_bits(self) -> bool:
+        """Whether rounding to 16 bits can move an ordinary point by a long distance."""
+        return False
+
     def origin_like(self, x: Tensor) -> Tensor:
         """The base point, such as 0, the identity or the first axis, in the shape of `x`."""
         return self._from_noise(ops.zeros_like(ops.stop_gradient(x)))
@@ -464,6 +481,19 @@ class Manifold(Value, abc.ABC):
     def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
         """The point at which that iteration starts."""
         return self.projx(weighted_sum(weights, points))
+
+    def _convexity_radius(self, shape: tuple[int, ...]) -> float:
+        """A distance such that, if all points lie within it of the start, no saddle is met.
+
+        Built-in geometries of positive curvature override it. Nothing is known of a user's.
+        """
+        return math.inf if self.is_builtin else 0.0
+
+    def _mean_resolution(self, mean: Tensor) -> Tensor:
+        """The error that is forgiven in a mean: the length of a few roundings of its entries."""
+        signs = np.sign(np.random.RandomState(0).standard_normal(self._point_shape(mean)))
+        rounding = constant(8 * epsilon(dtype_of(mean)) * signs, mean) * mean
+        return self.norm(mean, rounding, keepdims=True)
 
     def _mean_hessian(
         self, mean: Tensor, points: Tensor, weights: Tensor

@@ -107,6 +107,12 @@ class Positive(FactoredMetric):
     def _chart(self, x: Tensor) -> Tensor:
         return ops.log(x)
 
+    def project_input(self, x: Tensor) -> Tensor:
+        return ops.where((x > 0) & ops.isfinite(x), x, self.projx(x))
+
+    def has_no_projection(self, x: Tensor) -> Tensor:
+        return x <= 0
+
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         return ops.exp(weighted_sum(weights, ops.log(points)))
 

@@ -1,6 +1,7 @@
 """The unit sphere."""
 
 import dataclasses
+import math
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoef
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
+from riemkit.numerics._circle import planar_mean
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import clip_angle, dot, length, normalize
 from riemkit.numerics._scalar import cos_sqrt, nan_where, safe_sqrt, sinc_sqrt, versinc_sqrt
@@ -84,6 +86,14 @@ class Sphere(Manifold):
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         return ops.abs(dot(x, x) - 1) > 2 * SLACK
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        if points.shape[-1] == 2:
+            return planar_mean(points[..., None], weights, 2 * math.pi)[..., 0]
+        return super()._mean_guess(points, weights)
+
+    def _convexity_radius(self, shape: tuple[int, ...]) -> float:
+        return math.pi / 2 if shape[0] > 2 else math.inf
 
     def _arc(self, x: Tensor, y: Tensor) -> Arc:
         cos = dot(x, y)

@@ -67,6 +67,8 @@ def weighted_sum(weights: Tensor, u: Tensor) -> Tensor:
 
 def max_weight_entry(weights: Tensor, u: Tensor) -> Tensor:
     """The first `u[i]` of the largest weight. The other entries may be NaN."""
+    if 0 in tuple(weights.shape):  # PyTorch has no maximum of an empty batch.
+        return ops.sum(u, axis=0)
     is_top = weights >= ops.max(weights, axis=0)
     is_first = is_top & ops.equal(ops.cumsum(ops.cast(is_top, "int32"), axis=0), 1)
     return ops.sum(masked(u, is_first, ops.zeros_like(u)), axis=0)

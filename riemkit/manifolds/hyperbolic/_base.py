@@ -69,6 +69,10 @@ class Hyperbolic(Curved):
 
     # What layers need of either model
 
+    @property
+    def needs_32_bits(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The point in the Poincaré ball, and the conformal factor there."""

@@ -277,6 +277,12 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         depth = weighted_sum(weights, ops.arcsinh(length(s)))
         return self._point(clip_length(space * ops.rsqrt(size2), ops.sinh(depth)) * self._radius(s))
 
+    def _mean_resolution(self, mean: Tensor) -> Tensor:
+        """It is NaN well beyond `DEEPEST`, where the gradient of a search is mostly rounding."""
+        depth = self._tau(_spatial(mean))
+        rounding = constant(8 * epsilon(dtype_of(mean)), mean) * depth * self._radius(mean)
+        return nan_where(depth > constant(2 * DEEPEST[dtype_of(mean)], mean), rounding)
+
     def _from_noise(self, noise: Tensor) -> Tensor:
         return self.exp0(noise * self._noise_scale(_spatial(noise)))
 

@@ -170,6 +170,12 @@ class Poincare(Hyperbolic):
         gap = rim_gap(x, self._exact_c(x))
         return ops.where(gap < floor, floor, gap)
 
+    def project_input(self, x: Tensor) -> Tensor:
+        return ops.where(self._c_dot(x, x) < 1, x, self.projx(x))
+
+    def has_no_projection(self, x: Tensor) -> Tensor | None:
+        return self.is_far_off(x, dtype_of(x))
+
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, 2 / self._gap(x)
 

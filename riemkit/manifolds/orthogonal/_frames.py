@@ -1,5 +1,6 @@
 """What the Stiefel manifold and the Grassmannian share: points that are orthonormal frames."""
 
+import math
 from typing import Any
 
 from keras import ops
@@ -7,6 +8,7 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.manifolds._validation import as_static_shape
+from riemkit.numerics._circle import planar_mean
 from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._norms import every, some
 from riemkit.numerics.linalg._householder import Complement
@@ -18,6 +20,7 @@ class Frames(Manifold):
 
     ndims = 2
     _points_are = "matrices with orthonormal columns"
+    _period = 2 * math.pi  # The least turn of the plane that leaves a point of two rows as it is.
 
     def projx(self, x: Tensor) -> Tensor:
         """The nearest matrix with orthonormal columns: the polar factor."""
@@ -33,6 +36,15 @@ class Frames(Manifold):
     @property
     def shape_requirement(self) -> str:
         return "a shape [..., n, p] with n >= p >= 1 (p orthonormal columns of length n)"
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        if points.shape[-2] == 2:
+            return planar_mean(points, weights, self._period)
+        return super()._mean_guess(points, weights)
+
+    def _convexity_radius(self, shape: tuple[int, ...]) -> float:
+        # Under π/4 for subspaces, and about 1.4 on the most curved of the others.
+        return self._period / 4.5 if shape[0] > 2 else math.inf
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
         return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)

@@ -1,6 +1,7 @@
 """The Grassmann manifold of subspaces."""
 
 import dataclasses
+import math
 
 import keras
 import numpy as np
@@ -47,6 +48,8 @@ class Grassmannian(Frames):
         >>> round(float(Grassmannian().dist([[1.0], [0.0]], [[0.0], [-1.0]])), 4)
         1.5708
     """
+
+    _period = math.pi
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""

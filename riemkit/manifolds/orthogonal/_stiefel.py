@@ -8,6 +8,8 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._manifold import MeanSolver
+from riemkit.manifolds._sphere import Sphere
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
     geodesic_flow,
@@ -130,6 +132,11 @@ class Stiefel(Frames):
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape
         return math.comb(p, 2) + (n - p) * p
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        if points.shape[-1] == 1:  # In either metric it is the sphere, whose `log` is global.
+            return Sphere().unchecked()._mean(points[..., 0], weights, solve)[..., None]
+        return super()._mean(points, weights, solve)
 
     def _turn_scale(self, like: Tensor) -> Tensor:
         """The length of the tangent `x hat(w)`, for a unit vector `w`."""

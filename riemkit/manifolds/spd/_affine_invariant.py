@@ -8,6 +8,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import BOUND, Linear
 from riemkit.manifolds.spd._base import SPD, clip_step, from_factor
 from riemkit.manifolds.spd._saturation import saturate
@@ -108,6 +109,14 @@ class SPDAffineInvariant(SPD):
 
     def _metric_factor(self, x: Tensor) -> Linear:
         return CholeskyFactor.of(x).whiten
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        """Factors of the points come out as their geometric mean, so the search sees one scale."""
+        sizes = ops.stop_gradient(length(points, 2))
+        unit = ops.stop_gradient(weighted_sum(weights, sizes))
+        ratios = ops.maximum(sizes / unit, constant(BOUND[dtype_of(points)] ** -2, points))
+        factor = ops.exp(weighted_sum(weights, ops.log(ratios)))
+        return unit * factor * solve(self, points / (unit * ratios), weights)
 
     def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
         """In its own eigenbasis a point adds θ coth θ, where 2θ is a gap of log-eigenvalues."""

@@ -6,7 +6,7 @@ import math
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import SLACK, MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Square
 from riemkit.manifolds.spd._saturation import cast_definite, is_definite, project_to_cone, saturate
@@ -53,6 +53,19 @@ class SPD(Square, FactoredMetric):
         # In units that keep the squares of the search's steps in range.
         unit = ops.stop_gradient(length(weighted_sum(weights, points), 2))
         return unit * super()._mean(points / unit, weights, solve)
+
+    def _mean_resolution(self, mean: Tensor) -> Tensor:
+        # A change of the diagonal alone reaches the least eigenvalue, whatever its direction.
+        rounding = constant(8 * epsilon(dtype_of(mean)), mean) * identity(mean) * mean
+        return self.norm(mean, rounding, keepdims=True)
+
+    def has_no_projection(self, x: Tensor) -> Tensor:
+        rounding = self._tolerances(x, dtype_of(x), None, None)[0]
+        return (every(ops.isfinite(x), 2) & ~is_definite(sym(x), margin=-rounding))[..., 0, 0]
+
+    @property
+    def needs_32_bits(self) -> bool:
+        return True
 
     def origin_like(self, x: Tensor) -> Tensor:
         return identity(x) + ops.zeros_like(ops.stop_gradient(x))

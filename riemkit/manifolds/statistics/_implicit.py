@@ -21,7 +21,7 @@ _MAX_CG_ITERATIONS = 200
 
 
 def iterative_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
-    """The stationary point of `Σ w dist²`, over the first axis, that descent reaches."""
+    """The minimum of `Σ w dist²`, over the first axis, that descent reaches; NaN if none."""
     solver = _kept_solver if manifold.is_builtin else _solver
     return solver(manifold)(points, weights)
 

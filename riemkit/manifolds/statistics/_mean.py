@@ -1,9 +1,9 @@
 """Weighted Fréchet means."""
 
+import functools
 import numbers
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
@@ -13,7 +13,9 @@ from riemkit.manifolds._symbolic import is_symbolic
 from riemkit.manifolds._validation import convert, shape_of
 from riemkit.manifolds.statistics._implicit import iterative_mean
 from riemkit.numerics._batches import expand_like, masked, max_weight_entry, ones_for
-from riemkit.numerics._scalar import nan_where, nonzero
+from riemkit.numerics._norms import every
+from riemkit.numerics._refusal import Index, raise_if_any, refuse_where
+from riemkit.numerics._scalar import nonzero
 
 
 @native.no_autograph
@@ -21,8 +23,9 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
     """The point that minimises the weighted sum of squared distances to `points`.
 
     It is differentiable in the points and the weights. Unless the geometry has a formula for it, a
-    second derivative raises `NotImplementedError`. Where widely spread points have several
-    stationary points, as on a sphere, it is the one that descent from their flat average reaches.
+    second derivative raises `NotImplementedError`. On a circle it is the global minimum. Where
+    widely spread points have several minima in more dimensions, as on a sphere, it is the one that
+    descent from their flat average reaches.
 
     Args:
         manifold: A geometry that has `log`.
@@ -37,8 +40,9 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
 
     Raises:
         NotImplementedError: If the geometry has no `log`.
-        ValueError: If a shape does not fit, a weight is negative or not finite, or all those of a
-            mean are 0. In a trace, such weights give NaN.
+        ValueError: If a shape does not fit, a point is off the manifold or not finite, a weight is
+            negative or not finite, all those of a mean are 0, or the search does not converge. In
+            a trace, all but the first give NaN for that mean.
 
     Examples:
         >>> from riemkit.manifolds import Positive
@@ -64,6 +68,7 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
     all_weights = ones_for(points, manifold.ndims)
     if weights is not None:
         all_weights = all_weights * _checked_weights(weights, all_weights, place)
+    points = _checked_points(manifold, points, all_weights, dtype)
     points, all_weights = ops.moveaxis(points, place, 0), ops.moveaxis(all_weights, place, 0)
     if weights is not None:
         # A true point of weight 0 stays, as the derivative in that weight depends on it.
@@ -90,7 +95,42 @@ def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tens
 
 
 def _weighted_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
-    return manifold.unchecked()._mean(points, weights / ops.sum(weights, axis=0), iterative_mean)
+    mean = manifold.unchecked()._mean(points, weights / ops.sum(weights, axis=0), iterative_mean)
+    if native.is_concrete(mean):
+        # A layer passes NaN on, as Keras's do: loss scaling counts on that.
+        is_given = ops.all(_is_finite(manifold, points), axis=0)
+        raise_if_any(is_given & ~_is_finite(manifold, mean), functools.partial(_failure, manifold))
+    return mean
+
+
+def _failure(manifold: Manifold, index: Index) -> str:
+    return (
+        f"{manifold!r}: the search for the Fréchet mean{f' {list(index)}' if index else ''} did "
+        f"not converge. Its points are too far out or too "
+        "ill-conditioned for their dtype, or too far apart for `log`. Use float64, or average "
+        "points that lie closer together."
+    )
+
+
+def _is_finite(manifold: Manifold, x: Tensor) -> Tensor:
+    return manifold._per_point(every(ops.isfinite(x), manifold.ndims), keepdims=False)
+
+
+def _checked_points(manifold: Manifold, points: Tensor, weights: Tensor, dtype: str) -> Tensor:
+    """`points`, unless one that has weight is not finite or is off the manifold."""
+    counts = weights > 0
+    points = refuse_where(
+        counts & ~_is_finite(manifold, points),
+        points,
+        lambda index: (
+            f"frechet_mean: `points{list(index)}` holds NaN or infinity. Remove it, or give it "
+            "the weight 0."
+        ),
+    )
+    is_off = manifold.is_far_off(points, dtype)
+    if is_off is None:
+        return points
+    return refuse_where(counts & is_off, points, functools.partial(manifold.off_message, "points"))
 
 
 def require_mean(manifold: Manifold, caller: str) -> None:
@@ -124,8 +164,11 @@ def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:
         )
     largest = ops.stop_gradient(ops.max(weights, axis=axis, keepdims=True))
     is_bad = (weights < 0) | ~ops.isfinite(weights) | (largest <= 0)
-    if native.is_concrete(is_bad) and np.any(ops.convert_to_numpy(is_bad)):
-        raise ValueError(
-            "frechet_mean: `weights` must be finite and non-negative, and not all 0 for one mean."
-        )
-    return nan_where(is_bad, weights / largest)
+    return refuse_where(
+        is_bad,
+        weights / largest,
+        lambda index: (
+            "frechet_mean: `weights` must be finite and non-negative, and not all 0 for one mean; "
+            f"got {float(ops.convert_to_numpy(weights)[index])} for `points{list(index)}`."
+        ),
+    )

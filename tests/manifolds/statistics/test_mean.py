@@ -8,7 +8,17 @@ from keras import ops
 from riemkit import frechet_mean, manifolds
 from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_to_compile
 from tests.oracles import BY_NAME, having
-from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, only_on, tensor
+from tests.support import (
+    BACKEND,
+    array,
+    assert_close,
+    compiled,
+    dtype_of,
+    eps,
+    gradient,
+    only_on,
+    tensor,
+)
 
 dtype = dtypes(tensorflow="float32", jax="float64")
 BALL, SHEET, SPD = manifolds.Poincare(), manifolds.Hyperboloid(), manifolds.SPDAffineInvariant()
@@ -94,12 +104,15 @@ def test_weights_lie_along_an_axis_or_over_the_batch_and_padding_is_ignored():
     points = BY_NAME["Poincare-1.0"].points(rng, 6).reshape(3, 2, 5)
     shares = np.array([0.25, 0.0, 0.9])[:, None]
     expected = BALL.exp(points[:, 0], shares * array(BALL.log(points[:, 0], points[:, 1])))
+    assert_close(frechet_mean(BALL, points, [3e300, 1e300], axis=-2)[0], expected[0], 1e-14)
     points[1, 1] = np.nan
     assert_close(frechet_mean(BALL, points, np.hstack([1 - shares, shares]), 1), expected, 1e-14)
-    assert_close(frechet_mean(BALL, points, [3e300, 1e300], axis=-2)[0], expected[0], 1e-14)
-    plain = array(frechet_mean(BALL, points, axis=1))
-    assert_close(plain[::2], BALL.pairmean(points[::2, 0], points[::2, 1]), 1e-14)
-    assert np.isnan(plain[1]).all()
+    with pytest.raises(ValueError, match=r"`points\[1, 1\]` holds NaN"):
+        frechet_mean(BALL, points, axis=1)
+    if BACKEND != "torch":
+        plain = array(compiled(lambda x: frechet_mean(BALL, x, axis=1))(tensor(points)))
+        assert_close(plain[::2], BALL.pairmean(points[::2, 0], points[::2, 1]), 1e-14)
+        assert np.isnan(plain[1]).all()
 
 
 @beyond_jax_share
