@@ -243,12 +243,18 @@ class Backend(abc.ABC):
         return ops.segment_sum(rows, positions, size)
 
     def lookup(self, table: Variable, ids: Tensor) -> Tensor:
-        """Rows of a variable; zeros, with no gradient, for an id outside it."""
-        count = table.shape[0]
-        ids = self.row_ids(ids, count)
-        rows = self.take_rows(table, ops.minimum(ids, count - 1))
-        inside = (ids < count)[(..., *[None] * (len(table.shape) - 1))]
-        return ops.where(inside, rows, ops.zeros((), rows.dtype))
+        """Rows of a variable. The id −1 reads zeros, and any other outside it NaN.
+
+        Neither passes a gradient to the table, not even NaN.
+        """
+        count, point_axes = table.shape[0], (..., *[None] * (len(table.shape) - 1))
+        places = self.row_ids(ids, count)
+        rows = self.take_rows(table, ops.minimum(places, count - 1))
+        zero = ops.zeros((), rows.dtype)
+        filler = zero + float("nan")
+        if not keras.backend.standardize_dtype(ids.dtype).startswith("uint"):
+            filler = ops.where(ops.equal(ids, -1), zero, filler)[point_axes]
+        return ops.where((places < count)[point_axes], rows, filler)
 
     def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
         """`table[ids]` for ids inside the table."""

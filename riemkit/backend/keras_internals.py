@@ -7,7 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
-from keras.src.backend.common import global_state, symbolic_scope
+from keras.src.backend.common import (
+    autocast_scope,
+    global_state,
+    masking,
+    symbolic_scope,
+    tensor_attributes,
+)
 from keras.src.layers.convolutional.base_conv import BaseConv
 from keras.src.legacy.saving import legacy_h5_format, saving_utils
 from keras.src.models import cloning
@@ -152,6 +158,32 @@ def set_embedding_table(layer: keras.layers.Embedding, table: Variable) -> None:
 def is_inferring_shapes() -> bool:
     """Whether Keras is running a layer only for its shapes. On PyTorch the data may be all ones."""
     return symbolic_scope.in_symbolic_scope()
+
+
+def holds_layer(layer: keras.Layer, kind: type) -> bool:
+    """Whether `layer`, or one at any depth inside it, is of this class."""
+    return any(isinstance(each, kind) for each in layer._flatten_layers())
+
+
+def consumers(model_input: keras.KerasTensor) -> list[keras.Operation]:
+    """The layers and operations that are applied to an `Input`."""
+    return [node.operation for node in model_input._keras_history.operation._outbound_nodes]
+
+
+def autocast_dtype() -> str | None:
+    """The type in which the innermost running layer of a mixed policy computes, if any."""
+    scope = autocast_scope.get_autocast_scope()
+    return None if scope is None else scope.dtype
+
+
+def copy_mask(source: Tensor, target: Tensor) -> None:
+    """Give `target` the Keras mask of `source`, if it has one."""
+    if (mask := masking.get_keras_mask(source)) is not None:
+        masking.set_keras_mask(target, mask)
+
+
+# `attach(tensor, name, value)` and `attached(tensor, name)`, also for tensors without attributes.
+attach, attached = tensor_attributes.set_tensor_attr, tensor_attributes.get_tensor_attr
 
 
 def extend_layer_configs(key: str, record: Record, restore: Restore) -> None:

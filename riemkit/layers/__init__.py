@@ -1,5 +1,6 @@
 """Keras layers whose weights, inputs or outputs lie on manifolds."""
 
+from riemkit.layers import _model_inputs
 from riemkit.layers._batch_norm import ManifoldBatchNorm, SPDBatchNorm
 from riemkit.layers._covariance import Covariance
 from riemkit.layers._embedding import ManifoldEmbedding
@@ -8,6 +9,8 @@ from riemkit.layers._orthogonal import OrthogonalConv2D, OrthogonalDense, Orthog
 from riemkit.layers._pooling import FrechetPooling
 from riemkit.layers._prototypes import ManifoldPrototypes
 from riemkit.layers._spd import BiMap, LogEig, ReEig
+
+_model_inputs.extend_models()
 
 __all__ = [
     "BiMap",

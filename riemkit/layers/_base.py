@@ -9,11 +9,15 @@ from keras import ops
 
 from riemkit._config import config_of, constructor_arguments, is_builtin_class
 from riemkit.backend import Tensor, Variable, native
-from riemkit.backend.dtypes import as_tensor, is_integer, require_float, working_dtype
+from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float, working_dtype
 from riemkit.backend.keras_internals import Computed
+from riemkit.layers._masks import full_mask
+from riemkit.layers._precision import is_rounded_by_policy, unrounded
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import Shape, as_manifold, static_shape
 from riemkit.numerics._batches import masked
+from riemkit.numerics._norms import every
+from riemkit.numerics._refusal import refuse_where
 from riemkit.variable import ManifoldInitializer, OnManifold
 
 InputShape: TypeAlias = Sequence[int | None]
@@ -23,15 +27,31 @@ ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
 class GeometricLayer(keras.layers.Layer):
     """A layer that stores and computes in float32 or float64, whatever the dtype policy."""
 
+    _needs_32_bits = False  # Whether its input is points that 16 bits do not hold.
+
     def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, dtype=self._full_precision(dtype), **kwargs)
         self.supports_masking = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], np.ndarray) and self.compute_dtype == "float64":
-            # On JAX, Keras would take the array there by way of float32.
-            args = (as_tensor(args[0], "float64"), *args[1:])
+        if args:
+            args = (self._full_precision_input(args[0]), *args[1:])
+        elif "inputs" in kwargs:
+            kwargs["inputs"] = self._full_precision_input(kwargs["inputs"])
         return super().__call__(*args, **kwargs)
+
+    def _full_precision_input(self, x: Any) -> Any:
+        """The input as it was before a policy rounded it. Raises if that is lost and matters."""
+        x = unrounded(x)
+        if self._needs_32_bits and is_rounded_by_policy(x):
+            raise ValueError(
+                f"{type(self).__name__} {self.name!r} got points that the dtype policy has rounded "
+                f"to {dtype_of(x)}, which can move them far. Give dtype='float32' to the layer "
+                "that returns them, and to any layer or subclassed model that they pass through."
+            )
+        if isinstance(x, np.ndarray) and self.compute_dtype == "float64":
+            return as_tensor(x, "float64")  # On JAX, Keras would go by way of float32.
+        return x
 
     @property
     def dtype_policy(self) -> keras.DTypePolicy:
@@ -61,6 +81,8 @@ class GeometricLayer(keras.layers.Layer):
 
     def _floats(self, value: Tensor | Variable) -> Tensor:
         """An input or a weight as a tensor of the layer's type. Keras leaves integers alone."""
+        if "complex" in dtype_of(value):
+            require_float(dtype_of(value), f"The input of {type(self).__name__} {self.name!r}")
         return ops.cast(native.read(value), self.compute_dtype)
 
     def _add_points(
@@ -76,6 +98,26 @@ class GeometricLayer(keras.layers.Layer):
         options |= {"initializer": projected, "constraint": OnManifold(manifold)}
         with native.outside_trace():
             return super().add_weight(**options)
+
+    def _refuse_outside(self, manifold: Manifold, x: Tensor, mask: Tensor | None) -> Tensor:
+        """`x`, unless a point has no projection. One that is masked, or all zeros, is padding."""
+        outside = manifold.unchecked().has_no_projection(ops.stop_gradient(x))
+        if outside is None:
+            return x
+        if native.is_concrete(outside) and not ops.any(outside):
+            return x
+        is_padding = every(ops.equal(x, 0), manifold.ndims)[(..., *[0] * manifold.ndims)]
+        if mask is not None:
+            is_padding = is_padding | ~full_mask(mask, x, manifold.ndims)
+        return refuse_where(
+            outside & ~is_padding,
+            x,
+            lambda index: (
+                f"{type(self).__name__} {self.name!r}: `inputs{list(index)}` lies outside "
+                f"{manifold!r}. Put a layer before it that gives points: ExpMap0 for the ball, or "
+                "ReEig for positive definite matrices. Mask it if it is padding."
+            ),
+        )
 
     def _expect(self, input_shape: Any, wanted: str, *, rank: int, known: int) -> Shape:
         """Check the input's shape, set `input_spec` from it, and return it.
@@ -114,6 +156,10 @@ class ManifoldLayer(GeometricLayer):
                 f"{self.manifold!r}. Call the manifold's methods in a layer that owns it."
             )
 
+    @property
+    def _needs_32_bits(self) -> bool:  # type: ignore[override]
+        return self.manifold.needs_32_bits
+
     def _expect_points(self, input_shape: Any, leading: Sequence[str] = ("batch",)) -> Shape:
         """`_expect` for an input that holds points, after at least the axes named `leading`."""
         manifold, ndims = self.manifold, self.manifold.ndims
@@ -123,12 +169,15 @@ class ManifoldLayer(GeometricLayer):
             self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold.shape_requirement}")
         return shape
 
-    def _projected(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The input on the manifold, and finite where `mask` leaves a point out."""
+    def _points(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        """The input on the manifold. A point that `mask` keeps must have a projection."""
+        x = self._refuse_outside(self.manifold, self._floats(inputs), mask)
+        return self.manifold.unchecked().project_input(x)
+
+    def _kept_points(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        """`_points`, and finite where `mask`, a `full_mask`, leaves a point out."""
         x = self._floats(inputs)
-        if mask is not None:
-            x = masked(x, mask, ops.zeros_like(x))
-        return self.manifold.projx(x)
+        return self._points(x if mask is None else masked(x, mask, ops.zeros_like(x)), None)
 
 
 _NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.layers._arguments import checked_axis, checked_fraction, checked_positive
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
@@ -15,7 +15,7 @@ from riemkit.layers._masks import full_mask
 from riemkit.manifolds import SPDAffineInvariant
 from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_mean, shape_of
 from riemkit.numerics._batches import expand_like, masked, ones_for, weighted_sum
-from riemkit.numerics._norms import every
+from riemkit.numerics._norms import every, length
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -28,10 +28,12 @@ class ManifoldBatchNorm(ManifoldLayer):
     the statistics are those of the whole batch.
 
     Args:
-        manifold: A geometry that has `exp` and `log`. Inputs are projected on it.
+        manifold: A geometry that has `exp` and `log`. Inputs are projected on it, but one outside
+            an open set, such as the ball, is refused.
         axis: An axis of channels, each with statistics of its own. By default all points share
             them, except that where a point is one number, the last axis holds channels.
-        momentum: A step moves the running statistics `1 − momentum` of the way to the batch's.
+        momentum: The running statistics start as the first batch's. Each later step moves them
+            `1 − momentum` of the way to its batch's. At 1 they never change.
         center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the origin.
         scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
             the mean squared distance from `m`. Otherwise `s = 1`.
@@ -87,7 +89,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         """Points of the input's shape. In training it also moves the running statistics."""
         manifold, axis_index = self.manifold, self._channel_axis(shape_of(inputs))
         mask = full_mask(mask, inputs, manifold.ndims)
-        x, last = self._projected(inputs, mask), len(inputs.shape) - manifold.ndims - 1
+        x, last = self._kept_points(inputs, mask), len(inputs.shape) - manifold.ndims - 1
         if axis_index is not None:  # The channels go last, where they broadcast with the weights.
             x, mask = (None if z is None else ops.moveaxis(z, axis_index, last) for z in (x, mask))
         if training and self.trainable:
@@ -101,7 +103,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             spread = ops.sqrt(variance + constant(self.epsilon, x))
             factor = expand_like(self._floats(self.gamma) / spread, mean)
         centre = self._floats(self.beta) if self.center else manifold.origin_like(mean)
-        outputs = manifold.recenter(x, mean, centre, factor)
+        outputs = manifold.unchecked().recenter(x, mean, centre, factor)
         return outputs if axis_index is None else ops.moveaxis(outputs, last, axis_index)
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
@@ -127,22 +129,40 @@ class ManifoldBatchNorm(ManifoldLayer):
             return mean, None
         x = masked(x, mask, mean)
         old = self._floats(self.moving_variance)
-        variance = weighted_sum(weights, manifold.dist2(mean, x)) / ops.maximum(count, 1)
+        variance = weighted_sum(weights, manifold.unchecked().dist2(mean, x)) / ops.maximum(
+            count, 1
+        )
         variance = ops.where(count > 1, variance, old)  # A lone point's spread is only rounding.
         new = old + constant(1 - self.momentum, old) * (ops.stop_gradient(variance) - old)
+        if self.momentum < 1:
+            new = ops.where(ops.equal(old, 1), ops.stop_gradient(variance), new)
         self.moving_variance.assign(ops.where(ops.isfinite(new), new, old))
         return mean, variance
 
     def _update_moving_mean(self, mean: Tensor, has_points: Tensor) -> None:
-        manifold, old = self.manifold, self._floats(self.moving_mean)
+        if self.momentum == 1:
+            return
+        manifold, old = self.manifold.unchecked(), self._floats(self.moving_mean)
 
         def finite_or(fallback: Tensor, x: Tensor) -> Tensor:
             return ops.where(every(ops.isfinite(x), manifold.ndims), x, fallback)
 
         new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
         # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
-        new = finite_or(old, finite_or(mean, new))
+        new = finite_or(old, ops.where(self._is_untrained(old), mean, finite_or(mean, new)))
         assign_unchecked(self.moving_mean, masked(new, has_points, old))
+
+    def _is_untrained(self, moving_mean: Tensor) -> Tensor:
+        """Whether the statistics still have the values of `build`, which say nothing of the data.
+
+        A count of steps would tell the same, but would add to the weights that are stored.
+        """
+        origin, ndims = self.manifold.origin_like(moving_mean), self.manifold.ndims
+        rounding = constant(4 * epsilon(dtype_of(origin)), origin) * length(origin, ndims)
+        is_at_origin = length(moving_mean - origin, ndims) <= rounding
+        if not self.scale:
+            return is_at_origin
+        return is_at_origin & expand_like(ops.equal(self._floats(self.moving_variance), 1), origin)
 
     def _channel_axis(self, shape: Shape) -> int | None:
         ndims = self.manifold.ndims
@@ -170,7 +190,8 @@ class SPDBatchNorm(ManifoldBatchNorm):
     Args:
         axis: An axis of channels, each with statistics of its own. By default all matrices share
             them.
-        momentum: A step moves the running statistics `1 − momentum` of the way to the batch's.
+        momentum: The running statistics start as the first batch's. Each later step moves them
+            `1 − momentum` of the way to its batch's. At 1 they never change.
         center: Whether to learn `c`, the weight `beta`. It starts, or else stays, at the identity.
         scale: Whether to normalise the spread too. Then `s = gamma / √(v + epsilon)`, where `v` is
             the mean squared distance from the Fréchet mean `m`. Otherwise `s = 1`.

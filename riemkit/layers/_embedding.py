@@ -11,7 +11,7 @@ from keras import ops
 
 from riemkit._config import config_of
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float
+from riemkit.backend.dtypes import as_tensor, dtype_of, epsilon, is_integer, require_float
 from riemkit.backend.keras_internals import Computed, set_embedding_table
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
@@ -23,9 +23,10 @@ from riemkit.variable._tags import mark_table
 class ManifoldEmbedding(keras.layers.Embedding):
     """A `keras.layers.Embedding` whose table starts and stays on a manifold.
 
-    A Riemannian optimizer moves only the rows that a batch touches, on every backend. An id
-    outside the table reads zeros and trains no row. Under a mixed-precision policy the table and
-    the output stay in float32.
+    A Riemannian optimizer moves only the rows that a batch touches, on every backend. The id −1
+    is padding: it reads zeros and trains no row. Any other id outside the table raises an error, or
+    reads NaN in compiled code. Under a mixed-precision policy the table and the output stay in
+    float32.
 
     Args:
         input_dim: The number of ids.
@@ -91,10 +92,29 @@ class ManifoldEmbedding(keras.layers.Embedding):
         set_embedding_table(self, table)
         self._given_table = None
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        ids = args[0] if args else kwargs.get("inputs")
+        ids = getattr(ids, "flat_values", ids)
+        # Before Keras converts them, which may cut them to 32 bits.
+        if ops.is_tensor(ids):
+            if native.is_concrete(ids):
+                self._require_rows(ops.convert_to_numpy(ids), dtype_of(ids))
+        elif hasattr(ids, "__array__") and not isinstance(ids, keras.KerasTensor):
+            self._require_rows(np.asarray(ids), "float64")
+        return super().__call__(*args, **kwargs)
+
     def call(self, inputs: Tensor) -> Tensor:
-        return native.lookup(
-            self.embeddings, inputs if "int" in dtype_of(inputs) else ops.cast(inputs, "int32")
+        if "int" in dtype_of(inputs):
+            return native.lookup(self.embeddings, inputs)
+        if dtype_of(inputs) == "bool":
+            return native.lookup(self.embeddings, ops.cast(inputs, "int32"))
+        if hasattr(inputs, "flat_values"):
+            return inputs.with_flat_values(self.call(inputs.flat_values))
+        is_id = ops.equal(ops.floor(inputs), inputs) & (
+            ops.abs(inputs) < _exact_below(dtype_of(inputs))
         )
+        ids = ops.where(is_id, inputs, -2 * ops.ones_like(inputs))
+        return native.lookup(self.embeddings, ops.cast(ids, "int32"))
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*input_shape, *self._row_shape)
@@ -119,6 +139,27 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | config_of(self, ["manifold"])
 
+    def _require_rows(self, ids: np.ndarray, dtype: str) -> None:
+        """Raise unless each of `ids`, which a tensor of `dtype` held, is a row's or is −1."""
+        if ids.dtype.kind in "iu":
+            is_valid = (ids >= -1) & (ids < self.input_dim)
+        else:
+            ids = ids.astype("float64")
+            is_valid = (ids >= -1) & (ids < self.input_dim) & (ids == np.floor(ids))
+            if "float" in dtype and np.any(is_valid & (ids >= _exact_below(dtype))):
+                raise ValueError(
+                    f"ManifoldEmbedding {self.name!r} got ids as {dtype}, which may have rounded "
+                    f"those from {_exact_below(dtype):.0f} on. Pass integers, through "
+                    "keras.Input(..., dtype='int32') in a model."
+                )
+        if not is_valid.all():
+            index = np.argwhere(~is_valid)[0].tolist()
+            raise ValueError(
+                f"ManifoldEmbedding {self.name!r}: `inputs{index}` is {ids[tuple(index)]}, but an "
+                f"id must be a whole number from 0 to {self.input_dim - 1}, or -1 for padding. "
+                "Correct the id, or raise `input_dim`."
+            )
+
     def _initial_table(self, table: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
         # `weights` are set here too, because Keras discards assignments while it infers shapes.
         if table is None:
@@ -141,6 +182,11 @@ _REFUSED = {
     "lora_alpha": "LoRA",
     "quantization_config": "quantization",
 }
+
+
+def _exact_below(dtype: str) -> float:
+    """The least id that a float type cannot tell from the next, or that int32 cannot hold."""
+    return min(2 / epsilon(dtype), 2.0**31)
 
 
 def _refusal(feature: str, manifold: Manifold) -> str:

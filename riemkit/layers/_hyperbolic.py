@@ -37,7 +37,7 @@ class HyperbolicLayer(ManifoldLayer):
         return self.manifold.exp0(self.manifold.from_spatial(features))
 
     def _log0(self, points: Tensor) -> Tensor:
-        return self.manifold.to_spatial(self.manifold.log0(points))
+        return self.manifold.to_spatial(self.manifold.unchecked().log0(points))
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -55,6 +55,8 @@ class ExpMap0(HyperbolicLayer):
         >>> tuple(ExpMap0(Hyperboloid())(ops.ones((4, 2))).shape)
         (4, 3)
     """
+
+    _needs_32_bits = False  # It takes features.
 
     def build(self, input_shape: InputShape) -> None:
         """Check the input's shape. There are no weights."""
@@ -88,9 +90,9 @@ class LogMap0(HyperbolicLayer):
         """Check the input's shape. There are no weights."""
         self._expect_points(input_shape)
 
-    def call(self, inputs: Tensor) -> Tensor:
-        """The features of points, which are projected on the manifold first."""
-        return self._log0(self._projected(inputs))
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The features of points. One outside the ball is refused, unless it is masked."""
+        return self._log0(self._points(inputs, mask))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """`[..., d]`, for a space of `d` dimensions."""
@@ -160,9 +162,9 @@ class HyperbolicDense(HyperbolicLayer):
                 initializer=self.bias_initializer,
             )
 
-    def call(self, inputs: Tensor) -> Tensor:
-        """The images of points, which are projected on the manifold first."""
-        y = self._exp0(matmul(self._log0(self._projected(inputs)), self._floats(self.kernel)))
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The images of points. One outside the ball is refused, unless it is masked."""
+        y = self._exp0(matmul(self._log0(self._points(inputs, mask)), self._floats(self.kernel)))
         if self.use_bias:
             y = self.manifold.mobius_add(y, self.bias)
         if self.activation is keras.activations.linear:
@@ -230,9 +232,9 @@ class HyperbolicMLR(HyperbolicLayer):
             initializer=self.offsets_initializer,
         )
 
-    def call(self, inputs: Tensor) -> Tensor:
-        """The logits of points, which are projected on the manifold first."""
-        x = self._projected(inputs)
+    def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The logits of points. One outside the ball is refused, unless it is masked."""
+        x = self._points(inputs, mask)
         offsets, kernel = self._floats(self.offsets), self._floats(self.kernel)
         rows = ops.reshape(x, (-1, x.shape[-1]))
         logits = self.manifold.hyperplane_logits(rows, offsets, transpose(kernel))

@@ -20,7 +20,8 @@ class FrechetPooling(ManifoldLayer):
     and a sample that has no others gives the origin.
 
     Args:
-        manifold: A geometry that has `log`. Inputs are projected on it.
+        manifold: A geometry that has `log`. Inputs are projected on it, but one outside an open
+            set, such as the ball, is refused.
         axis: The axis to remove, which is neither the first nor one of a point.
 
     Examples:
@@ -42,7 +43,7 @@ class FrechetPooling(ManifoldLayer):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The mean over `axis` of the points that `mask` keeps."""
         axis, mask = self._pooled_axis(inputs.shape), full_mask(mask, inputs, self.manifold.ndims)
-        points = ops.moveaxis(self._projected(inputs, mask), axis, 0)
+        points = ops.moveaxis(self._kept_points(inputs, mask), axis, 0)
         return masked_mean(
             self.manifold, points, None if mask is None else ops.moveaxis(mask, axis, 0)
         )

@@ -23,8 +23,9 @@ class ManifoldPrototypes(ManifoldLayer):
 
     Args:
         classes: The number of logits.
-        manifold: A geometry that has distances. Inputs are projected on it. Where a point is one
-            number, the last axis is one point of a product of such.
+        manifold: A geometry that has distances. Inputs are projected on it, but one outside an open
+            set, such as the ball, is refused. Where a point is one number, the last axis is one
+            point of a product of such.
         temperature: Go below 1 where distances are bounded, as on a sphere.
         squared: Whether to square the distances, as Snell et al. do.
         prototypes_initializer: Its values are projected. By default, `manifold.random`.
@@ -70,7 +71,7 @@ class ManifoldPrototypes(ManifoldLayer):
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The logits of points, `[..., *point]`."""
         point = tuple(self.prototypes.shape)[1:]
-        x = self._projected(inputs, full_mask(mask, inputs, self._point_axes))
+        x = self._kept_points(inputs, full_mask(mask, inputs, self._point_axes))
         space = self.manifold if self.manifold.ndims else Product((self.manifold, point))
         table = space.pairwise_dist(ops.reshape(x, (-1, *point)), self.prototypes)
         logits = (ops.square(table) if self.squared else table) / constant(-self.temperature, x)

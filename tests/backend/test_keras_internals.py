@@ -12,11 +12,18 @@ from keras.src.saving import saving_lib, serialization_lib
 from riemkit.backend.keras_internals import (
     LossScaleInternals,
     OptimizerInternals,
+    attach,
+    attached,
+    autocast_dtype,
     backing,
+    consumers,
+    copy_mask,
     extend_cloning,
     extend_layer_configs,
+    holds_layer,
     in_stateless_scope,
     is_deferred,
+    is_inferring_shapes,
     map_deferred_value,
     set_embedding_table,
 )
@@ -131,3 +138,31 @@ def test_a_record_is_restored_on_the_clone_of_a_layer():
     extend_cloning(lambda layer: {"name": layer.name}, lambda *pair: seen.append(pair))
     clone = keras.models.clone_model(compiled_model())
     assert seen == [(clone.layers[0], {"name": "dense"})]
+
+
+def test_what_a_model_holds_and_what_its_input_feeds():
+    inner = keras.layers.Dense(1)
+    block, start = keras.Sequential([inner]), keras.Input((1,))
+    model = keras.Model(start, block(start))
+    assert holds_layer(model, keras.layers.Dense)
+    assert not holds_layer(model, keras.layers.Embedding)
+    assert consumers(model.inputs[0]) == [block]
+
+
+def test_the_scopes_of_a_call_and_the_attributes_of_a_tensor():
+    class Probe(keras.Layer):
+        def call(self, x, mask=None):
+            seen.append((autocast_dtype(), is_inferring_shapes(), mask is not None))
+            return x
+
+    seen, x = [], keras.ops.ones((1, 1), "float32")
+    probe = Probe(dtype="mixed_bfloat16")
+    probe.supports_masking = True
+    copy_mask(keras.layers.Masking()(x + 1), x)
+    probe(x)
+    assert seen == [("bfloat16", False, True)]
+    probe(keras.Input((1,)))
+    assert seen[-1][1]
+    assert autocast_dtype() is None
+    attach(x, "_note", 3)
+    assert (attached(x, "_note"), attached(x + 1, "_note")) == (3, None)

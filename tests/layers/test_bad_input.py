@@ -75,6 +75,7 @@ def test_a_built_layer_refuses_another_size():
         (lambda: layers.OrthogonalConv2D(2, 1).enable_lora(1), ValueError, "LoRA"),
         (lambda: layers.OrthogonalDense(2).quantize("int8"), NotImplementedError, "quantization"),
         (lambda: layers.BiMap(2, dtype="int8_from_float32"), ValueError, "quantization"),
+        (lambda: layers.Covariance()(np.ones((1, 2, 2), "complex64")), ValueError, "real float"),
         (lambda: layers.LogEig(dtype="int32"), ValueError, "`dtype`"),
         (
             lambda: layers.OrthogonalRNNCell(2, recurrent_constraint="unit_norm"),

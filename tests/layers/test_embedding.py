@@ -115,11 +115,11 @@ def test_fit_clips_the_summed_rows(option):
     assert_close(model.get_weights()[0].ravel(), np.array([0, -0.6, 0, 0, -0.8]) / 4, 1e-7)
 
 
-def test_an_id_outside_the_table_reads_zeros_and_trains_no_row():
+def test_padding_reads_zeros_and_trains_no_row():
     model = model_of(ManifoldEmbedding(5, 3, Sphere()))
     before = model.get_weights()[0]
-    assert_close(model.predict(np.array([-1, 5]), verbose=0), 0)
-    fit(model, RiemannianAdam(0.1), [-1, 5, 2, 1000], np.ones((4, 3)), 4)
+    assert_close(model.predict(np.array([-1, -1]), verbose=0), 0)
+    fit(model, RiemannianAdam(0.1), [-1, -1, 2, -1], np.ones((4, 3)), 4)
     assert np.flatnonzero((model.get_weights()[0] != before).any(axis=1)).tolist() == [2]
 
 

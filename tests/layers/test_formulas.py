@@ -77,8 +77,10 @@ def test_float32_gradients_stay_finite_at_the_rim_and_beyond(case):
     weights, run = [weight.numpy() for weight in layer.trainable_weights], pullback(layer)
     cotangent = rng.standard_normal(layer.compute_output_shape((4, *case.shape)))
     far = 1e5 * case.inputs(rng)
-    for x in (array(manifold.projx(far.astype("float32"))), far, 1e25 * far):
-        assert all(np.isfinite(y).all() for y in run(cotangent, x, *weights))
+    for x in (far, 1e25 * far):
+        rim = array(manifold.projx(x.astype("float32")))
+        for each in [rim] if case.geometry is BALL else [rim, x]:  # The ball refuses `x`.
+            assert all(np.isfinite(y).all() for y in run(cotangent, each, *weights))
 
 
 @pytest.mark.parametrize("manifold", [Poincare(), Hyperboloid()], ids=repr)
@@ -122,9 +124,10 @@ def test_derivatives_are_right_at_repeated_and_clamped_eigenvalues(values):
 
 
 @beyond_jax_share
-def test_log_eig_keeps_small_eigenvalues_and_floors_only_those_that_have_no_logarithm():
+def test_log_eig_keeps_small_eigenvalues_and_floors_only_those_of_padding():
     diagonals = np.array([[1e-20, 1], [0, 1], [-1, 4], [0, 0], [np.nan, 1]], "float32")
-    actual = array(layers.LogEig()(diagonals[:, None] * np.eye(2, dtype="float32")))
+    mask = tensor([True, False, False, True, True])
+    actual = array(layers.LogEig()(diagonals[:, None] * np.eye(2, dtype="float32"), mask=mask))
     floors = [[1e-20, 1], [2.0**-23, 1], [2.0**-21, 4], [1e-30, 1e-30]]
     assert_close(actual[:4].diagonal(0, 1, 2), np.log(floors), 1e-5)
     assert np.isnan(actual[4]).all()

@@ -45,6 +45,10 @@ def test_on_numbers_it_is_keras_batch_normalisation():
     mask = tensor(np.arange(12).reshape(6, 2) % 5 > 0)
     ours = layers.ManifoldBatchNorm(Euclidean(), momentum=0.7, scale=True, epsilon=0.1)
     theirs = keras.layers.BatchNormalization(momentum=0.7, epsilon=0.1)
+    for layer in (ours, theirs):  # As after some training: only the first step differs.
+        layer.build(x.shape)
+        layer.moving_mean.assign([1.0, 2.0, 3.0])
+        layer.moving_variance.assign([2.0, 3.0, 4.0])
     for training in (True, True, False):
         a, b = (array(layer(x, training=training, mask=mask)) for layer in (ours, theirs))
         assert_close(a[array(mask)], b[array(mask)], 1e-5)
@@ -55,13 +59,33 @@ def test_the_running_mean_follows_a_geodesic_and_only_in_training():
     x, cone = SPD.points(np.random.default_rng(0), 4), formulas.Cone()
     norm = layers.SPDBatchNorm(momentum=0.75, center=False, **EXACT)
     assert_close(norm(x), x, 1e-14)
+    norm(x[:1], training=True)
+    assert_close(norm.moving_mean.numpy(), x[0], 1e-12)
     norm(x, training=True)
-    expected = cone.exp(np.eye(3), cone.log(np.eye(3), formulas.mean(cone, x)) / 4)
+    expected = cone.exp(x[0], cone.log(x[0], formulas.mean(cone, x)) / 4)
     assert_close(norm.moving_mean.numpy(), expected, 1e-12)
     assert not norm.trainable_weights
     norm.trainable = False
     assert_same(norm(x, training=True), norm(x))
     assert_close(norm.moving_mean.numpy(), expected, 1e-12)
+
+
+@pytest.mark.parametrize("geometry", share(having("log"), [BALL]), ids=repr)
+@pytest.mark.parametrize("scale", share([False, True], [True]))
+def test_inference_agrees_with_training_from_the_first_step(geometry, scale):
+    rng = np.random.default_rng(0)
+    around = geometry.points(rng, 1).repeat(5, axis=0)
+    x = geometry.each("exp", around, geometry.tangents(rng, around, 0.1))
+    norm = layers.ManifoldBatchNorm(geometry.manifold, scale=scale, **EXACT)
+    for _ in range(2):
+        y = norm(x, training=True)
+        assert_close(norm(x), y, 1e-8 * geometry.unit)
+
+
+def test_a_momentum_of_one_keeps_the_statistics():
+    norm = layers.ManifoldBatchNorm(Euclidean(), momentum=1, scale=True)
+    norm(np.array([[3.0], [7.0]], "float32"), training=True)
+    assert (norm.moving_mean.numpy(), norm.moving_variance.numpy()) == (0, 1)
 
 
 def test_a_batch_without_statistics_leaves_the_running_ones():
@@ -78,7 +102,8 @@ def test_a_batch_without_statistics_leaves_the_running_ones():
 @slow_to_compile
 def test_a_mean_beyond_the_reach_of_log_is_taken_over():
     norm, mirror = layers.ManifoldBatchNorm(Stiefel(), **EXACT), np.diag([1.0, -1.0])
-    norm(np.array([mirror, mirror]), training=True)
+    for x in (-np.eye(2), mirror):
+        norm(np.array([x, x]), training=True)
     assert_close(norm.moving_mean.numpy(), mirror, 1e-12)
 
 
