@@ -12,6 +12,7 @@ from keras import ops
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._tracing import Trace
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
+from riemkit.backend.dtypes import constant
 from riemkit.backend.keras_internals import set_constraint
 
 
@@ -86,6 +87,20 @@ class Backend(abc.ABC):
             value = body(i, value)
         return value
 
+    # Elementwise functions, which a backend may write out for a runtime that lacks them
+
+    def asinh(self, x: Tensor) -> Tensor:
+        """The inverse hyperbolic sine."""
+        return ops.arcsinh(x)
+
+    def sinh(self, x: Tensor) -> Tensor:
+        """The hyperbolic sine."""
+        return ops.sinh(x)
+
+    def clear_low_bits(self, integers: Tensor, count: int) -> Tensor:
+        """`integers` with their lowest `count` bits set to 0."""
+        return ops.bitwise_and(integers, constant(-(1 << count), integers))
+
     # Factorisations
 
     has_rough_eigh = False  # Whether `ops.eigh` may stop short of the dtype's precision.
@@ -102,6 +117,10 @@ class Backend(abc.ABC):
     def is_positive_definite(self, a: Tensor) -> Tensor:
         """One boolean for each finite, well scaled symmetric matrix, with its axes kept."""
         return self.cholesky(a)[..., -1:, -1:] > 0
+
+    def orthogonal_det(self, q: Tensor) -> Tensor:
+        """The determinant of each finite, nearly orthogonal matrix. It has no derivative."""
+        return ops.det(q)
 
     # Compiling
 

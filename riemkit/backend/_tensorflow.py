@@ -9,10 +9,15 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
-from riemkit.backend import _batched_cholesky, _tensorflow_tracing
+from riemkit.backend import _batched_cholesky, _tensorflow_kernels, _tensorflow_tracing
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
-from riemkit.backend._tensorflow_internals import record_gradient, set_tf_constraint, stop_recording
+from riemkit.backend._tensorflow_internals import (
+    is_tracing_for_xla,
+    record_gradient,
+    set_tf_constraint,
+    stop_recording,
+)
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing
 from riemkit.backend.keras_internals import backing
@@ -96,6 +101,22 @@ class Native(Xla):
     ) -> Tensor:
         # Unrolled in a graph: the gradient of a loop cannot leave an XLA function.
         return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
+
+    def asinh(self, x: Tensor) -> Tensor:
+        return _tensorflow_kernels.asinh(x) if _may_be_for_litert(x) else super().asinh(x)
+
+    def sinh(self, x: Tensor) -> Tensor:
+        return _tensorflow_kernels.sinh(x) if _may_be_for_litert(x) else super().sinh(x)
+
+    def clear_low_bits(self, integers: Tensor, count: int) -> Tensor:
+        if _may_be_for_litert(integers):
+            return tf.bitwise.right_shift(integers, count) * (1 << count)
+        return super().clear_low_bits(integers, count)
+
+    def orthogonal_det(self, q: Tensor) -> Tensor:
+        if _tensorflow_kernels.XLA_HAS_DET or tf.executing_eagerly():
+            return super().orthogonal_det(q)
+        return self.nondifferentiable(_tensorflow_kernels.orthogonal_det)(q)
 
     def cholesky(self, a: Tensor) -> Tensor:
         if self._are_many_and_small(a):
@@ -274,6 +295,11 @@ class Native(Xla):
             return super().padded_length(length)
         sizes = tf.constant(PADDED_LENGTHS)
         return tf.reduce_min(tf.where(sizes >= length, sizes, sizes[-1]))
+
+
+def _may_be_for_litert(x: Tensor) -> bool:
+    """Whether `x` is in a graph that could be converted: one of 32 bits, and not for XLA."""
+    return x.dtype.size == 4 and not (tf.executing_eagerly() or is_fusing() or is_tracing_for_xla())
 
 
 def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:

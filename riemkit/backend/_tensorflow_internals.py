@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import gradient_registry
+from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
 
 from riemkit.backend._types import Tensor
 
@@ -23,6 +24,11 @@ def record_gradient(y: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor]) 
 def unregister_gradient(name: str) -> None:
     """Remove an entry of `tf.custom_gradient` from a registry that is otherwise never emptied."""
     gradient_registry._registry.pop(name, None)
+
+
+def is_tracing_for_xla() -> bool:
+    """Whether this is within a `tf.function` with `jit_compile`, which no public call tells."""
+    return get_enclosing_xla_context() is not None
 
 
 def add_function(definition: Any) -> None:

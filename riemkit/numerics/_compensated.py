@@ -6,7 +6,7 @@ The split masks bits, since a compiler may undo one that is made by arithmetic o
 import numpy as np
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 
 
@@ -28,8 +28,8 @@ def rounded(x: Tensor, bits: int) -> Tensor:
 
 def _truncated(x: Tensor, bits: int, *, to_nearest: bool = False) -> Tensor:
     dtype = dtype_of(x)
-    integer, unit = dtype.replace("float", "int"), 1 << (np.finfo(dtype).nmant - bits)
+    integer, dropped = dtype.replace("float", "int"), np.finfo(dtype).nmant - bits
     pattern = ops.view(ops.stop_gradient(x), integer)
     if to_nearest:
-        pattern = pattern + constant(unit // 2, pattern)
-    return ops.view(ops.bitwise_and(pattern, constant(-unit, pattern)), dtype)
+        pattern = pattern + constant(1 << (dropped - 1), pattern)
+    return ops.view(native.clear_low_bits(pattern, dropped), dtype)

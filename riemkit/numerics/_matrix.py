@@ -82,7 +82,7 @@ def is_reflection(q: Tensor) -> Tensor:
     """Whether the determinant of a nearly orthogonal matrix is negative, with its axes kept."""
     q, n = ops.stop_gradient(q), q.shape[-1]
     if n > 3:
-        return ops.det(finite_or_identity(q))[..., None, None] < 0
+        return native.orthogonal_det(finite_or_identity(q))[..., None, None] < 0
     q = padded_to_3(q)
     second, third = q[..., 1:2, :], q[..., 2:, :]
     cross = second * ops.roll(third, -1, axis=-1) - third * ops.roll(second, -1, axis=-1)

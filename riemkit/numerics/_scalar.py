@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 
 
@@ -70,12 +70,12 @@ def tanhc_sqrt(t: Tensor) -> Tensor:
 
 def asinhc_sqrt(t: Tensor) -> Tensor:
     """asinh(√t) / √t."""
-    return _even(lambda r: ops.arcsinh(r) / r, t, 20, 9, 120)
+    return _even(lambda r: native.asinh(r) / r, t, 20, 9, 120)
 
 
 def sinhc_sqrt(t: Tensor) -> Tensor:
     """sinh(√t) / √t."""
-    return _even(lambda r: ops.sinh(r) / r, t, -20, 1, 120)
+    return _even(lambda r: native.sinh(r) / r, t, -20, 1, 120)
 
 
 def sech2_sqrt(t: Tensor) -> Tensor:

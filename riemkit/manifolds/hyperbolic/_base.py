@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import Linear
@@ -99,7 +99,7 @@ class Hyperbolic(Curved):
         along = x_factor * (matmul(xs, transpose(normals)) - level)
         size = transpose(length(normals))
         unit = nonzero(size, ops.equal(size, 0)) * self._radius(xs)  # A zero normal still trains.
-        return self._origin_factor * unit * ops.arcsinh(along / unit)
+        return self._origin_factor * unit * native.asinh(along / unit)
 
     # Helpers for formulas
 
