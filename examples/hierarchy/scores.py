@@ -29,6 +29,9 @@ def score(points: ArrayLike, pairs: Ids, *, is_flat: bool = False) -> Scores:
     """
     points = np.asarray(points, np.float64)
     gaps = 1 if is_flat else 1 - np.square(points).sum(axis=1)
+    # No node compares as nearer than NaN, which would make such points score perfectly.
+    if not (np.isfinite(points).all() and np.all(gaps > 0)):
+        raise ValueError("The points must be finite, and inside the unit ball unless `is_flat`.")
     nodes, starts = np.unique(pairs[:, 0], return_index=True)
     rank_sum, precisions = 0, []
     for node, ancestors in zip(nodes, np.split(pairs[:, 1], starts[1:]), strict=True):

@@ -39,6 +39,8 @@ def vowels(folder: Path | None) -> Data:
     else:
         parts = [_series(aeon, folder / f"JapaneseVowels_{s}.ts") for s in ("TRAIN", "TEST")]
     speakers = sorted({speaker for _, labels in parts for speaker in labels})
+    if len(speakers) > 9:
+        raise DataError(f"the networks tell nine speakers apart, but {folder} has {len(speakers)}")
     longest = max(one.shape[1] for series, _ in parts for one in series)
 
     def padded(series: Any, labels: Any) -> Split:
@@ -49,8 +51,9 @@ def vowels(folder: Path | None) -> Data:
 
     splits = *padded(*parts[0]).divided(5), padded(*parts[1])
     known = splits[0].x[splits[0].x[..., 12] > 0][:, :12]
+    spread = np.where(np.ptp(known, axis=0) > 0, known.std(axis=0), np.inf)  # A flat channel is 0.
     for x, _ in splits:
-        x[..., :12] = x[..., 12:] * (x[..., :12] - known.mean(axis=0)) / known.std(axis=0)
+        x[..., :12] = x[..., 12:] * (x[..., :12] - known.mean(axis=0)) / spread
     return Data(*splits, [f"speaker {speaker}" for speaker in speakers])
 
 

@@ -43,9 +43,11 @@ def as_texts(labels: Labels, count: int, things: str) -> dict[int, str]:
     """The text of each of `count` things that has one."""
     if labels is None:
         return {}
+    if isinstance(labels, set | frozenset):
+        raise TypeError(f"A set of `labels` has no order. Give a list, in that of the {things}.")
     if not isinstance(labels, Mapping):
         listed = _to_numpy(labels)
-        labels = dict(enumerate([listed] if isinstance(listed, str) else listed))
+        labels = dict(enumerate([listed] if isinstance(listed, str | bytes) else listed))
         if len(labels) != count:
             raise ValueError(f"`labels` has {len(labels)} entries, for {count} {things}.")
     for index in labels:
@@ -53,7 +55,13 @@ def as_texts(labels: Labels, count: int, things: str) -> dict[int, str]:
             raise ValueError(
                 f"The keys of `labels` must be indices of the {count} {things}; got {index!r}."
             )
-    return {index: str(text) for index, text in labels.items() if text is not None and str(text)}
+    texts = {index: _as_text(label) for index, label in labels.items() if label is not None}
+    return {index: text for index, text in texts.items() if text}
+
+
+def _as_text(label: Any) -> str:
+    """The strings of TensorFlow and HDF5 come as bytes, whose `str` would read `b'dog'`."""
+    return label.decode() if isinstance(label, bytes) else str(label)
 
 
 def _as_array(value: Any, name: str) -> NDArray[Any]:

@@ -116,6 +116,18 @@ def test_damaged_data_is_named(load, name, content, cause, tmp_path):
         load(tmp_path / name if load is sources.digits else tmp_path)
 
 
+def test_a_flat_channel_is_zero_and_a_tenth_speaker_is_refused(tmp_path, monkeypatch):
+    series = np.random.default_rng(0).standard_normal((20, 12, 5))
+    series[:, 3] = 0.1
+    monkeypatch.setattr(sources, "_series", lambda *_: (series, np.arange(20) % 9))
+    x = sources.vowels(tmp_path).test.x
+    assert np.isfinite(x).all()
+    assert not x[..., 3].any()
+    monkeypatch.setattr(sources, "_series", lambda *_: (series, np.arange(20) % 10))
+    with pytest.raises(DataError, match="nine speakers"):
+        sources.vowels(tmp_path)
+
+
 def test_missing_data_says_how_to_get_it(tmp_path, monkeypatch):
     def offline():
         raise OSError("no network")

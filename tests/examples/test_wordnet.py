@@ -41,6 +41,12 @@ def test_scores_follow_their_definition(bears):
     assert_close(list(score(points, bears.pairs)), scores_by_definition(points, bears.pairs), 1e-12)
 
 
+@pytest.mark.parametrize("bad", [np.nan, 2.0])
+def test_points_outside_the_ball_get_no_score(bad):
+    with pytest.raises(ValueError, match="inside the unit ball"):
+        score([[0.0, 0.0], [0.5, 0.0], [bad, 0.0]], np.array([[1, 0], [2, 0]]))
+
+
 def test_an_epoch_sets_every_node_with_its_ancestors_against_the_rest():
     mammals = read_edges(wordnet.MAMMALS)
     related, stream = set(map(tuple, mammals.pairs)), batches(mammals, np.random.default_rng(0))
@@ -82,16 +88,16 @@ def test_the_demo_reaches_its_targets(tmp_path):
 @pytest.mark.parametrize(("dim", "model"), [*share([(2, "Poincare")], []), (3, "Hyperboloid")])
 def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim, model):
     edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"
-    edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\n")
+    edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\nh;h\n")
     options = f"--dim {dim} --epochs 30 --manifold {model.lower()}".split()
     wordnet.main([*options, "--edges", str(edges), "--out", str(out)])
     assert "epoch   30/30" in capsys.readouterr().out
     assert {p.name for p in out.iterdir()} == {"model.keras", "embedding.npz", "embedding.png"}
     saved = np.load(out / "embedding.npz")
-    assert saved["names"].tolist() == ["$x^$", "a", "b", "c", "d", "f", "g"]
+    assert saved["names"].tolist() == ["$x^$", "a", "b", "c", "d", "f", "g", "h"]
     assert saved["edges"].tolist() == [[0, 1], [0, 2], [2, 1], [3, 1], [4, 1], [4, 2], [5, 6]]
     points = to_ball(saved["points"]) if model == "Hyperboloid" else saved["points"]
-    assert points.shape == (7, dim)
+    assert points.shape == (8, dim)
     assert score(points, saved["edges"]).mean_average_precision > 0.9
     table = keras.saving.load_model(out / "model.keras").get_layer("points").embeddings
     assert riemkit.get_manifold(table) == getattr(riemkit.manifolds, model)()

@@ -24,6 +24,7 @@ CASES = [
     (plot.points, (Sphere(), [0, 0]), {}, ValueError, "off the manifold"),
     (plot.points, (Hyperboloid(), [-1, 0, 0]), {}, ValueError, "off the manifold"),
     (plot.points, (DISC, X), {"labels": "ab"}, ValueError, "1 entries, for 2 points"),
+    (plot.points, (DISC, X), {"labels": {"a", "b"}}, TypeError, "has no order"),
     (plot.points, (DISC, X), {"labels": {2: "a"}}, ValueError, "keys of `labels`"),
     (plot.points, (DISC, X), {"color": "no such"}, ValueError, "color"),
     (plot.geodesics, (DISC, X, np.zeros((3, 2))), {}, ValueError, "broadcast"),

@@ -101,6 +101,11 @@ def test_points_take_labels_on_the_users_axes_and_keep_a_zoom():
     assert (len(ax.patches), ax.get_xlim(), len(pyplot.get_fignums())) == (1, (0, 0.5), 1)
 
 
+def test_labels_in_bytes_are_decoded():
+    ax = plot.points(DISC, in_disc(2), labels=np.array([b"dog", "café".encode()]))
+    assert [text.get_text() for text in ax.texts] == ["dog", "café"]
+
+
 def test_paths_are_marked_at_their_points_and_are_not_joined_to_each_other():
     x = in_disc(12).reshape(4, 3, 2)
     (line,) = plot.path(DISC, x).lines
