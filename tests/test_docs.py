@@ -100,6 +100,8 @@ def riemkit_column(page):
     """The code in each table's column that is headed "riemkit"."""
     for table in re.findall(r"(?:^\|.*\n)+", read(page), re.MULTILINE):
         header, _, *rows = (line.strip("|\n").split("|") for line in table.splitlines())
+        if header == [" Keras 2 ", " Keras 3 "]:
+            continue
         column = header.index(" riemkit ")
         for row in rows:
             yield from re.findall(r"`([^`]+)`", row[column])

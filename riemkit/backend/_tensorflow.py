@@ -13,13 +13,14 @@ from riemkit.backend import _batched_cholesky, _tensorflow_kernels, _tensorflow_
 from riemkit.backend._interface import PADDED_LENGTHS
 from riemkit.backend._strategies import Strategies
 from riemkit.backend._tensorflow_internals import (
+    is_recording,
     is_tracing_for_xla,
     record_gradient,
     set_tf_constraint,
     stop_recording,
 )
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
-from riemkit.backend._xla import Xla, fusing, is_fusing
+from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace
 from riemkit.backend.keras_internals import backing
 
 
@@ -298,8 +299,14 @@ class Native(Xla):
 
 
 def _may_be_for_litert(x: Tensor) -> bool:
-    """Whether `x` is in a graph that could be converted: one of 32 bits, and not for XLA."""
-    return x.dtype.size == 4 and not (tf.executing_eagerly() or is_fusing() or is_tracing_for_xla())
+    """Whether `x` has 32 bits, and is in a graph for inference that could be converted.
+
+    TensorFlow does not tell an export from any other trace. Training and XLA keep the quicker,
+    single operations.
+    """
+    if x.dtype.size != 4 or tf.executing_eagerly():
+        return False
+    return not (is_recording() or is_own_trace() or is_tracing_for_xla())
 
 
 def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:

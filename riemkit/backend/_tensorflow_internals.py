@@ -16,6 +16,11 @@ def stop_recording() -> contextlib.AbstractContextManager[None]:
     return record.stop_recording()
 
 
+def is_recording() -> bool:
+    """Whether any tape is active. The public API can only ask a tape that one holds."""
+    return record.could_possibly_record()
+
+
 def record_gradient(y: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor]) -> None:
     """Tell tapes and forward accumulators that `y` is a function of `x` with this gradient."""
     record.record_operation("with_derivative", [y], [x], lambda change: [gradient(change)])

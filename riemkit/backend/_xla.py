@@ -30,6 +30,11 @@ _is_fusing = contextvars.ContextVar("is_fusing", default=False)
 is_fusing = _is_fusing.get
 
 
+def is_own_trace() -> bool:
+    """Whether riemkit is tracing for its own use: that is, within `fusing`, on or off."""
+    return _is_fusing.get(None) is not None
+
+
 @contextlib.contextmanager
 def fusing(is_on: bool = True) -> Iterator[None]:
     """Marks the tracing of code that XLA will compile, and whose derivative may be slow."""
