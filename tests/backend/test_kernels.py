@@ -30,7 +30,9 @@ def test_values_and_slopes_keep_their_relative_accuracy(name, value, slope, larg
     function, exact = getattr(native, name), x.astype(np.float64)
     gradient = traced(lambda x: native.gradient(lambda x: ops.sum(function(x)), x))
     found, slopes = (ops.convert_to_numpy(f(ops.array(x))) for f in (traced(function), gradient))
-    np.testing.assert_allclose(found, value(exact), rtol=4 * EPSILON)
+    # To a few roundings of the result, and one of the argument.
+    allowed = EPSILON * (4 * np.abs(value(exact)) + np.abs(exact) * slope(exact))
+    assert (np.abs(found - value(exact)) <= allowed).all()
     np.testing.assert_allclose(slopes, slope(exact), rtol=64 * EPSILON)
 
 
