@@ -41,6 +41,16 @@ class Computed(keras.initializers.Initializer):
         return self._function(shape, dtype)
 
 
+def all_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and the layers at any depth inside it, in an order that a rebuilt one has too."""
+    return layer._flatten_layers()
+
+
+def set_path(variable: keras.Variable, path: str) -> None:
+    """Set `variable.path`, which is read-only."""
+    variable._path = path
+
+
 def in_stateless_scope() -> bool:
     """Whether assignments to variables are only being recorded, as while Keras infers shapes."""
     with keras.StatelessScope(initialize_variables=False) as probe:
@@ -127,6 +137,8 @@ WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
     ],
     "check_quantizable": [(keras.Layer, "_check_quantizable")],
     "make_train_function": [(keras.Model, "make_train_function")],
+    "compile_from_config": [(keras.Model, "compile_from_config")],
+    "check_finite": [(keras.optimizers.LossScaleOptimizer, "check_finite")],
     "write_back_state": [(keras.Model, "state_sync")] if keras.backend.backend() == "jax" else [],
     "apply_gradients": [(keras.optimizers.Optimizer, "apply")],
     "finalize_averages": [(keras.optimizers.Optimizer, "finalize_variable_values")],
@@ -162,7 +174,7 @@ def is_inferring_shapes() -> bool:
 
 def holds_layer(layer: keras.Layer, kind: type) -> bool:
     """Whether `layer`, or one at any depth inside it, is of this class."""
-    return any(isinstance(each, kind) for each in layer._flatten_layers())
+    return any(isinstance(each, kind) for each in all_layers(layer))
 
 
 def consumers(model_input: keras.KerasTensor) -> list[keras.Operation]:
@@ -298,6 +310,10 @@ class OptimizerInternals(keras.optimizers.Optimizer):
 
     def _has_schedule(self) -> bool:
         return isinstance(self._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
+
+    def _schedule(self) -> Any:
+        """The schedule or function that gives the rate, or None if a variable holds it."""
+        return self._learning_rate if callable(self._learning_rate) else None
 
     def _decays(self, variable: Variable) -> bool:
         return self._use_weight_decay(variable)

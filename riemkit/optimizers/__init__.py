@@ -1,5 +1,6 @@
 """Keras optimizers that move each variable along its manifold."""
 
+from riemkit.optimizers import _models
 from riemkit.optimizers._arguments import Hyperparameter
 from riemkit.optimizers._builtin import (
     RiemannianAdadelta,
@@ -13,6 +14,8 @@ from riemkit.optimizers._builtin import (
 from riemkit.optimizers._loss_scale import LossScaleOptimizer
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.updates import Context, ScalarSlot, TangentSlot
+
+_models.extend_keras()
 
 __all__ = [
     "Context",

@@ -84,6 +84,7 @@ class Period(Hyperparameter):
         self._least, self._off = least, off
 
     def _checked(self, optimizer: Any, value: Any) -> int | None:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if is_integer(value, self._least):
             return int(value)
         if (value is None or is_integer(value, 0)) and value in self._off:

@@ -1,5 +1,6 @@
 """Dynamic loss scaling that keeps sparse gradients sparse."""
 
+import copyreg
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,8 +9,9 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import dtype_of
-from riemkit.backend.keras_internals import LossScaleInternals
+from riemkit.backend.keras_internals import LossScaleInternals, wrap
 from riemkit.numerics._batches import masked
+from riemkit.optimizers._arguments import Hyperparameter, Period
 from riemkit.optimizers._optimizer import RiemannianOptimizer
 from riemkit.optimizers._validation import as_rows, checked_gradients
 from riemkit.updates import normalized_ids
@@ -20,8 +22,7 @@ class LossScaleOptimizer(LossScaleInternals):
     """`keras.optimizers.LossScaleOptimizer`, for training loops with sparse gradients.
 
     Keras's own serves in `fit`. This one has the same arguments and state, and also takes
-    `SparseRows` and torch sparse tensors, and an eager `apply` on JAX. Under `tf.distribute` it
-    looks at every replica's gradients, where Keras's looks at the first one's.
+    `SparseRows` and torch sparse tensors, and an eager `apply` on JAX.
 
     Examples:
         >>> from riemkit.optimizers import RiemannianSGD
@@ -31,6 +32,10 @@ class LossScaleOptimizer(LossScaleInternals):
         >>> table.numpy().tolist()
         [[0.0], [0.0], [-2.0]]
     """
+
+    initial_scale = Hyperparameter("(0, inf)")
+    dynamic_growth_steps = Period(off=())
+    _copied: tuple[float, int] | None = None  # The original's scale and counter, until `build`.
 
     def __init__(self, inner_optimizer: RiemannianOptimizer, *args: Any, **kwargs: Any) -> None:
         if not isinstance(inner_optimizer, RiemannianOptimizer):
@@ -46,6 +51,26 @@ class LossScaleOptimizer(LossScaleInternals):
             variables = list(var_list)
             self.inner_optimizer.build(variables)  # First, as it may refuse.
             super().build(variables)
+            if self._copied:
+                with native.outside_trace():
+                    native.replicas.assign(self.dynamic_scale, self._copied[0])
+                    native.replicas.assign(self.step_counter, self._copied[1])
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        """`loss` times the present scale."""
+        if self._copied and not self.built:
+            return ops.multiply(loss, self._copied[0])
+        return super().scale_loss(loss)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        """Exclude variables from the weight decay of the inner optimizer."""
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reduce(self)
+
+    def __setstate__(self, state: tuple[float, int]) -> None:
+        self._copied = state
 
     @native.no_autograph
     def apply(
@@ -78,12 +103,38 @@ class LossScaleOptimizer(LossScaleInternals):
         """Whether all the gradients are finite on every replica, as one boolean."""
         rows = [as_rows(grad) for grad in grads]
         values = [grad if r is None else r.values for grad, r in zip(grads, rows, strict=True)]
-        return native.replicas.all(super().check_finite(values))
+        return super().check_finite(values)
 
     def _divided(self, gradient: Tensor | SparseRows) -> Tensor | SparseRows:
         if isinstance(gradient, SparseRows):
             return SparseRows(gradient.indices, self._divided(gradient.values))
         return gradient / ops.cast(self.dynamic_scale, dtype_of(gradient))
+
+
+def _reduce(scaler: keras.optimizers.LossScaleOptimizer) -> tuple[Any, ...]:
+    """How a loss scaler is pickled and copied. Keras's own way drops all of the state."""
+    if not isinstance(scaler.inner_optimizer, RiemannianOptimizer):
+        return scaler.__reduce__()
+    cls = type(scaler) if isinstance(scaler, LossScaleOptimizer) else LossScaleOptimizer
+    state = getattr(scaler, "_copied", None)
+    if scaler.built:
+        state = float(scaler.dynamic_scale.numpy()), int(scaler.step_counter.numpy())
+    options = scaler.initial_scale, scaler.dynamic_growth_steps, scaler.name
+    return cls, (scaler.inner_optimizer, *options), state
+
+
+# `compile` makes Keras's class under `mixed_float16`. A copy of that is one of its subclass here.
+copyreg.pickle(keras.optimizers.LossScaleOptimizer, _reduce)
+
+
+def _finite_on_all_replicas(original: Any, scaler: Any, grads: Sequence[Any]) -> Tensor:
+    """Keras's scaler heeds only the first replica, and lets another's overflow into the sum."""
+    finite = original(scaler, grads)
+    is_ours = isinstance(scaler.inner_optimizer, RiemannianOptimizer)
+    return native.replicas.all(finite) if is_ours else finite
+
+
+wrap("check_finite", _finite_on_all_replicas)
 
 
 def _without_padding(grads: Sequence[Any], variables: list[Variable]) -> list[Any]:

@@ -10,11 +10,11 @@ import keras
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import in_stateless_scope
-from riemkit.optimizers import _multipliers, _saved
+from riemkit.optimizers import _multipliers
 from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
 from riemkit.optimizers._master_weights import needs_master
-from riemkit.optimizers._options import OptimizerOptions
+from riemkit.optimizers._serialization import SerializableOptimizer
 from riemkit.optimizers._validation import require_variables, summed_gradients, values_by_id
 from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
 from riemkit.variable._averages import write_averages
@@ -30,7 +30,7 @@ _KERAS_OPTIONS = (
 )
 
 
-class RiemannianOptimizer(OptimizerOptions):
+class RiemannianOptimizer(SerializableOptimizer):
     """The base of the Riemannian optimizers. A subclass gives a `rule`, and `slots` for its state.
 
     Args:
@@ -98,14 +98,11 @@ class RiemannianOptimizer(OptimizerOptions):
         if self._has_schedule():  # Checked now, as a compiled `fit` cannot.
             with native.outside_trace():
                 self._rate()
-        known, undecayed = _saved.restore_selections(own.selections, variables)
-        # A model must open whatever its keys. Its first step will raise, unless they are changed.
-        own.matches = _multipliers.search(own.multipliers, variables, known, warn=own.is_loaded)
-        _saved.restore_tags(own.tags, variables)
-        unprojected, existing = register(self, variables), len(self.variables)
+        order = self._resolve_records(variables)
+        unprojected = register(self, variables)
         super().build(variables)
         excluded = {i for i, variable in enumerate(variables) if not self._decays(variable)}
-        own.undecayed = sorted(excluded.union(undecayed))
+        own.undecayed = sorted(excluded.union(own.undecayed))
         specs = {
             i: ParameterSpec(
                 tuple(variable.shape),
@@ -122,12 +119,7 @@ class RiemannianOptimizer(OptimizerOptions):
         )
         function = self._keras_step(rule, specs, unprojected=indices)
         self._compiled_step = CompiledStep(function, self._add_slots(function))
-        if own.snapshot:
-            state = self.variables[existing:]
-            if len(own.snapshot.values) == len(state) - len(self._masters()):  # As in release 0.1.
-                state = state[: len(own.snapshot.values)]
-            own.snapshot.restore(state, variables, self._call_counter())
-            own.snapshot = None
+        self._restore_snapshot(self._compiled_step.variables, order)
 
     # Keras's own `apply` clips sparse rows before summing them, and passes over the whole of a
     # constrained variable on every step.
@@ -186,7 +178,11 @@ class RiemannianOptimizer(OptimizerOptions):
         )
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Under `use_ema`, give each variable its average, if a step has made one."""
+        """Under `use_ema`, give each variable its average, if a step has made one.
+
+        `fit` calls this as it ends, so it also warns of points that have been skipped.
+        """
+        self._report_skipped_points()
         write_averages(self, var_list)
 
     def add_variable_from_reference(

@@ -1,14 +1,14 @@
-"""The options that all Riemannian optimizers share, and how they are saved and copied."""
+"""The options that all Riemannian optimizers share."""
 
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import keras
 
-from riemkit._config import config_of
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor
 from riemkit.backend.keras_internals import OptimizerInternals
@@ -22,8 +22,7 @@ from riemkit.optimizers._arguments import (
     checked_rate,
     require_in,
 )
-from riemkit.optimizers._snapshot import Snapshot, picklable, rebuilt
-from riemkit.variable._tags import tagged_manifold
+from riemkit.optimizers._snapshot import Snapshot
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -35,6 +34,10 @@ class _Untracked:
     Attributes:
         tags: The record `manifolds` of the config that it came from, for `build` to resolve.
         selections: The record of that name, likewise.
+        exclusions: The record of that name, likewise.
+        excluded: The arguments of `exclude_from_weight_decay`, until `build`.
+        refusals: The reasons why it must not take a step, by the subject of each.
+        reported: The number of skipped points that a warning has told of.
         matches: The positions of the variables that each key of `multipliers` has found.
         undecayed: The positions of those that are excluded from weight decay.
         settings: Those that its steps were last compiled for.
@@ -43,6 +46,10 @@ class _Untracked:
     multipliers: _multipliers.Multipliers
     tags: _saved.Record | None
     selections: _saved.Record | None
+    exclusions: _saved.Record | None
+    excluded: tuple[list[Variable], list[str]] | None = None
+    refusals: dict[str, str] = dataclasses.field(default_factory=dict)
+    reported: int = 0
     is_loaded: bool = False
     snapshot: Snapshot | None = None
     matches: _multipliers.Matches = dataclasses.field(default_factory=dict)
@@ -51,7 +58,7 @@ class _Untracked:
 
 
 class OptimizerOptions(OptimizerInternals):
-    """The options of a Riemannian optimizer, and their serialization."""
+    """The options of a Riemannian optimizer, and their checks."""
 
     weight_decay = Hyperparameter("[0, inf)", optional=True)
     clipnorm = ClippingLimit()
@@ -84,10 +91,13 @@ class OptimizerOptions(OptimizerInternals):
         lr_multipliers: Mapping[str, float] | None = None,
         **kwargs: Any,
     ) -> None:
+        if kwargs.get("decay"):  # Keras would ignore it.
+            raise ValueError("`decay` is not supported. Give a schedule as `learning_rate`.")
         untracked = _Untracked(
             _multipliers.checked(lr_multipliers),
             tags=kwargs.pop("manifolds", None),  # Only release 0.1 wrote it.
             selections=kwargs.pop("selections", None),
+            exclusions=kwargs.pop("exclusions", None),
         )
         if not callable(learning_rate):
             learning_rate = require_in("[0, inf)", "learning_rate", learning_rate)
@@ -137,56 +147,44 @@ class OptimizerOptions(OptimizerInternals):
     @lr_multipliers.setter
     def lr_multipliers(self, value: Mapping[str, float] | None) -> None:
         self._untracked.multipliers = _multipliers.checked(value)
+        self._untracked.refusals.pop("lr_multipliers", None)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         """As in Keras. It replaces the exclusions of the config that this optimizer came from."""
-        super().exclude_from_weight_decay(var_list, var_names)
-        if saved := self._untracked.selections:
-            self._untracked.selections = saved | {"undecayed": []}
+        if isinstance(var_names, str):  # Keras would take each letter for a pattern.
+            raise ValueError(f"`var_names` must be a list of strings; got {var_names!r}.")
+        own, variables = self._untracked, list(var_list or ())
+        super().exclude_from_weight_decay(variables, var_names)
+        own.excluded, own.exclusions = (variables, list(var_names or ())), None
 
-    def get_config(self) -> dict[str, Any]:
-        own = self._untracked
-        config = super().get_config() | config_of(self, self._hyperparameter_names())
-        config["lr_multipliers"] = _multipliers.checked(own.multipliers)
-        records = {"manifolds": own.tags, "selections": own.selections}
-        if self.built:
-            selections = _saved.record_selections(own.matches, own.undecayed, self._trained())
-            records = {"selections": selections}  # `build` has moved `manifolds` to the variables.
-        return config | {key: record for key, record in records.items() if record}
+    def _report_skipped_points(self) -> None:
+        """Warn if `skipped_points` has grown. The loss may show no sign of it."""
+        own, count = self._untracked, native.read(self.skipped_points)
+        if native.is_concrete(count) and int(count) > own.reported:
+            own.reported = int(count)
+            warnings.warn(
+                f"{type(self).__name__} has skipped a point {own.reported} times, as its gradient "
+                "was NaN, infinite or too large. Look in the loss for a root, norm or logarithm "
+                "of 0.",
+                stacklevel=2,
+            )
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        optimizer = super().from_config(dict(config), custom_objects)
-        optimizer._untracked.is_loaded = True
-        return optimizer
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Keras's own way drops the state, as the copy is not built when it is loaded.
-        state, values = None, [variable.numpy() for variable in self.variables]
-        if self.built:
-            manifolds = {i: picklable(tagged_manifold(v)) for i, v in enumerate(self._trained())}
-            state = [tuple(v.shape) for v in self._trained()], values, manifolds
-        elif snapshot := self._untracked.snapshot:
-            state = snapshot.shapes, values + snapshot.values, snapshot.manifolds
-        return rebuilt, (type(self), self.get_config()), state
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        own = self._untracked
-        if len(state) == 2:  # Release 0.1 knew only the manifolds that its config lists.
-            known = _saved.manifolds_by_position(own.tags, len(state[0]))
-            state = (*state, {i: picklable(manifold) for i, manifold in known.items()})
-        shapes, values, manifolds = state
-        for variable, value in zip(self.variables, values, strict=False):
-            variable.assign(value)
-        own.snapshot = Snapshot(shapes, values[len(self.variables) :], manifolds)
+    def _refuse_steps(self, subject: str, message: str) -> None:
+        """Have each step raise. Building must not, as it is part of opening a saved model."""
+        self._untracked.refusals[subject] = message
+        self._untracked.settings = ()
 
     def _hyperparameters(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._hyperparameter_names()}
 
     def _require_valid_options(self) -> None:
-        """Refuse what `opening_stored` has let through."""
+        """Refuse what `opening_stored` has let through, and what `_refuse_steps` was told."""
+        if refusals := self._untracked.refusals:
+            raise ValueError(" ".join(refusals.values()))
         for name, value in self._hyperparameters().items():
-            setattr(self, name, value)
+            # Not `setattr`, which on TensorFlow does nothing for the value that is there.
+            if isinstance(option := getattr(type(self), name), Hyperparameter):
+                option.__set__(self, value)
 
     @classmethod
     @functools.cache

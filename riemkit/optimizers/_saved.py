@@ -4,10 +4,14 @@ Attributes of a variable are not saved, and its path can change between processe
 is found again by its position and shape, and by its name only if the list has changed.
 """
 
-import functools
+import contextlib
+import contextvars
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
+
+import keras
 
 from riemkit.backend import Variable
 from riemkit.manifolds import Manifold
@@ -20,22 +24,54 @@ Entry: TypeAlias = dict[str, Any]
 # {"names": of the trainable variables}, and the entries.
 Record: TypeAlias = dict[str, Any]
 
+_model: contextvars.ContextVar[keras.Model | None] = contextvars.ContextVar("model", default=None)
 
-def restore_tags(saved: Record | None, variables: list[Variable]) -> None:
-    """Tag the variables that a config of release 0.1 lists, unless they have a newer tag."""
+
+@contextlib.contextmanager
+def loading_into(model: keras.Model) -> Iterator[None]:
+    """Let `restore_tags` reach the frozen weights of the model whose optimizer is being built."""
+    token = _model.set(model)
+    try:
+        yield
+    finally:
+        _model.reset(token)
+
+
+def restore_tags(saved: Record | None, variables: list[Variable]) -> list[Entry]:
+    """Tag the variables that a config of release 0.1 lists, unless they have a newer tag.
+
+    Returns:
+        The entries that were not found.
+    """
     if not saved:
-        return
+        return []
+    model, lost = _model.get(), []
+    frozen = [] if model is None else model.non_trainable_weights
     for entry, index in zip(saved["tags"], _find(saved, saved["tags"], variables), strict=True):
         manifold = as_manifold(entry["manifold"])
-        if index is None:
+        found = [v for v in frozen if _fits(entry, v)] if index is None else [variables[index]]
+        if len(found) != 1:
+            lost.append(entry)
             warnings.warn(
                 f"The optimizer's config puts {entry['name']!r} of shape {tuple(entry['shape'])} "
                 f"on {manifold!r}, but it is not among the trainable variables. If it is frozen, "
                 "call assign_to_manifold on it again before training it.",
                 stacklevel=2,
             )
-        elif not assigned_manifold(variables[index]):
-            tag(variables[index], manifold)
+        elif not assigned_manifold(found[0]):
+            tag(found[0], manifold)
+    return lost
+
+
+def lookalike(lost: list[Entry], candidates: list[Variable]) -> tuple[str, str] | None:
+    """The name of an entry that was not found, and of a variable that it may be, renumbered."""
+    pairs = ((entry, v) for entry in lost for v in candidates if _fits(entry, v, unnumbered))
+    return next(((entry["name"], name_of(v)) for entry, v in pairs), None)
+
+
+def _fits(entry: Entry, variable: Variable, trim: Any = str) -> bool:
+    names = (trim(short_name(name)) for name in (entry["name"], name_of(variable)))
+    return len(set(names)) == 1 and list(entry["shape"]) == list(variable.shape)
 
 
 def manifolds_by_position(saved: Record | None, count: int) -> dict[int, Manifold]:
@@ -62,17 +98,47 @@ def record_selections(
 
 def restore_selections(
     saved: Record | None, variables: list[Variable]
-) -> tuple[Matches, list[int]]:
-    """What `record_selections` was given. Keys are left to a new search if the list has changed."""
+) -> tuple[Matches, list[int], list[Entry]]:
+    """What `record_selections` was given, and the undecayed entries that were not found.
+
+    Keys are left to a new search if the list has changed.
+    """
     if not saved:
-        return {}, []
+        return {}, [], []
     matches = {}
     for match in saved["matches"] if len(variables) == len(saved["names"]) else []:
         trainable = [entry for entry in match["variables"] if entry["index"] is not None]
         found = [i for i in _find(saved, trainable, variables) if i is not None]
         if len(found) == len(trainable):
             matches[match["key"]] = found
-    return matches, [i for i in _find(saved, saved["undecayed"], variables) if i is not None]
+    places = _find(saved, saved["undecayed"], variables)
+    pairs = zip(saved["undecayed"], places, strict=True)
+    lost = [entry for entry, i in pairs if i is None and entry["index"] is not None]
+    return matches, [i for i in places if i is not None], lost
+
+
+def record_exclusions(variables: Sequence[Variable], patterns: Sequence[str]) -> Record | None:
+    """The arguments of `exclude_from_weight_decay`, for an optimizer that is not built yet."""
+    entries = [{"name": name_of(v), "shape": list(v.shape)} for v in variables if v.trainable]
+    return {"variables": entries, "patterns": list(patterns)} if entries or patterns else None
+
+
+def restore_exclusions(
+    saved: Record | None, variables: list[Variable]
+) -> tuple[list[int], list[Entry]]:
+    """The positions that `record_exclusions` names, and the entries that are not found."""
+    if not saved:
+        return [], []
+    patterns, lost = saved["patterns"], []
+    found = [i for i, v in enumerate(variables) if any(re.search(p, v.name) for p in patterns)]
+    for entry in saved["variables"]:
+        same = [i for i, v in enumerate(variables) if _fits(entry, v)]
+        same = [i for i in same if name_of(variables[i]) == entry["name"]] or same
+        if len(same) == saved["variables"].count(entry):
+            found += same
+        else:
+            lost.append(entry)
+    return found, lost
 
 
 def _names_and_entries(variables: list[Variable]) -> tuple[list[str], list[Entry]]:
@@ -81,15 +147,15 @@ def _names_and_entries(variables: list[Variable]) -> tuple[list[str], list[Entry
     trainable = [variable for variable in variables if variable.trainable]
     positions = {id(variable): index for index, variable in enumerate(trainable)}
     entries = [
-        {"index": positions.get(id(v)), "name": _short_name(v), "shape": list(v.shape)}
+        {"index": positions.get(id(v)), "name": short_name(name_of(v)), "shape": list(v.shape)}
         for v in variables
     ]
-    return list(map(_short_name, trainable)), entries
+    return [short_name(name_of(v)) for v in trainable], entries
 
 
 def _find(saved: Record, entries: list[Entry], variables: list[Variable]) -> list[int | None]:
     """The position of each entry among `variables`, or None."""
-    names = list(map(_short_name, variables))
+    names = [short_name(name_of(v)) for v in variables]
     by_index = _is_renamed(saved["names"], names)
 
     def position(entry: Entry) -> int | None:
@@ -105,7 +171,7 @@ def _find(saved: Record, entries: list[Entry], variables: list[Variable]) -> lis
 
 def _is_renamed(old: list[str], new: list[str]) -> bool:
     """Whether two lists may name the same variables in the same order."""
-    known, unnumbered = set(old), functools.partial(re.sub, r"_\d+", "")
+    known = set(old)
     if len(old) != len(new) or (len(set(new)) == len(new) and set(new) == known):
         return False
     # Keras's numbering can hand a layer the old name of another of its kind, but of no other kind.
@@ -114,6 +180,11 @@ def _is_renamed(old: list[str], new: list[str]) -> bool:
     )
 
 
-def _short_name(variable: Variable) -> str:
+def short_name(path: str) -> str:
     """The names of the layer and the weight; loading can drop the model's name from a path."""
-    return "/".join(name_of(variable).split("/")[-2:])
+    return "/".join(path.split("/")[-2:])
+
+
+def unnumbered(name: str) -> str:
+    """A name without the numbers that Keras adds to make automatic names distinct."""
+    return re.sub(r"_\d+", "", name)

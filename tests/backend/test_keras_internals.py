@@ -12,6 +12,7 @@ from keras.src.saving import saving_lib, serialization_lib
 from riemkit.backend.keras_internals import (
     LossScaleInternals,
     OptimizerInternals,
+    all_layers,
     attach,
     attached,
     autocast_dtype,
@@ -26,6 +27,7 @@ from riemkit.backend.keras_internals import (
     is_inferring_shapes,
     map_deferred_value,
     set_embedding_table,
+    set_path,
 )
 from riemkit.optimizers import RiemannianSGD
 from tests.support import assert_close
@@ -166,3 +168,11 @@ def test_the_scopes_of_a_call_and_the_attributes_of_a_tensor():
     assert autocast_dtype() is None
     attach(x, "_note", 3)
     assert (attached(x, "_note"), attached(x + 1, "_note")) == (3, None)
+
+
+def test_the_layers_and_paths_of_a_model():
+    inner = keras.Sequential([keras.layers.Dense(1)])
+    assert all_layers(keras.Sequential([inner]))[1:] == [inner, *inner.layers]
+    w = keras.Variable(1.0)
+    set_path(w, "a/b")
+    assert w.path == "a/b"

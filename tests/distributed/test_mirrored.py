@@ -91,7 +91,7 @@ PAIRS += [(BY_NAME["adam"], geometry) for geometry in DISTINCT_CODE if geometry.
 def test_sparse_rows_of_unequal_shares_follow_the_reference(strategy, case, geometry):
     rng = np.random.default_rng(0)
     start, rows = geometry.points(rng, 5), 0.1 * rng.normal(size=(5, *geometry.shape))
-    ids = np.array([1, 3, 1, 1, 99], "int32")
+    ids = np.array([1, 3, 1, 1, -1], "int32")
     with strategy.scope():
         w, optimizer = variable(start, geometry.manifold, "float64"), case.make(stabilize=2)
 
@@ -127,9 +127,10 @@ def test_native_variables_and_a_build_outside_the_scope(strategy):
 
 
 @pytest.mark.parametrize("eagerly", [False, True])
-def test_overflow_on_the_second_replica_skips_the_step_on_both(strategy, eagerly):
+@pytest.mark.parametrize("cls", [LossScaleOptimizer, keras.optimizers.LossScaleOptimizer])
+def test_overflow_on_the_second_replica_skips_the_step_on_both(strategy, cls, eagerly):
     with strategy.scope():
-        w, optimizer = keras.Variable([0.0]), LossScaleOptimizer(RiemannianSGD(1.0), 8.0)
+        w, optimizer = keras.Variable([0.0]), cls(RiemannianSGD(1.0), 8.0)
     for shares, value in [(([8.0], [np.inf]), 0), (([4.0], [8.0]), -3)]:
         run(strategy, lambda grad: optimizer.apply([grad], [w]), *shares, eagerly=eagerly)
         assert (w.numpy().item(), optimizer.dynamic_scale.numpy()) == (value, 4)

@@ -52,6 +52,8 @@ def test_bad_arguments(case):
     assert optimizer.get_config() == config
     with pytest.raises(ValueError, match=r"not recognized.*stabilise"):
         case.cls(stabilise=3)
+    with pytest.raises(ValueError, match="`decay` is not supported"):
+        case.cls(decay=1e-4)
 
 
 def test_options_that_would_be_ignored_cannot_be_set_afterwards():
@@ -142,3 +144,11 @@ def test_a_variable_given_twice():
     w = variable(np.ones(2), dtype="float32")
     with pytest.raises(ValueError, match="is given twice"):
         RiemannianAdam().apply([np.ones(2)] * 2, [w, w])
+
+
+def test_the_options_of_the_loss_scaler():
+    bad = {"initial_scale": [0, -1.0, NAN, np.inf], "dynamic_growth_steps": [0, 2.5, None]}
+    for name, values in bad.items():
+        for value in values:
+            with pytest.raises(ValueError, match=f"`{name}"):
+                riemkit.optimizers.LossScaleOptimizer(RiemannianAdam(), **{name: value})

@@ -14,7 +14,16 @@ from riemkit.variable._tags import mark_table
 from tests import oracles
 from tests.budget import share, slow_except, slow_to_compile
 from tests.optimizers.table import BY_NAME, CASES, cases, slots_of
-from tests.support import assert_close, assert_same, eps, gradient, only_on, sparse, variable
+from tests.support import (
+    assert_close,
+    assert_same,
+    eps,
+    gradient,
+    only_on,
+    run_python,
+    sparse,
+    variable,
+)
 
 EPS = eps("float32")
 WITH_KERNELS = [oracles.BY_NAME[name] for name in ("Sphere", "Poincare-5.0", "Hyperboloid-5.0")]
@@ -282,3 +291,29 @@ def test_a_stateless_step_on_many_matrices_has_a_derivative():
         return optimizer.stateless_apply(optimizer.variables, [grad], [w])[0][0]
 
     assert_close(gradient(stepped, np.zeros(w.shape, "float32"))[0], -0.25, 4 * EPS)
+
+
+@only_on("jax")
+@pytest.mark.slow
+def test_float32_under_jax_enable_x64():
+    result = run_python("-m", "tests.optimizers.x64", JAX_ENABLE_X64="1")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e-18])
+@pytest.mark.parametrize(
+    "manifold", slow_except([Poincare(), Hyperboloid()], [Poincare()]), ids=repr
+)
+@pytest.mark.parametrize("route", ["general", "fused_only"])
+def test_a_tiny_step_moves_a_tiny_weight(manifold, size, route, request):
+    if route != "general":
+        request.getfixturevalue(route)
+    is_ball = isinstance(manifold, Poincare)
+    w = variable([[size if is_ball else 1, size]], manifold, "float32")
+    plain = variable([size], dtype="float32")
+    optimizer = RiemannianSGD(0.5, 0.5, clipnorm=size, max_step_norm=size * 0.375, stabilize=1)
+    optimizer.apply([np.array([[0, 3 * size]])], [w])
+    assert_close(w.numpy()[0, 1] / size, 0.875 if is_ball else 0.625, 1e-6)
+    if route == "general":
+        RiemannianSGD(size, global_clipnorm=0.25).apply([np.ones(1)], [plain])
+        assert_close(plain.numpy() / size, 0.75, 1e-6)

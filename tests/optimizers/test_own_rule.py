@@ -131,3 +131,17 @@ def test_a_point_slot_starts_at_the_value_of_the_first_step():
 def test_the_base_class_has_no_rule():
     with pytest.raises(NotImplementedError, match="must define `rule"):
         RiemannianOptimizer(0.1).apply([np.ones(1)], [variable([0.0], dtype="float32")])
+
+
+def test_an_argument_that_is_not_declared_is_saved_or_refused():
+    class Scaled(RiemannianAdam):
+        def __init__(self, gain=1.0, *, schedule=None, **options):
+            super().__init__(**options)
+            self.inverse_gain = 1 / gain
+
+    assert Scaled.from_config(Scaled(4.0, beta_1=0.5).get_config()).inverse_gain == 0.25
+    loaded = Scaled.from_config(
+        Scaled.from_config(Scaled(schedule=np.sin).get_config()).get_config()
+    )
+    with pytest.raises(ValueError, match=r"saved without its arguments \['schedule'\]"):
+        loaded.apply([np.ones(1)], [variable([0.0], dtype="float32")])

@@ -101,10 +101,9 @@ def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
     for a, b in zip(twin.variables, optimizer.variables, strict=True):
         assert_same(a.numpy(), b.numpy())
     stranger = copy.deepcopy(optimizer)
-    with pytest.warns(UserWarning, match="starts afresh|not among the trainable") as caught:
+    with pytest.raises(ValueError, match="start afresh"):
         stranger.build([variable(np.ones(3), dtype="float32")])
-    assert "starts afresh" in str(caught[-1].message)
-    assert int(stranger.iterations) == 0
+    assert not stranger.built
 
 
 def test_a_copy_of_a_model_or_of_its_optimizer_has_the_same_state():
