@@ -6,7 +6,7 @@ import math
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
@@ -56,7 +56,10 @@ class Positive(FactoredMetric):
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """`x exp(u / x)`: a short step as a change of `x`, and a long one in two halves."""
         bound = BOUND[dtype_of(x)] ** 2
-        end = ops.stop_gradient(ops.log(x) + u / x)
+        step = u / x
+        if native.is_concrete(step) and ops.all(ops.abs(step) < 0.25):  # In half the passes.
+            return _within(x + x * ops.expm1(step), bound)
+        end = ops.stop_gradient(ops.log(x) + step)
         beyond = ops.abs(end) > constant(math.log(bound), x)
         step = ops.where(beyond, ops.zeros_like(u), u) / x
         short, half = ops.abs(step) < 0.25, ops.exp(step / 2)
@@ -131,10 +134,10 @@ class Positive(FactoredMetric):
 
 def limit_entries(limit: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
     """`Manifold.limit_step` for a step whose entries may each be at most `limit` in size."""
-    step = clamp(u, -limit, limit)
-    if not momenta:
-        return (step,)
-    fraction = limit / ops.maximum(ops.abs(u), limit)
+    size = ops.abs(u)
+    if native.is_concrete(size) and not ops.any(size > limit):  # Uncompiled, each pass counts.
+        return u, *momenta
+    step, fraction = clamp(u, -limit, limit), limit / ops.maximum(size, limit)
     return step, *(v * fraction * fraction for v in momenta)
 
 

@@ -16,9 +16,10 @@ from riemkit.manifolds import (
     Sphere,
 )
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
+from tests import oracles
 from tests.budget import slow_except, slow_to_compile
 from tests.optimizers.table import FAMILIES_FOR_THIS_BACKEND, cases
-from tests.support import array, assert_close, variable
+from tests.support import array, assert_close, gradient, tensor, variable
 
 TARGET = 1e-5
 STARTS = {
@@ -76,6 +77,23 @@ def test_a_long_step_towards_a_singular_matrix_is_not_mirrored():
     w = variable([np.diag([1.0, 2.0])] * 2, SPDBuresWasserstein(), "float32")
     RiemannianSGD(1.0).apply([np.array([np.diag([5, 0.05]), np.diag([0.05, 0.05])])], [w])
     assert_close(w.value, [np.diag([0.25, 1.62]), np.diag([0.81, 1.62])], 1e-6)
+
+
+@pytest.mark.parametrize("name", slow_except(["SPDBuresWasserstein", "Simplex"], []))
+def test_a_shortened_step_has_the_derivative_of_the_reference(name):
+    geometry, rng = oracles.BY_NAME[name], np.random.default_rng(0)
+    [x] = geometry.points(rng, 1)
+    u, v, w, dx, du = (geometry.oracle.tangent(rng, x, size) for size in (4, 1, 1, 1, 1))
+
+    def along(t):
+        return np.sum(w * sum(geometry.oracle.limited(x + t * dx, u + t * du, v)))
+
+    def limited(x, u):
+        return tensor(w) * sum(geometry.manifold.unchecked().limit_step(x, u, tensor(v)))
+
+    assert not np.allclose(geometry.oracle.limited(x, u, v)[0], u)
+    in_x, in_u = gradient(limited, x, u)
+    assert_close(np.sum(in_x * dx + in_u * du), (along(1e-6) - along(-1e-6)) / 2e-6, 1e-7)
 
 
 @pytest.mark.parametrize("size", [1e-26, 1e-12, 1e20])

@@ -1,6 +1,7 @@
 """The Bures–Wasserstein geometry of positive definite matrices."""
 
 import dataclasses
+import math
 
 import keras
 from keras import ops
@@ -11,13 +12,25 @@ from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
 from riemkit.manifolds.spd._saturation import is_definite, saturate
 from riemkit.numerics._derivatives import straight_through
-from riemkit.numerics._matrix import identity, matmul, sym, transpose
+from riemkit.numerics._matrix import (
+    congruence,
+    finite_or_identity,
+    identity,
+    matmul,
+    sym,
+    transpose,
+)
 from riemkit.numerics._norms import dot, every, length
-from riemkit.numerics._scalar import clamp, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._lyapunov_root import lyapunov_root
 from riemkit.numerics.linalg._orthonormal import polar_factor
-from riemkit.numerics.linalg._spectral import definite_spectrum, sqrtm, square_root, sylvester
+from riemkit.numerics.linalg._spectral import (
+    clamp_eigenvalues,
+    definite_spectrum,
+    sqrtm,
+    square_root,
+    sylvester,
+)
 from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
 
@@ -93,24 +106,19 @@ class SPDBuresWasserstein(SPD):
         may_be_long = dot(s, s, 2) > 0.25  # This bound spares most steps a factorisation.
 
         def limited(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            stretch = Spectrum.of(s)
-            kept = clamp(stretch.values, constant(-0.5, s), constant(1, s))
-            is_whole = ops.equal(kept, stretch.values)
-            fraction = ops.where(is_whole, constant(1, s), kept / nonzero(stretch.values, is_whole))
-
-            def damped(v: Tensor) -> Tensor:
-                own = stretch.to_eigenbasis(sylvester(start, start.to_eigenbasis(v)))
-                return own * fraction * transpose(fraction)
-
-            parts = (
-                stretch.from_eigenbasis(a) for a in (identity(s) * kept, *map(damped, momenta))
-            )
-            new = (
-                start.from_eigenbasis(a * (start.values + transpose(start.values))) for a in parts
-            )
-            return tuple(
-                ops.where(every(is_whole), *pair) for pair in zip(tangents, new, strict=True)
-            )
+            stretch, eye = Spectrum.of(s), identity(s)
+            own = stretch._replace(basis=eye)  # Its functions, in its own eigenbasis.
+            low, high, far = (constant(bound, s) for bound in (-0.5, 1, math.inf))
+            # For each direction, how many times too long the step is.
+            excess = clamp_eigenvalues(own, high, far) - 2 * clamp_eigenvalues(own, -far, low) - eye
+            damping = stretch.from_eigenbasis(ops.inv(finite_or_identity(excess)))
+            stretches = [clamp_eigenvalues(stretch, low, high)]
+            stretches += [
+                congruence(damping, sylvester(start, start.to_eigenbasis(v))) for v in momenta
+            ]
+            new = (start.from_eigenbasis(2 * matmul(a, start.rotated)) for a in stretches)
+            is_short = every((stretch.values >= low) & (stretch.values <= high))
+            return tuple(ops.where(is_short, *pair) for pair in zip(tangents, new, strict=True))
 
         return native.cond(ops.any(may_be_long), limited, (u, *momenta))
 

@@ -22,6 +22,7 @@ from riemkit.numerics._divided_differences import (
     log_second_divided_difference,
 )
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, tmatmul, transpose
+from riemkit.numerics._memoize import memoized
 from riemkit.numerics._scalar import clamp, nan_where, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._resolvents import log_third_derivative
@@ -247,6 +248,7 @@ _root = native.with_derivative(
 )
 
 
+@memoized
 def definite_spectrum(x: Tensor) -> Spectrum:
     """The spectrum of a matrix that is positive definite but for rounding."""
     return raise_nonpositive(Spectrum.of(x), epsilon(dtype_of(x)))
