@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
+from riemkit._config import is_builtin_class
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import dtype_of, is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import Shape
 from riemkit.numerics._batches import broadcast, ravel, unravel
 from riemkit.numerics._norms import every, length, some, total
-from riemkit.numerics._pairwise import pairwise_flat
+from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -110,6 +111,8 @@ class Composite(Manifold):
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances, from the tables of the parts."""
+        if not is_builtin_class(type(self)):  # A subclass may have another `dist`.
+            return self._pairwise_directly(xs, ys)
         tables = map(_pairwise, self._parts, self._split(xs), self._split(ys))
         return _hypot(list(tables))
 
@@ -240,8 +243,14 @@ class Composite(Manifold):
 def _pairwise(part: Part, xs: Tensor, ys: Tensor) -> Tensor:
     manifold, copies = part.manifold.unchecked(), part.copy_axes
     axes = copies + manifold.ndims
-    if axes and (charted := manifold._chart(xs)) is not None:
-        return pairwise_flat(charted, manifold._chart(ys), axes)
+
+    def dist(x: Tensor, y: Tensor) -> Tensor:
+        return _norm_over_copies(manifold.dist(x, y), part)
+
+    if manifold.is_builtin and (charted := manifold._chart(xs)) is not None:
+        if wants_products(xs, ys, axes):
+            return pairwise_flat(charted, manifold._chart(ys), xs, ys, axes, dist)
+        return dist(*all_pairs(xs, ys, axes))
     # The copies become batch axes of the table, and then go last.
     xs, ys = (ops.moveaxis(z, -axes - 1, -manifold.ndims - 1) for z in (xs, ys))
     tables = ops.moveaxis(manifold.pairwise_dist(xs, ys), [-2, -1], [-copies - 2, -copies - 1])

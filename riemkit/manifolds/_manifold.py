@@ -28,7 +28,7 @@ from riemkit.manifolds._validation import (
 from riemkit.manifolds._value import Value
 from riemkit.numerics._batches import ones_for, weighted_sum
 from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
-from riemkit.numerics._pairwise import pairwise_flat
+from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 Seed: TypeAlias = int | keras.random.SeedGenerator | None
@@ -163,16 +163,16 @@ class Manifold(Value, abc.ABC):
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The `[..., n, m]` table of distances between `n` points and `m` points.
 
-        Unlike `dist`, it may lose small distances: near 0 its error is about the square root of the
-        dtype's epsilon.
+        A large table comes from matrix products where the geometry allows. The close pairs, for
+        which those cancel, are then computed one by one.
 
         Args:
             xs: Points of the shape `[..., n, *point]`.
             ys: Points of the shape `[..., m, *point]`. The axes before `n` and `m` broadcast.
         """
-        if self.ndims and (charted := self._chart(xs)) is not None:
-            return pairwise_flat(charted, self._chart(ys), self.ndims)
-        return self.dist(*self._all_pairs(xs, ys))
+        if self.is_builtin and wants_products(xs, ys, self.ndims):
+            return self._pairwise_by_products(xs, ys)
+        return self._pairwise_directly(xs, ys)
 
     # Coordinates in a tangent space
 
@@ -464,6 +464,16 @@ class Manifold(Value, abc.ABC):
         """On a flat manifold, coordinates of the shape of `x` whose distances are Euclidean."""
         return None
 
+    def _pairwise_directly(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """`pairwise_dist` by `dist`, in memory that holds a point for each pair."""
+        return self.dist(*all_pairs(xs, ys, self.ndims))
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """`pairwise_dist` for a large table."""
+        if (charted := self._chart(xs)) is None:
+            return self._pairwise_directly(xs, ys)
+        return pairwise_flat(charted, self._chart(ys), xs, ys, self.ndims, self.dist)
+
     def _bind(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
         """The manifold that runs one checked call, and the call's arguments.
 
@@ -510,9 +520,6 @@ class Manifold(Value, abc.ABC):
 
     def _point_shape(self, x: Tensor) -> tuple[int, ...]:
         return tuple(x.shape)[len(x.shape) - self.ndims :]
-
-    def _all_pairs(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.expand_dims(xs, -self.ndims - 1), ops.expand_dims(ys, -self.ndims - 2)
 
     def _tolerances(
         self, x: Tensor, dtype: str, atol: float | None, rtol: float | None

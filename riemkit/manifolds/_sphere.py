@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.backend.dtypes import constant
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.numerics._arc import Arc
@@ -16,7 +16,8 @@ from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._circle import planar_mean
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import clip_angle, dot, length, normalize
-from riemkit.numerics._scalar import cos_sqrt, nan_where, safe_sqrt, sinc_sqrt, versinc_sqrt
+from riemkit.numerics._pairwise import pairwise_sine
+from riemkit.numerics._scalar import cos_sqrt, nan_where, sinc_sqrt, versinc_sqrt
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -64,11 +65,6 @@ class Sphere(Manifold):
         """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(self._arc(x, y).angle2(), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of angles, from one matrix product."""
-        cos, noise = matmul(xs, transpose(ys)), 4 * epsilon(dtype_of(xs))
-        return 2 * ops.arctan2(safe_sqrt(1 - cos, noise), safe_sqrt(1 + cos, noise))
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """`u` after the reflection that takes `x` to the first axis, without its first entry."""
         return _reflect(x, u)[..., 1:]
@@ -83,6 +79,10 @@ class Sphere(Manifold):
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - 1
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        cos = matmul(self.projx(xs), transpose(self.projx(ys)))
+        return ops.arctan2(pairwise_sine(cos, self.dist, xs, ys, 1), cos)
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         return ops.abs(dot(x, x) - 1) > 2 * SLACK

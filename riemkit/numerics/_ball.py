@@ -8,6 +8,7 @@ The ball has the radius `1/√c`, where `c` is a Python number or a tensor that 
 """
 
 import math
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -17,9 +18,9 @@ from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._compensated import power_of_two, split_mantissa
 from riemkit.numerics._derivatives import straight_through
+from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import dot, total
-from riemkit.numerics._pairwise import pairwise_dot, pairwise_noise
-from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics._pairwise import CANCELLED
 
 
 def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
@@ -37,15 +38,26 @@ def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
     return straight_through(1 - c * dot(x, x), gap)
 
 
-def pairwise_length(xs: Tensor, ys: Tensor, c: float | Tensor) -> Tensor:
-    """The table of |x − y| from matrix products, with about 22 more bits in float32."""
+def pairwise_squares(xs: Tensor, ys: Tensor, c: float | Tensor) -> tuple[Tensor, Tensor]:
+    """The table of |x − y|² from matrix products, with about 22 more bits in float32.
+
+    Returns:
+        The table, and for each row the bound below which an entry has cancelled.
+    """
     heads, tails = zip(*(_split(z, _grid(z, c, level=1)) for z in (xs, ys)), strict=True)
     mids, rests = zip(*(_split(z, _grid(z, c, level=2)) for z in tails), strict=True)
-    exact = pairwise_dot(heads, heads) + 2 * pairwise_dot(heads, mids)
-    rest = 2 * pairwise_dot(heads, rests) + pairwise_dot(tails, tails)
-    parts = zip(heads, rests, tails, strict=True)
-    sizes = [total(2 * ops.abs(head * rest) + tail * tail) for head, rest, tail in parts]
-    return safe_sqrt(exact + rest, pairwise_noise(*sizes))
+    exact = _pairwise_dot(heads, heads) + 2 * _pairwise_dot(heads, mids)
+    rest = 2 * _pairwise_dot(heads, rests) + _pairwise_dot(tails, tails)
+    sizes = total(2 * ops.abs(heads[0] * rests[0]) + tails[0] * tails[0])
+    limits = np.finfo(dtype_of(xs))
+    return exact + rest, CANCELLED * sizes + constant(limits.tiny / limits.eps, xs)
+
+
+def _pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
+    """The table of `(a[0][i] − a[1][j]) · (b[0][i] − b[1][j])`, for pairs of stacks of vectors."""
+    a_b = matmul(a[0], transpose(b[1]))
+    b_a = a_b if a is b else matmul(b[0], transpose(a[1]))
+    return (dot(a[0], b[0]) - a_b) + (transpose(dot(a[1], b[1])) - b_a)
 
 
 def _grid(x: Tensor, c: float | Tensor, level: int) -> float | Tensor:

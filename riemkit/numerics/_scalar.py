@@ -13,13 +13,9 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 
 
-def safe_sqrt(t: Tensor, noise: Tensor = 0) -> Tensor:
-    """√t, with value and derivative 0 for `t <= noise`. NaN stays NaN.
-
-    Where `t` comes from a cancellation, `noise` is its rounding error: the root of less than that
-    would have a huge derivative that means nothing.
-    """
-    zero = t <= noise
+def safe_sqrt(t: Tensor) -> Tensor:
+    """√t, with value and derivative 0 for `t <= 0`. NaN stays NaN."""
+    zero = t <= 0
     return ops.where(zero, ops.zeros_like(t), ops.sqrt(nonzero(t, zero)))
 
 

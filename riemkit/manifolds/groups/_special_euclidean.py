@@ -124,4 +124,4 @@ class _Translations(FactoredMetric, Euclidean):
         return self._chart
 
     def _chart(self, x: Tensor) -> Tensor:
-        return constant(math.sqrt(self.weight), x) * x
+        return x if self.weight == 1 else constant(math.sqrt(self.weight), x) * x

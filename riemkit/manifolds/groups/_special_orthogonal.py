@@ -20,7 +20,7 @@ from riemkit.numerics._matrix import (
     transpose,
 )
 from riemkit.numerics._norms import clip_angle, clip_length
-from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics._pairwise import pairwise_sine
 from riemkit.numerics.linalg._orthonormal import polar_factor, rotation_factor
 from riemkit.numerics.linalg._rotations import (
     generator,
@@ -88,15 +88,6 @@ class SpecialOrthogonal(Square, Frames):
         """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(rotation_distance(x, y, squared=True), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances: up to SO(3), from one product of quaternions."""
-        if xs.shape[-1] > 3:
-            return rotation_distance(*self._all_pairs(xs, ys), squared=False)[..., 0, 0]
-        cos = matmul(quaternion(xs), transpose(quaternion(ys)))  # Of half the angle.
-        cos = ops.where(cos < 0, -cos, cos)
-        sin = safe_sqrt((1 - cos) * (1 + cos), 8 * epsilon(dtype_of(xs)))
-        return constant(math.sqrt(8), xs) * ops.arctan2(sin, cos)
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """`√2 vee(xᵀu)`."""
         return constant(math.sqrt(2), x) * vee(tmatmul(x, u))
@@ -129,6 +120,15 @@ class SpecialOrthogonal(Square, Frames):
     def vee(self, u: Tensor) -> Tensor:
         """The coordinates of a skew matrix: the inverse of `hat`."""
         return vee(u)
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """Up to SO(3), by one product of quaternions, which gives the cosine of half the angle."""
+        if xs.shape[-1] > 3:
+            return self._pairwise_directly(xs, ys)
+        scale = constant(math.sqrt(8), xs)
+        cos = matmul(quaternion(xs), transpose(quaternion(ys)))
+        sin = pairwise_sine(cos, lambda x, y: self.dist(x, y) / scale, xs, ys, 2)
+        return scale * ops.arctan2(sin, ops.where(cos < 0, -cos, cos))
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0], 2)

@@ -13,7 +13,7 @@ from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds._validation import validated
 from riemkit.manifolds.hyperbolic._curvature import Curved
-from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._ball import pairwise_squares
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import dot, length
@@ -94,7 +94,7 @@ class Hyperbolic(Curved):
         part of `−p ⊕ x` on the hyperboloid; in the ball, `s = λₓ (x − p − c λₚ |x − p|² p / 2)`.
         """
         (xs, x_factor), (offsets, p_factor) = self._in_ball(xs), self._in_ball(offsets)
-        apart2 = self._c(xs) * ops.square(pairwise_length(xs, offsets, self._exact_c(xs)))
+        apart2 = self._c(xs) * pairwise_squares(xs, offsets, self._exact_c(xs))[0]
         level = transpose(dot(offsets, normals)) * (1 + apart2 * transpose(p_factor) / 2)
         along = x_factor * (matmul(xs, transpose(normals)) - level)
         size = transpose(length(normals))

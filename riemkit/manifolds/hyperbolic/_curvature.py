@@ -12,6 +12,7 @@ from riemkit.backend.dtypes import as_tensor, constant, dtype_of, require_float
 from riemkit.manifolds._manifold import Manifold, Named
 from riemkit.manifolds._validation import require_compatible, shape_of
 from riemkit.numerics._norms import dot
+from riemkit.numerics._pairwise import all_pairs
 from riemkit.numerics._scalar import nan_where
 
 
@@ -56,6 +57,11 @@ class Curved(Manifold):
         zero = ops.zeros_like(c)
         pairs = zip(arguments.values(), takes, strict=True)
         return bound, [tensor + zero if kind in "pt" else tensor for tensor, kind in pairs]
+
+    def _pairwise_directly(self, xs: Tensor, ys: Tensor) -> Tensor:
+        if self._bound_c is None:
+            return super()._pairwise_directly(xs, ys)
+        return self._copy_with(_bound_c=self._bound_c[..., None]).dist(*all_pairs(xs, ys, 1))
 
     def _broadcast_c(self, arguments: Named, takes: str) -> Tensor:
         """`c` with the axes of a point or table; NaN where training has changed its sign."""

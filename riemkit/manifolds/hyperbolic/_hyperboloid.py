@@ -14,13 +14,15 @@ from riemkit.manifolds._mixins import FactoredMetric, Linear
 from riemkit.manifolds._validation import as_static_shape, validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._saturation import DEEPEST, FARTHEST, inside_rim, slack, within
-from riemkit.numerics._ball import pairwise_length
+from riemkit.numerics._ball import pairwise_squares
 from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._compensated import split_mantissa
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import clip_length, dot, every, length, normalize, total
+from riemkit.numerics._pairwise import ROUNDED
 from riemkit.numerics._scalar import asinhc_sqrt, nan_where, nonzero, sinhc_sqrt
 
 
@@ -112,13 +114,6 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         chord = self._chord(_spatial(x), _spatial(y))
         return self._per_point(self._dist2(dot(chord, chord)), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances, from matrix products in the ball."""
-        # There a matrix product can give the offsets without cancelling.
-        (xs, x_factor), (ys, y_factor) = self._in_ball(xs), self._in_ball(ys)
-        offsets = pairwise_length(xs, ys, self._exact_c(xs))
-        return self._dist(offsets * ops.sqrt(x_factor) * transpose(ops.sqrt(y_factor)) / 2)
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The spatial part of `u` after parallel transport to the origin."""
         return self._to_origin(_spatial(x), _spatial(u))
@@ -174,6 +169,19 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
     def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
         """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
         return _HyperboloidKernel(-self.curvature, x, g, v)
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """In the ball, where a matrix product gives the offsets without cancelling."""
+
+        def offset(x: Tensor, y: Tensor, c: Tensor) -> Tensor:
+            space, s, z = self._copy_with(_bound_c=c), _spatial(x), _spatial(y)
+            factors = (1 + space._tau(s)) * (1 + space._tau(z))
+            return (2 * length(space._chord(s, z)) * ops.rsqrt(factors))[..., 0]
+
+        (a, x_factor), (b, y_factor) = self._in_ball(xs), self._in_ball(ys)
+        squares, bound = pairwise_squares(a, b, self._exact_c(xs))
+        offsets = refined_sqrt(squares, bound + ROUNDED * dot(a, a), offset, xs, ys, 1, self._c(xs))
+        return self._dist(offsets * (ops.sqrt(x_factor) / 2) * transpose(ops.sqrt(y_factor)))
 
     # From spatial parts to ambient coordinates
 

@@ -8,6 +8,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._fused import (
     LONGEST_TERM,
     FusedKernel,
@@ -18,7 +19,8 @@ from riemkit.manifolds._fused import (
 from riemkit.manifolds._validation import validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._saturation import MARGIN, inside_rim, slack
-from riemkit.numerics._ball import pairwise_length, rim_gap
+from riemkit.numerics._ball import pairwise_squares, rim_gap
+from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._matrix import transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import clip_length, dot, length
@@ -114,11 +116,6 @@ class Poincare(Hyperbolic):
         chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
         return self._per_point(self._dist2(chord2), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances, from matrix products."""
-        offsets = pairwise_length(xs, ys, self._exact_c(xs))
-        return self._dist(offsets * ops.rsqrt(self._gap(xs) * transpose(self._gap(ys))))
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """`λ u`, where `λ` is the conformal factor at `x`."""
         return 2 / self._gap(x) * u
@@ -175,6 +172,11 @@ class Poincare(Hyperbolic):
 
     def has_no_projection(self, x: Tensor) -> Tensor | None:
         return self.is_far_off(x, dtype_of(x))
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        squares, bound = pairwise_squares(xs, ys, self._exact_c(xs))
+        offsets = refined_sqrt(squares, bound, Euclidean(1).unchecked().dist, xs, ys, 1)
+        return self._dist(offsets * ops.rsqrt(self._gap(xs)) * transpose(ops.rsqrt(self._gap(ys))))
 
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, 2 / self._gap(x)

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import dtype_of, epsilon
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
@@ -17,9 +17,9 @@ from riemkit.manifolds.orthogonal._frames import (
     normal_part,
 )
 from riemkit.numerics._batches import broadcast, max_weight_entry
+from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._derivatives import (
     differentiable_once,
-    first_order_only,
     with_distance_gradient,
 )
 from riemkit.numerics._matrix import (
@@ -27,12 +27,13 @@ from riemkit.numerics._matrix import (
     identity,
     matmul,
     polynomial,
+    reorthonormalize,
     sym,
     tmatmul,
     transpose,
 )
 from riemkit.numerics._norms import clip_angle, dot, length
-from riemkit.numerics._scalar import safe_sqrt
+from riemkit.numerics._pairwise import CANCELLED, all_pairs
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
 
@@ -89,16 +90,6 @@ class Grassmannian(Frames):
         """The sum of the squared principal angles, which is smooth where they are 0."""
         return self._per_point(self._distance(x, y, squared=True), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances, from a `p x p` product for each pair."""
-        overlap = tmatmul(xs[..., :, None, :, :], ys[..., None, :, :, :])
-        cos = sym(matmul(overlap, ops.stop_gradient(polar_factor(transpose(overlap)))))
-        ratio = _angle_over_sine(cos)
-        sin2 = identity(cos) - matmul(cos, cos)
-        noise = 8 * xs.shape[-1] * epsilon(dtype_of(xs))
-        table = safe_sqrt(dot(matmul(sin2, ratio), ratio, 2), noise)[..., 0, 0]
-        return first_order_only(table, "Grassmannian.pairwise_dist")
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The entries of `qᵀu`, for an orthonormal basis `q` of the complement of `x`."""
         return normal_coordinates(x, u)
@@ -106,6 +97,18 @@ class Grassmannian(Frames):
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """`q` times `c` as an `(n − p) x p` matrix."""
         return normal_part(x, c)
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """By a `p x p` product for each pair, whose singular values are the cosines."""
+        overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
+        alignment = polar_factor(overlap)
+        cos = sym(tmatmul(alignment, overlap))
+        ratio = _angle_over_sine(cos)
+        value = dot(matmul(identity(cos) - matmul(cos, cos), ratio), ratio, 2)
+        gradient = -matmul(alignment, ratio)
+        squares = with_distance_gradient(value, [(overlap, gradient)], squared=True)[..., 0, 0]
+        bound = constant(CANCELLED * xs.shape[-1], xs)
+        return refined_sqrt(squares, bound, self.dist, xs, ys, 2)
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape

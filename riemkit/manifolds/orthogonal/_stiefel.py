@@ -18,17 +18,20 @@ from riemkit.manifolds.orthogonal._frames import (
     stiefel_tangent,
 )
 from riemkit.manifolds.orthogonal._stiefel_log import distance, logarithm
+from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._matrix import (
     expm,
     finite_or_identity,
     identity,
     matmul,
+    reorthonormalize,
     skew,
     tmatmul,
     transpose,
 )
 from riemkit.numerics._norms import clip_angle, clip_length, dot
-from riemkit.numerics._scalar import nan_where, safe_sqrt
+from riemkit.numerics._pairwise import CANCELLED, all_pairs
+from riemkit.numerics._scalar import nan_where
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
 from riemkit.numerics.linalg._rotations import hat, vee
@@ -108,16 +111,6 @@ class Stiefel(Frames):
         """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(distance(x, y, self.metric, squared=True), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances. It takes an iteration for each pair."""
-        (xs, ys), (n, p) = self._all_pairs(xs, ys), xs.shape[-2:]
-        if n > 2 * p:  # The overlap of two frames decides their place in a space of 2p rows.
-            overlap = tmatmul(xs, ys)
-            rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
-            rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
-            xs, ys = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
-        return safe_sqrt(self.dist2(xs, ys), 8 * p * epsilon(dtype_of(xs)))
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """Those of the skew matrix `xᵀu`, and then those of the part of `u` orthogonal to `x`."""
         turn = vee(tmatmul(x, u)) * self._turn_scale(x)
@@ -128,6 +121,18 @@ class Stiefel(Frames):
         p = x.shape[-1]
         turn = hat(c[..., : math.comb(p, 2)] / self._turn_scale(x))
         return matmul(x, turn) + normal_part(x, c[..., math.comb(p, 2) :])
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The overlap of two tall frames decides their place in a space of `2p` rows."""
+        n, p = xs.shape[-2:]
+        if n <= 2 * p:
+            return self._pairwise_directly(xs, ys)
+        overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
+        rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
+        rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
+        start, end = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
+        bound = constant(CANCELLED * p, xs)
+        return refined_sqrt(self.dist2(start, end), bound, self.dist, xs, ys, 2)
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape

@@ -11,7 +11,9 @@ from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds._sphere import Sphere
 from riemkit.manifolds.probability._fisher import Fisher
 from riemkit.numerics._arc import Arc
+from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import dot, total
+from riemkit.numerics._pairwise import pairwise_sine
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
 _SPHERE = Sphere().unchecked()
@@ -71,10 +73,6 @@ class Simplex(Fisher):
         """The square of `dist`, which is smooth at `x == y`."""
         return self._per_point(4 * _arc(x, y).angle2(), keepdims)
 
-    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The `[..., n, m]` table of distances, from one matrix product."""
-        return 2 * _SPHERE.pairwise_dist(safe_sqrt(xs), safe_sqrt(ys))
-
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The sphere's coordinates of `u / √x` at `√x`."""
         return _SPHERE.to_coordinates(ops.sqrt(x), u / ops.sqrt(x))
@@ -82,6 +80,11 @@ class Simplex(Fisher):
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """`√x` times the sphere's tangent at `√x` with these coordinates."""
         return ops.sqrt(x) * _SPHERE.from_coordinates(ops.sqrt(x), c)
+
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        a, b = (safe_sqrt(z / total(z)) for z in (xs, ys))
+        cos = matmul(a, transpose(b))
+        return 2 * ops.arctan2(pairwise_sine(cos, lambda x, y: self.dist(x, y) / 2, xs, ys, 1), cos)
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] - 1

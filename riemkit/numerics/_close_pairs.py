@@ -1,0 +1,149 @@
+"""Recompute, pair by pair, the entries of a table of distances that a matrix product has lost."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from keras import ops
+
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._scalar import nonzero
+
+# From two batches of points to a number for each pair, such as a manifold's `dist`.
+PairFunction: TypeAlias = Callable[..., Tensor]
+
+_SEGMENT = 32  # A row is searched in segments of this many entries.
+_CHUNK = 2**18  # The most coordinates that are gathered at a time.
+
+
+def refined_sqrt(
+    squares: Tensor,
+    bound: Tensor,
+    exact: PairFunction,
+    xs: Tensor,
+    ys: Tensor,
+    ndims: int,
+    *extras: Tensor,
+) -> Tensor:
+    """The root of a table, with `exact(x, y, *extras)` wherever a square is not above `bound`.
+
+    The derivatives come from `squares`, whose formula must be smooth, and are 0 where the root is.
+    Time grows with the number of entries that are recomputed, and memory does not.
+
+    Args:
+        squares: A table, `[..., n, m]`, of squared lengths. NaN counts as below the bound.
+        bound: A number, or one for each row, as `[..., n, 1]`.
+        exact: The length for each of a batch of pairs. It must be 0 for equal points.
+        xs: The points of the rows, whose batch axes broadcast to those of the table.
+        ys: The points of the columns, likewise.
+        ndims: The number of axes of a point, at least 1.
+        *extras: More numbers for each row, like `bound`, which `exact` gets as `[pairs, 1]`.
+    """
+    table, bound, xs, ys, *extras = map(ops.stop_gradient, (squares, bound, xs, ys, *extras))
+    table, bound = ops.sqrt(ops.where(table > 0, table, constant(0, table))), ops.sqrt(bound)
+    is_needed = ops.any(~(ops.min(table, axis=-1, keepdims=True) > bound))
+    table = _if(is_needed, lambda old: _recomputed(old, bound, exact, xs, ys, ndims, extras), table)
+    return _as_root(squares, ops.stop_gradient(table))
+
+
+def _root_derivative(change: Tensor, root: Tensor, *_: Tensor) -> Tensor:
+    zero = ops.equal(root, 0)
+    return ops.where(zero, constant(0, root), change / (2 * nonzero(root, zero)))
+
+
+_as_root = native.with_derivative(lambda _square, root: root, _root_derivative)
+
+
+def _recomputed(
+    table: Tensor,
+    bound: Tensor,
+    exact: PairFunction,
+    xs: Tensor,
+    ys: Tensor,
+    ndims: int,
+    extras: Sequence[Tensor],
+) -> Tensor:
+    """Compiled code needs fixed shapes, so the pairs are visited in two loops.
+
+    The outer one takes a chunk of the segments that hold a close pair. Each round of the inner one
+    recomputes one pair in each of them. Listing the pairs themselves would cost several times as
+    much as the table, also where only its diagonal is close.
+    """
+    *leading, m = ops.shape(table)
+    point = tuple(xs.shape)[-ndims:]
+    per_row = (m + _SEGMENT - 1) // _SEGMENT
+    padding = ops.full((*leading, per_row * _SEGMENT - m), math.inf, dtype_of(table))
+    segments = ops.reshape(ops.concatenate([table, padding], axis=-1), (-1, _SEGMENT))
+    total = ops.shape(segments)[0]
+
+    def for_rows(numbers: Tensor) -> Tensor:
+        return ops.reshape(ops.broadcast_to(numbers, (*leading, 1)), (-1, 1))
+
+    def numbered(points: Tensor) -> Tensor:
+        shape = ops.shape(points)[:-ndims]
+        return ops.reshape(ops.arange(math.prod(shape), dtype="int32"), (*shape, 1))
+
+    x_of_row, first_y_of_row = for_rows(numbered(xs)), for_rows(numbered(ys)[..., :1, :])
+    xs, ys, bound = ops.reshape(xs, (-1, *point)), ops.reshape(ys, (-1, *point)), for_rows(bound)
+    extras = [for_rows(numbers) for numbers in extras]
+    least = ops.reshape(ops.min(segments, axis=-1), (-1, per_row))
+    ids, count = _true_places(ops.reshape(~(least > bound), (-1,)))
+    rows = math.prod(leading)
+    size = max(1, min(_CHUNK // math.prod(point), rows if isinstance(rows, int) else 256))
+    columns = ops.arange(_SEGMENT, dtype="int32")
+
+    def chunk(start: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
+        places = start + ops.arange(size, dtype="int32")
+        own = native.take_rows(ids, ops.minimum(places, count - 1))
+        row = own // per_row
+        x = native.take_rows(xs, native.take_rows(x_of_row, row)[:, 0])
+        first_y = native.take_rows(first_y_of_row, row)[:, 0]
+        others = [native.take_rows(numbers, row) for numbers in extras]
+
+        def one_pair(to_do: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            column = ops.max(ops.where(to_do, columns, 0), axis=-1)
+            y = native.take_rows(
+                ys, first_y + ops.minimum(own % per_row * _SEGMENT + column, m - 1)
+            )
+            zeros = ops.zeros((size,), dtype_of(values))
+            lengths = _if(ops.any(ops.not_equal(x, y)), lambda _: exact(x, y, *others), zeros)
+            chosen = to_do & ops.equal(columns, column[:, None])
+            return to_do & ~chosen, ops.where(chosen, lengths[:, None], values)
+
+        values = native.take_rows(segments, own)
+        to_do = ~(values > native.take_rows(bound, row))
+        values = _while(lambda to_do, _: ops.any(to_do), one_pair, (to_do, values))[1]
+        return start + size, native.put_rows(
+            segments, ops.where(places < count, own, total), values
+        )
+
+    state = ops.zeros((), "int32"), segments
+    segments = _while(lambda start, _: start < count, chunk, state)[1]
+    return ops.reshape(ops.reshape(segments, (*leading, -1))[..., :m], ops.shape(table))
+
+
+def _true_places(flags: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector as long as `flags` that starts with the places of the true ones, and their count."""
+    size, counts = ops.shape(flags)[0], ops.cumsum(ops.cast(flags, "int32"), axis=0)
+    places = native.sum_rows(
+        ops.arange(size, dtype="int32"), ops.where(flags, counts - 1, -1), size
+    )
+    return places, counts[-1]
+
+
+# JAX would compile a branch or a loop in each eager call, so those are left to Python.
+
+
+def _if(condition: Tensor, function: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+    if native.is_concrete(condition):
+        return function(value) if condition else value
+    return native.cond(condition, function, value)
+
+
+def _while(condition: Callable[..., Tensor], body: Callable[..., Any], state: Any) -> Any:
+    while native.is_concrete(goes_on := condition(*state)):
+        if not goes_on:
+            return state
+        state = body(*state)
+    return ops.while_loop(condition, body, state)
