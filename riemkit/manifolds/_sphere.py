@@ -85,7 +85,7 @@ class Sphere(Manifold):
         return ops.arctan2(pairwise_sine(cos, self.dist, xs, ys, 1), cos)
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
-        return ops.abs(dot(x, x) - 1) > 2 * SLACK
+        return ops.abs(ops.norm(x, axis=-1, keepdims=True) - 1) > SLACK
 
     def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
         if points.shape[-1] == 2:

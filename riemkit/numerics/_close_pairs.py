@@ -43,7 +43,12 @@ def refined_sqrt(
     table, bound, xs, ys, *extras = map(ops.stop_gradient, (squares, bound, xs, ys, *extras))
     table, bound = ops.sqrt(ops.where(table > 0, table, constant(0, table))), ops.sqrt(bound)
     is_needed = ops.any(~(ops.min(table, axis=-1, keepdims=True) > bound))
-    table = _if(is_needed, lambda old: _recomputed(old, bound, exact, xs, ys, ndims, extras), table)
+
+    def once(due: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        return ~due, _recomputed(table, bound, exact, xs, ys, ndims, extras)
+
+    # A loop of one round at most: TensorFlow's `cond` would copy the table when it does nothing.
+    table = _while(lambda due, _: due, once, (is_needed, table))[1]
     return _as_root(squares, ops.stop_gradient(table))
 
 

@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit import manifolds
 from riemkit.numerics import _pairwise
-from tests.budget import share, slow_except, slow_to_compile
+from tests.budget import all_slow, share, slow_except, slow_to_compile
 from tests.oracles import BY_NAME, having
 from tests.support import (
     array,
@@ -114,9 +114,7 @@ def test_each_table_of_a_batch_has_its_own_curvature(model, few, monkeypatch):
 
 
 @pytest.mark.usefixtures("by_products")
-@pytest.mark.parametrize(
-    "geometry", slow_except(share(OWN_PRODUCTS, OWN_PRODUCTS[:3]), []), ids=repr
-)
+@pytest.mark.parametrize("geometry", all_slow(share(OWN_PRODUCTS, OWN_PRODUCTS[:3])), ids=repr)
 def test_derivatives_are_those_of_dist(geometry):
     manifold, rng = geometry.manifold, np.random.default_rng(1)
     xs, ys = (manifold.projx(np.float64(z)) for z in with_close_pairs(geometry))

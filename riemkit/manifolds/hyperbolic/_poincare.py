@@ -200,7 +200,9 @@ class Poincare(Hyperbolic):
         return rim_gap(x, self._exact_c(x)) > 0  # An open set: no tolerance reaches its rim.
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
-        return self._c_dot(x, x) > constant(1 + rounding, x)
+        if not native.is_concrete(x):  # The compiler shares this gap with the formula's.
+            return rim_gap(x, self._exact_c(x)) < -2 * rounding
+        return ops.norm(x, axis=-1, keepdims=True) > constant(1 + rounding, x) * self._radius(x)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)
