@@ -251,9 +251,10 @@ def _pairwise(part: Part, xs: Tensor, ys: Tensor) -> Tensor:
         if wants_products(xs, ys, axes):
             return pairwise_flat(charted, manifold._chart(ys), xs, ys, axes, dist)
         return dist(*all_pairs(xs, ys, axes))
-    # The copies become batch axes of the table, and then go last.
-    xs, ys = (ops.moveaxis(z, -axes - 1, -manifold.ndims - 1) for z in (xs, ys))
-    tables = ops.moveaxis(manifold.pairwise_dist(xs, ys), [-2, -1], [-copies - 2, -copies - 1])
+    # The copies become batch axes of the table, and then go last. Their order does not matter.
+    xs, ys = (ops.swapaxes(z, -axes - 1, -manifold.ndims - 1) for z in (xs, ys))
+    tables = manifold.pairwise_dist(xs, ys)
+    tables = ops.swapaxes(ops.swapaxes(tables, -2, -copies - 2), -1, -copies - 1)
     return _norm_over_copies(tables, part)
 
 

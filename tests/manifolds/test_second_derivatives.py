@@ -142,8 +142,7 @@ SUPPORTED = [
     (repr(g), method)
     for g in DISTINCT_CODE
     for method in share(NEEDS, ["retr", "exp", "log", "dist2"])
-    if g.has(NEEDS[method])
-    and (repr(g), method) not in [*REFUSED, ("Grassmannian", "pairwise_dist")]
+    if g.has(NEEDS[method]) and (repr(g), method) not in REFUSED
     # Vector geometries have no derivative rules, and one backend is enough for them.
     if g.manifold.ndims == 2 or EVERYTHING
 ]

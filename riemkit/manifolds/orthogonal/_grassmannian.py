@@ -101,11 +101,9 @@ class Grassmannian(Frames):
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         """By a `p x p` product for each pair, whose singular values are the cosines."""
         overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
-        alignment = polar_factor(overlap)
-        cos = sym(tmatmul(alignment, overlap))
-        ratio = _angle_over_sine(cos)
-        value = dot(matmul(identity(cos) - matmul(cos, cos), ratio), ratio, 2)
-        gradient = -matmul(alignment, ratio)
+        factor = _log_factor(overlap)
+        value = dot(matmul(identity(overlap) - tmatmul(overlap, overlap), factor), factor, 2)
+        gradient = -transpose(factor)
         squares = with_distance_gradient(value, [(overlap, gradient)], squared=True)[..., 0, 0]
         bound = constant(CANCELLED * xs.shape[-1], xs)
         return refined_sqrt(squares, bound, self.dist, xs, ys, 2)
