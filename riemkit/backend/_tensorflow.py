@@ -65,7 +65,8 @@ class Native(Xla):
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
         def gradient(change: Tensor) -> Tensor:
-            if graph is None or _is_being_traced(graph):
+            # A tape's `jacobian` runs in a graph of its own, also for an eager call.
+            if graph is None or tf.compat.v1.get_default_graph() is graph:
                 raise NotImplementedError(message)
             # TensorFlow builds the gradient of a finished tf.function, cond or loop in all of its
             # inputs, also where none is asked for. So it must not raise, and is NaN where used.
@@ -320,14 +321,6 @@ def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:
         y = tf.identity(value) if tf.executing_eagerly() else in_graph(x)
     record_gradient(y, x, gradient)
     return y
-
-
-def _is_being_traced(graph: tf.Graph) -> bool:
-    """Whether `graph` is the current one or encloses it, as it does a tape's `jacobian`."""
-    current = tf.compat.v1.get_default_graph()
-    while current is not None and current is not graph:
-        current = getattr(current, "outer_graph", None)
-    return current is graph
 
 
 def _in_this_graph(x: Tensor) -> Tensor:

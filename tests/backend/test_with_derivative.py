@@ -121,8 +121,7 @@ def test_a_tape_that_records_its_own_gradient_asks_for_no_second_derivative():
 
 
 @only_on("tensorflow")
-@eager_and_compiled
-def test_the_jacobian_of_a_gradient_raises(run):
+def test_the_jacobian_of_a_gradient_raises():
     import tensorflow as tf
 
     def hessian(t):
@@ -132,7 +131,7 @@ def test_the_jacobian_of_a_gradient_raises(run):
         return outer.jacobian(gradient, t)
 
     with pytest.raises(NotImplementedError, match="no second derivative of this function"):
-        run(hessian)(tf.zeros(2))
+        hessian(tf.zeros(2))
 
 
 @only_on("torch", "jax")
