@@ -26,7 +26,7 @@ from riemkit.manifolds._validation import (
     static_shape,
 )
 from riemkit.manifolds._value import Value
-from riemkit.numerics._batches import ones_for, weighted_sum
+from riemkit.numerics._batches import expand_like, ones_for, weighted_sum
 from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
 from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
 from riemkit.numerics._scalar import nonzero, safe_sqrt
@@ -336,7 +336,10 @@ class Manifold(Value, abc.ABC):
         (x,), dtype = convert(self, {"x": x}, "p")
         if not self.check_shape(shape_of(x)):
             return ops.zeros((), "bool")
-        return self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))
+        is_on = self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))
+        # The default `atol` would pass any matrix in small units, however lopsided.
+        is_off = self.is_far_off(x, dtype) if atol is None and rtol is None else None
+        return is_on if is_off is None else is_on & ~expand_like(is_off, is_on)
 
     def is_far_off(self, x: Tensor, dtype: str) -> Tensor | None:
         """For each point of the tensor `x`, whether it is too far off the manifold to be used.

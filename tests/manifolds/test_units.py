@@ -42,6 +42,31 @@ def test_matrices_in_any_unit(geometry):
     assert_close(tensor(array(manifold.retr(xs, u)) / units), expected / units, 1e-3)
 
 
+@pytest.mark.parametrize(
+    "geometry", all_slow([g for g in SPD if "Cholesky" not in repr(g)]), ids=repr
+)
+def test_distances_and_their_gradients_in_any_unit(geometry):
+    rng, manifold = np.random.default_rng(0), geometry.manifold
+    units = np.array([1.0, *UNITS])[:, None, None]
+    x, y = (np.float32(units * z) for z in geometry.points(rng, 2))
+    lengths = np.sqrt(units) if "Bures" in repr(geometry) else np.ones_like(units)
+    for values in (
+        array(manifold.dist(x, y, keepdims=True)) / lengths,
+        array(manifold.norm(x, y, keepdims=True)) / lengths,
+        array(manifold.log(x, y)) / units,
+        array(manifold.pairmean(x, y)) / units,
+        array(manifold.transp(x, y, y)) / units,
+        gradient(manifold.dist, x, y)[0] * units / lengths,
+    ):
+        assert_close(tensor(values), np.broadcast_to(values[0], values.shape), 1e-4)
+
+
+@pytest.mark.parametrize("manifold", [manifolds.SPDLogCholesky(), manifolds.Cholesky()], ids=repr)
+def test_a_tiny_matrix_is_checked_like_any_other(manifold):
+    assert manifold.check_point_on_manifold(np.float32(1e-10 * np.eye(2)))
+    assert not manifold.check_point_on_manifold(np.float32([[1e-10, 5e-11], [0, 1e-10]]))
+
+
 def test_the_gradient_of_a_length_in_any_unit():
     units = np.array([1e-35, *UNITS, 1e-15, 1e-11, 1e16, 1e35])[:, None]
     x = np.float32(units * [3, 4])
