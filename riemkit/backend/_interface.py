@@ -125,6 +125,7 @@ class Backend(abc.ABC):
     # Compiling
 
     compiles = False  # Whether `compile_*` trace their function, or merely call it.
+    keeps_compiled_code = False  # Whether that code stays in memory once its function is gone.
 
     def no_autograph(self, function: F) -> F:
         """Keep the backend from rewriting the source of `function` and of what it calls."""

@@ -27,6 +27,7 @@ from riemkit.backend.keras_internals import backing
 class Native(Xla):
     replicas = Strategies()
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
+    keeps_compiled_code = True  # A device's cache of XLA programs is never emptied.
     _trace = staticmethod(_tensorflow_tracing.trace)
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:

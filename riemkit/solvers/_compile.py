@@ -17,7 +17,8 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Binder, Tensor, native
-from riemkit.solvers import _loop
+from riemkit.backend.dtypes import as_tensor
+from riemkit.solvers import _loop, _sampling
 from riemkit.solvers._loop import Limits, LoopState
 from riemkit.solvers._method import Method
 from riemkit.solvers._problem import Problem, require_gradient
@@ -34,14 +35,40 @@ _cache_lock = threading.Lock()
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
 
 
+_EVER_NEW = (
+    "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
+    "cost is compiled when its graph is seen again."
+)
+
+
+class _Novelty:
+    """Bounds the memory of a backend that keeps compiled code, where each cost is a new graph."""
+
+    _MOST_IN_A_ROW = 8
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+        self._declined: collections.deque[int] = collections.deque(maxlen=_CACHE_SIZE)
+
+    def admits(self, graph: Hashable, is_compiled: bool) -> bool:
+        """Whether to run this graph compiled."""
+        self._in_a_row = 0 if is_compiled else self._in_a_row + 1
+        if self._in_a_row <= self._MOST_IN_A_ROW or hash(graph) in self._declined:
+            return True
+        self._declined.append(hash(graph))
+        return False
+
+
 class _Loop:
     """The loop of one method on one space, for any cost. Each part compiles on its first call."""
 
     def __init__(self, method: Method[Any], bind_space: Binder, batch: tuple[int, ...]) -> None:
-        self._method, self._bind_space = method, bind_space
+        self._method, self._bind_space, self.novelty = method, bind_space, _Novelty()
         # Each round writes the whole history of its chunk, so a large batch gets short chunks.
         self.max_chunk = int(np.clip(2**16 / max(1, math.prod(batch)), 16, 256))
         self.start = native.compile_constant(self._start)
+        self.place = native.compile_constant(self._place)
+        self.resume = native.compile_constant(self._resume)
 
         def propose(space_arrays: Any, *args: Any) -> _loop.Proposal:
             return _loop.propose(method, bind_space(space_arrays), *args)
@@ -52,6 +79,10 @@ class _Loop:
         # The two halves of a round, for a cost that is called from Python.
         self._propose = native.compile_constant(propose)
         self._update = native.compile_constant(update)
+        self._take_step, self._pack_sample = (
+            native.compile_constant(lambda arrays, *args, f=f: f(bind_space(arrays), *args))
+            for f in (_sampling.take_step, _sampling.pack_sample)
+        )
 
     def compiled_chunk(self, bind_cost: Binder) -> Callable[..., tuple[Raveled, Report]]:
         """`eager_chunk` as one compiled loop, which takes the cost's arrays in place of it."""
@@ -82,6 +113,29 @@ class _Loop:
             cost = problem.value_and_gradient(proposal.end)
             state, history = self._update(space_arrays, state, history, limits, proposal, *cost)
         return _pack_state(problem.unknowns.space, state, history)
+
+    def compiled_sample(self, bind_cost: Binder) -> Callable[..., Tensor]:
+        """`eager_sample` as one compiled function, which takes the cost's arrays in place of it."""
+
+        def sample(cost_arrays: Any, space_arrays: Any, request: Tensor) -> Tensor:
+            space = self._bind_space(space_arrays)
+            end = _sampling.take_step(space, request)
+            return _sampling.pack_sample(space, request, end, *bind_cost(cost_arrays)(end))
+
+        return native.compile_constant(sample)
+
+    def eager_sample(self, problem: Problem, space_arrays: Any, request: Tensor) -> Tensor:
+        """One sample of a `Neighbourhood`, with the cost called from Python."""
+        end = self._take_step(space_arrays, request)
+        return self._pack_sample(space_arrays, request, end, *problem.value_and_gradient(end))
+
+    def _place(self, space_arrays: Any, raveled: Raveled) -> tuple[Tensor, ...]:
+        space, state = self._bind_space(space_arrays), self._unravel(raveled)
+        return state.best.x, space.generic_tangent(state.best.x), *_loop.least_units(state)
+
+    def _resume(self, space_arrays: Any, raveled: Raveled, resumes: Tensor, x: Tensor) -> Raveled:
+        space, state = self._bind_space(space_arrays), self._unravel(raveled)
+        return ravel(_loop.resume(self._method, space, state, resumes, x))[0]
 
     def _start(self, space_arrays: Any, parts: Sequence[Tensor], tol: Tensor) -> Any:
         space = self._bind_space(space_arrays)
@@ -115,6 +169,7 @@ class _Program(NamedTuple):
     """A loop that is compiled with its cost, or the reason why it cannot be."""
 
     chunk: Callable[..., tuple[Raveled, Report]] | None
+    sample: Callable[..., Tensor] | None
     failure: str | None
     pace: Pace
 
@@ -123,6 +178,8 @@ class Run:
     """One problem on its way to a minimum, in compiled code as far as its cost allows.
 
     Attributes:
+        start: The vector of `x0`.
+        parts: The arrays of the best point, as of the last call of `advance`.
         max_chunk: The most iterations that one call of `advance` may take.
         pace: Kept with the compiled code, so that a later run needs few calls.
     """
@@ -136,19 +193,44 @@ class Run:
         self._state, x, is_on_manifold = loop.start(space.arrays, unknowns.parts, tol)
         if not is_on_manifold:
             unknowns.require_on_manifold()
-        self.max_chunk, self.pace = loop.max_chunk, Pace()
+        self.start, self.max_chunk, self.pace = x, loop.max_chunk, Pace()
         self._chunk = functools.partial(loop.eager_chunk, problem, space.arrays)
+        self._sample = functools.partial(loop.eager_sample, problem, space.arrays)
+        self._place = functools.partial(loop.place, space.arrays)
+        self._resume, self._dtype = (
+            functools.partial(loop.resume, space.arrays),
+            unknowns.space.dtype,
+        )
         if native.compiles:
             problem.check(x)
             if failure := self._compile(problem, x, loop, key, space.arrays):
-                problem.value_and_gradient(x)  # It raises if the cost cannot run this way either.
+                problem.check_derivative(x)  # It raises if the cost cannot run this way either.
                 _warn_once(problem.cost, failure)
+        else:
+            problem.check_derivative(x)
 
-    def advance(self, first: int, pause: Any, max_iterations: int) -> Report:
-        """Run each problem from the iteration `first` to its `pause`, or to its end."""
-        counts = np.stack(np.broadcast_arrays(first, pause, max_iterations)).astype("int32")
-        self._state, (parts, *numbers) = self._chunk(self._state, counts)
-        return Report(parts, *(ops.convert_to_numpy(n)[..., 0] for n in numbers))
+    def advance(self, first: Any, pause: Any, max_iterations: int, tests_early: bool) -> Report:
+        """Run each problem from its iteration `first` to its `pause`, or to its end."""
+        limits = np.broadcast_arrays(first, pause, max_iterations, tests_early)
+        counts = np.stack(limits).astype("int32")
+        self._state, (self.parts, *numbers) = self._chunk(self._state, counts)
+        return Report(self.parts, *(ops.convert_to_numpy(n)[..., 0] for n in numbers))
+
+    def place(self) -> list[Any]:
+        """With a row for each problem: its best point, a generic tangent there, and its units."""
+        count = math.prod(self._batch)
+        return [ops.convert_to_numpy(a).reshape(count, -1) for a in self._place(self._state)]
+
+    def sample(self, request: Any) -> Any:
+        """Evaluate a request of a `Neighbourhood`, which has a row for each problem."""
+        packed = self._sample(as_tensor(request.reshape(*self._batch, -1), self._dtype))
+        return ops.convert_to_numpy(packed).reshape(len(request), -1)
+
+    def resume(self, resumes: Any, x: Any) -> None:
+        """Let the problems in `resumes` go on from their rows of `x`."""
+        resumes, x = resumes.reshape(*self._batch, 1), x.reshape(*self._batch, -1)
+        arguments = ops.convert_to_tensor(resumes), as_tensor(x.astype(self._dtype), self._dtype)
+        self._state = self._resume(self._state, *arguments)
 
     def _compile(
         self, problem: Problem, x: Tensor, loop: _Loop, key: Hashable | None, space_arrays: Any
@@ -159,17 +241,22 @@ class Run:
         except Exception as error:
             return _first_line(error)
 
+        program_key = None if key is None or cost.key is None else (key, cost.key)
+        if native.keeps_compiled_code and not loop.novelty.admits(cost.key, program_key in _cache):
+            return _EVER_NEW
+
         def build() -> _Program:
             try:
-                chunk = loop.compiled_chunk(cost.detach())
+                chunk = loop.compiled_chunk(bind_cost := cost.detach())
                 # XLA compiles on the first call, so make one that takes no step.
-                chunk(cost.arrays, space_arrays, self._state, np.zeros((3, *self._batch), "int32"))
+                chunk(cost.arrays, space_arrays, self._state, np.zeros((4, *self._batch), "int32"))
             except Exception as error:
-                return _Program(None, _first_line(error), Pace())
-            return _Program(chunk, None, Pace())
+                return _Program(None, None, _first_line(error), Pace())
+            return _Program(chunk, loop.compiled_sample(bind_cost), None, Pace())
 
-        program = _cached(None if key is None or cost.key is None else (key, cost.key), build)
-        if program.chunk:
+        program = _cached(program_key, build)
+        if program.chunk and program.sample:
+            self._sample = functools.partial(program.sample, cost.arrays, space_arrays)
             self._chunk = functools.partial(program.chunk, cost.arrays, space_arrays)
         self.pace = program.pace
         return program.failure

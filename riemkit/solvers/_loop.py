@@ -8,10 +8,11 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.numerics._batches import expand_like
 from riemkit.numerics._norms import dot
-from riemkit.solvers import _termination
+from riemkit.solvers import _certificate, _termination
+from riemkit.solvers._certificate import Certificate
 from riemkit.solvers._method import Change, Decision, Method, Point, Scale, Trial
 from riemkit.solvers._space import Space
-from riemkit.solvers._termination import Progress, Status
+from riemkit.solvers._termination import TINY_RATIO, Progress, Status
 from riemkit.solvers._tree import cond, cond_any, is_single, select
 
 # A step may end where the metric is at most this many times as large. Near the boundary of an open
@@ -36,6 +37,7 @@ class LoopState(NamedTuple):
     scale: Scale
     least_size: Tensor
     progress: Progress
+    certificate: Certificate
 
 
 class Limits(NamedTuple):
@@ -44,6 +46,7 @@ class Limits(NamedTuple):
     first: Tensor  # At which this chunk of the run began.
     pause: Tensor  # At which each problem returns to Python.
     max_iterations: Tensor
+    tests_early: Tensor  # 1 if ends are tested at each pause, 0 if once the whole batch has ended.
 
 
 class Proposal(NamedTuple):
@@ -55,7 +58,8 @@ class Proposal(NamedTuple):
 def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState:
     """A state whose first round evaluates `x`. Until then its other values only have shapes."""
     nan = space.full(math.nan)
-    point, scale = Point(x, nan, ops.zeros_like(x), nan, nan), Scale(nan, nan, nan)
+    point = Point(x, nan, ops.zeros_like(x), nan, ops.zeros_like(x), nan)
+    scale = Scale(nan, nan, nan)
     return LoopState(
         space.full(int(Status.STARTING), "int32"),
         point,
@@ -64,16 +68,26 @@ def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState
         scale,
         _termination.least_size(x),
         _termination.init_progress(space, tol),
+        _certificate.init(space, x),
     )
+
+
+def resume(
+    method: Method[Any], space: Space, state: LoopState, resumes: Tensor, x: Tensor
+) -> LoopState:
+    """Start the problems in `resumes` anew from `x`. The move there counts as an iteration."""
+    fresh, count = init(method, space, x, state.progress.tol), state.progress.iterations + 1
+    progress = fresh.progress._replace(iterations=count, last_progress=count, last_decrease=count)
+    return select(resumes, fresh._replace(least_size=state.least_size, progress=progress), state)
 
 
 def is_active(state: LoopState, limits: Limits) -> Tensor:
     """Whether any problem has more to do before its pause."""
-    return ops.any((state.status < int(Status.STEPPING)) | _is_stepping(state, limits))
+    return ops.any(_is_descending(state, limits) | _is_testing(state, limits))
 
 
 def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits) -> Proposal:
-    """Retract the method's step, or that of a probe. A problem that has neither stays in place."""
+    """Retract the method's step, or that of a probe or test. A problem with none stays in place."""
     point, is_probing = state.point, _is_probing(state, limits)
     step, tangents = method.propose(space, state.method_state, state.scale)
     step = cond_any(
@@ -81,8 +95,14 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
         lambda: _termination.probe_step(space, point, state.least_size, state.progress),
         step,
     )
+    is_testing = _is_testing(state, limits)
+    step = cond_any(
+        is_testing,
+        lambda: _certificate.propose(space, state.certificate, point.x, least_units(state)[1]),
+        step,
+    )
     # The cost is never given a point that is not finite, which might raise for the whole batch.
-    moves = _is_stepping(state, limits) | is_probing
+    moves = _is_stepping(state, limits) | is_probing | is_testing
     moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
     safe = select(moves, step, ops.zeros_like(step))
     tangents = ops.concatenate([safe[None], point.gradient[None], tangents])
@@ -102,7 +122,7 @@ def update(
     """The next state, given the cost and its Euclidean gradient at the end of `proposal`."""
     x, gradient = proposal.end, space.egrad2rgrad(proposal.end, egrad)
     sensitivity = dot(ops.abs(x), ops.abs(egrad))
-    end = Point(x, cost[..., None], gradient, space.norm(x, gradient), sensitivity)
+    end = Point(x, cost[..., None], gradient, space.norm(x, gradient), egrad, sensitivity)
     is_starting = _has_status(state, Status.STARTING)
 
     def trial() -> Trial:
@@ -118,11 +138,24 @@ def update(
             lambda: _after_probe(method, space, state, limits, proposal.step, trial()),
         )
 
-    return cond(
+    # Each is under a condition of its own, as a condition copies all that it may change.
+    is_testing, certificate = _is_testing(state, limits), state.certificate
+    status, certificate = cond_any(
+        is_testing,
+        lambda: _after_test(space, state, certificate, proposal.step, trial()),
+        (state.status, certificate),
+    )
+    state = state._replace(certificate=())  # type: ignore[arg-type]
+    state = cond(
         _is_stepping(state, limits),
         lambda: _after_step(method, space, state, limits, trial()),
         lambda: cond_any(is_starting | _is_probing(state, limits), start_or_probe, state),
     )
+    return state._replace(status=select(is_testing, status, state.status), certificate=certificate)
+
+
+def least_units(state: LoopState) -> tuple[Tensor, Tensor]:
+    return _termination.least_units(state.best.x, state.least_size, state.scale)
 
 
 def init_history(state: LoopState, length: int) -> Tensor:
@@ -157,6 +190,21 @@ def _after_probe(
     return _with_status(
         state._replace(method_state=method_state, scale=scale, progress=progress), status
     )
+
+
+def _after_test(
+    space: Space, state: LoopState, certificate: Certificate, step: Tensor, trial: Trial
+) -> tuple[Tensor, Certificate]:
+    certificate, has_ended, has_passed = _certificate.update(
+        space, certificate, state.point, step, trial, state.progress.tol >= 0
+    )
+    own, unit = least_units(state)  # Where they differ much, the review tries both.
+    status = _termination.first_status(
+        (~has_ended, Status.TESTING),
+        (has_passed & (TINY_RATIO * own >= unit), Status.CONVERGED),
+        (has_ended, Status.UNCERTIFIED),
+    )
+    return status, certificate
 
 
 def _after_step(
@@ -224,8 +272,8 @@ def _cancellation_error(space: Space, scale: Scale) -> Tensor:
 
 
 def _with_status(state: LoopState, status: Tensor) -> LoopState:
-    """Set the status. A problem that has converged reports the point at which it did."""
-    best = select(ops.equal(status, int(Status.CONVERGED)), _as_best(state.point), state.best)
+    """Set the status. A problem that has a small gradient reports the point where it has."""
+    best = select(ops.equal(status, int(Status.TESTING)), _as_best(state.point), state.best)
     return state._replace(status=status, best=best)
 
 
@@ -235,6 +283,19 @@ def _as_best(point: Point) -> Best:
 
 def _is_stepping(state: LoopState, limits: Limits) -> Tensor:
     return _has_status(state, Status.STEPPING) & (state.progress.iterations < limits.pause)
+
+
+def _is_descending(state: LoopState, limits: Limits) -> Tensor:
+    return (state.status < int(Status.STEPPING)) | _is_stepping(state, limits)
+
+
+def _is_testing(state: LoopState, limits: Limits) -> Tensor:
+    """The tests of a batch wait for its last descent, so that they share their rounds."""
+    is_due = _has_status(state, Status.TESTING)
+    if is_single(is_due):
+        return is_due
+    is_paused = _has_status(state, Status.STEPPING) & ops.equal(limits.tests_early, 0)
+    return is_due & ~ops.any(_is_descending(state, limits) | is_paused)
 
 
 def _is_probing(state: LoopState, limits: Limits) -> Tensor:

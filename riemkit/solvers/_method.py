@@ -25,6 +25,7 @@ class Point(NamedTuple):
     cost: Tensor
     gradient: Tensor
     grad_norm: Tensor
+    egrad: Tensor  # The Euclidean gradient.
     sensitivity: Tensor  # Σ |x ∂cost/∂x|: times epsilon, what rounding x does to the cost.
 
     def is_finite(self) -> Tensor:

@@ -1,6 +1,7 @@
 """`minimize`: checks its arguments, runs the loop in chunks, and calls the callback between."""
 
 import functools
+import math
 import numbers
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from riemkit.backend.dtypes import as_tensor, is_integer
 from riemkit.solvers._compile import Run
 from riemkit.solvers._problem import Cost, Problem, Unknowns, require_cost
 from riemkit.solvers._result import Report, Result, make_result, summary
+from riemkit.solvers._review import Reviewer
 from riemkit.solvers._termination import Status
 from riemkit.solvers.methods import METHODS
 
@@ -35,6 +37,9 @@ def minimize(
 ) -> Result:
     """Find a local minimum of a smooth function on a manifold.
 
+    A run converges where the gradient is small and no negative curvature can be found, so a start
+    at a saddle or a maximum is left.
+
     Each call traces `cost`, and so sees the data that it reads now. The compiled loop is used again
     for any cost that does the same operations on data of the same shapes. A cost that cannot be
     compiled is called from Python, with a warning.
@@ -47,7 +52,8 @@ def minimize(
         method: `"lbfgs"`, `"cg"`, `"trust-region"` or `"gradient-descent"`.
         tol: The bound on the norm of the Riemannian gradient. The default is measured: a
             gradient that would vanish within a step downhill of 2e-6 of the size of `x` in float32,
-            or 1e-9 in float64. It is 100 times as much once the cost falls no further.
+            or 1e-9 in float64. It is 100 times as much once the cost falls no further. The
+            default also requires a short Newton step, which an ill-conditioned problem may lack.
         max_iterations: The most iterations for a problem.
         callback: Called after each iteration with the `Result` so far. To stop the run, return
             `True` or raise `StopIteration`. In a batch it may return a boolean for each problem.
@@ -61,7 +67,8 @@ def minimize(
 
     Raises:
         ValueError: If `x0` is off the manifold or does not match it, or the cost is not a scalar,
-            does not depend on the point, or is not finite at the start.
+            does not depend on the point, is not finite at the start, or has a wrong gradient, as
+            when a part of it is computed in NumPy.
 
     Examples:
         >>> from riemkit.manifolds import Sphere
@@ -72,38 +79,69 @@ def minimize(
     require_cost(cost)
     _check_options(method, tol, max_iterations, callback)
     unknowns = Unknowns(x0, manifold, "x0", batched)
-    run = Run(Problem(cost, unknowns), METHODS[method], _tolerance(tol, unknowns.space.dtype))
-    for result in _results(run, unknowns, min(max_iterations, 2**30), callback):
+    problem = Problem(cost, unknowns)
+    run = Run(problem, METHODS[method], _tolerance(tol, unknowns.space.dtype))
+    max_iterations, count = min(max_iterations, 2**30), math.prod(unknowns.space.batch)
+    reviewer = Reviewer(run, count, tol is not None, max_iterations)
+    for result in _results(run, reviewer, unknowns, max_iterations, callback):
         if verbose:
             print(f"\r{method}: {summary(result)}".ljust(80), end="", flush=True)
+    if count > 1:
+        parts = [ops.convert_to_numpy(part).reshape(count, -1) for part in run.parts]
+        problem.check_independence(ops.convert_to_numpy(run.start), np.concatenate(parts, axis=1))
     if verbose:
         print("" if batched else f"\n{result.message}")
     return result
 
 
 def _results(
-    run: Run, unknowns: Unknowns, max_iterations: int, callback: Callable[[Result], Any] | None
+    run: Run,
+    reviewer: Reviewer,
+    unknowns: Unknowns,
+    max_iterations: int,
+    callback: Callable[[Result], Any] | None,
 ) -> Iterator[Result]:
     """Yield the result so far after each chunk of iterations, until every problem has ended."""
-    space = unknowns.space
-    history = np.empty((0, 2, *space.batch), space.dtype)
-    first, is_stopped = 0, np.zeros(space.batch, bool)
+    history, batch = None, unknowns.space.batch
+    first, is_stopped = np.zeros(batch, int), np.zeros(batch, bool)
     while True:
-        chunk, began = 1 if callback else run.pace.iterations, time.perf_counter()
-        report = run.advance(first, np.where(is_stopped, 0, first + chunk), max_iterations)
-        reached = int(report.iterations.max(initial=0))
-        if reached > first and not callback:
-            fitting = (reached - first) * _CHUNK_SECONDS / (time.perf_counter() - began)
+        chunk, began = run.pace.iterations if callback is None else 1, time.perf_counter()
+        pause = np.where(is_stopped, 0, first + chunk)
+        report = run.advance(first, pause, max_iterations, tests_early=callback is not None)
+        taken = int((report.iterations - first).max(initial=0))
+        if taken and callback is None:
+            fitting = taken * _CHUNK_SECONDS / (time.perf_counter() - began)
             run.pace.iterations = int(np.clip(fitting, 1, run.max_chunk))
-        history = np.concatenate([history[:first], report.history[: reached - first + 1]])
-        x, report = unknowns.unflatten(report.parts), report._replace(history=history)
+        history = _extended(history, report, first)
         _require_finite_start(report)
-        if callback and reached > first:
+        # A batch is reviewed all at once, unless a callback would see an end before its review.
+        if callback is not None or not np.any(report.status == Status.STEPPING):
+            status = reviewer.review(report, is_stopped)
+        else:
+            status = reviewer.pending(report)
+        x, report = (
+            unknowns.unflatten(report.parts),
+            report._replace(status=status, history=history),
+        )
+        if callback is not None and taken:
             is_stopped = is_stopped | _asks_to_stop(callback, make_result(x, report, is_stopped))
         yield make_result(x, report, is_stopped)
-        if not np.any(~is_stopped & (report.status == Status.STEPPING)):
+        if not np.any(~is_stopped & (status == Status.STEPPING)):
             return
-        first = reached
+        if (resumes := reviewer.take_resumed(is_stopped)).any():
+            run.resume(resumes, reviewer.x)
+        first = report.iterations
+
+
+def _extended(history: Any, report: Report, first: Any) -> Any:
+    """`history` with the rows of a chunk, which each problem began at its iteration `first`."""
+    count = int(report.iterations.max(initial=0)) + 1
+    if history is None:
+        return report.history[:count]
+    rows = np.arange(count).reshape(-1, *[1] * (history.ndim - 1))
+    new = np.take_along_axis(report.history, np.clip(rows - first, 0, len(report.history) - 1), 0)
+    new[: len(history)] = np.where(rows[: len(history)] > first, new[: len(history)], history)
+    return new
 
 
 def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:

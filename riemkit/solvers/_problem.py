@@ -1,5 +1,6 @@
 """The user's problem: checks the unknowns, and makes the cost a function of one vector."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +15,11 @@ from riemkit.manifolds.protocol import as_manifold, convert, is_symbolic, shape_
 from riemkit.solvers._space import Factor, Space
 
 Cost: TypeAlias = Callable[[Any], Tensor]
+
+GRADIENT_REMEDY = (
+    "Compute the whole cost from x with keras.ops or the backend's functions, converting a SciPy "
+    "matrix to a tensor first, or give that part a right keras.ops.custom_gradient."
+)
 
 
 class Unknowns:
@@ -103,6 +109,39 @@ class Problem(NamedTuple):
         weights of a model, holds values rather than the symbolic tensors of a trace.
         """
         _require_concrete(self.value(x), "Data that `cost` reads")
+
+    def check_derivative(self, x: Tensor) -> None:
+        """Differentiate the cost once, uncompiled, and explain why if only that fails."""
+        try:
+            self.value_and_gradient(x)
+        except NotImplementedError:
+            raise
+        except (TypeError, RuntimeError) as error:  # As JAX and PyTorch refuse a call of NumPy.
+            self.value(x)
+            raise ValueError(
+                "The gradient of `cost` cannot be computed, though its value can. The usual cause "
+                f"is that x is passed to NumPy, SciPy or float(). {GRADIENT_REMEDY}"
+            ) from error
+
+    def check_independence(self, start: Any, end: Any) -> None:
+        """Raise if moving some problems of a batch changes the costs of the others.
+
+        `start` and `end` are two vectors, in NumPy.
+        """
+        space = self.unknowns.space
+        moves = np.random.default_rng(0).permutation(len(start)) % 2 == 0
+        before, after = (
+            ops.convert_to_numpy(self.value(as_tensor(x, space.dtype)))[~moves]
+            for x in (start, np.where(moves[:, None], end, start))
+        )
+        with np.errstate(invalid="ignore"):  # A problem that has failed may be infinite.
+            changes = np.abs(after - before) > math.sqrt(space.epsilon) * np.abs(before)
+        if changes.any():
+            raise ValueError(
+                "With batched=True, each value of `cost` must depend on its own problem alone, but "
+                f"that of problem {np.flatnonzero(~moves)[changes][0]} changes with the others. "
+                "Look for a sum, mean or norm without `axis`, or solve them as one problem."
+            )
 
     def trace(self, x: Tensor) -> Trace:
         """The cost and its gradient, as a graph and the data that the cost reads now."""

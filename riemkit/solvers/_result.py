@@ -10,17 +10,30 @@ from riemkit.solvers._termination import Status
 
 _MESSAGES: dict[int, str] = {
     Status.STEPPING: "Running.",
-    Status.CONVERGED: "Converged: the gradient norm is within the tolerance.",
-    Status.MAX_ITERATIONS: "Stopped at the maximum number of iterations, `max_iterations`.",
+    Status.TESTING: "Running.",
+    Status.UNCERTIFIED: "Running.",
+    Status.CONVERGED: (
+        "Converged: the gradient norm is within the tolerance, and no curvature is negative."
+    ),
+    Status.MAX_ITERATIONS: (
+        "Stopped at the maximum number of iterations, `max_iterations`. Raise it; or, if the "
+        'problem is ill-conditioned, rescale the unknowns or try method="trust-region".'
+    ),
     Status.STALLED: (
         "Stalled: no step lowers the cost or the gradient. The tolerance is below what the dtype "
-        "can resolve, or the cost is not smooth here, or its gradient is wrong."
+        "can resolve, or the problem is too ill-conditioned for it, or the cost is not smooth "
+        "here, or its gradient is wrong."
     ),
     Status.NOT_FINITE_DOWNHILL: (
         "Stalled: downhill of this point, the cost or its gradient is not finite."
     ),
     Status.NOT_FINITE_AT_START: "Failed: the cost or its gradient is not finite at the start.",
     Status.STOPPED: "Stopped by the callback.",
+    Status.ILL_CONDITIONED: (
+        "Stalled: the problem is too ill-conditioned for its dtype. The gradient is small, but so "
+        "is the curvature in some direction, and the minimum may be far. Rescale the unknowns, use "
+        "float64, or give `tol` to accept a small gradient."
+    ),
 }
 
 
@@ -36,7 +49,8 @@ class Result:
         cost: The cost there.
         grad_norm: The length of the Riemannian gradient there.
         iterations: How many were taken.
-        converged: Whether the run ended with `grad_norm <= tol`.
+        converged: Whether the run ended with `grad_norm <= tol`, at a point that passed the tests
+            for a minimum.
         message: Why it ended.
         tol: The tolerance that was given, or the default as last measured.
         history: A NumPy record array with the fields `cost` and `grad_norm`, and a row for the

@@ -67,6 +67,9 @@ class Space:
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         return self.manifold.egrad2rgrad(x, g)
 
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.manifold.retr(x, u)
+
     def retr_transp(self, x: Tensor, u: Tensor, tangents: Tensor) -> tuple[Tensor, Tensor]:
         return self.manifold.retr_transp(x, u, tangents)
 
@@ -81,6 +84,10 @@ class Space:
         firsts, seconds = (ops.stack(side) for side in zip(*pairs, strict=True))
         return ops.unstack(self.inner(x, firsts, seconds))
 
+    def lower(self, x: Tensor, u: Tensor) -> Tensor:
+        """The metric times `u`: a vector whose dot product with a tangent is their inner one."""
+        return native.value_and_gradient(lambda v: self.inner(x, u, v), ops.zeros_like(u))[1]
+
     def full(self, value: float, dtype: str | None = None) -> Tensor:
         """The same number for each problem."""
         return ops.full((*self.batch, 1), value, dtype or self.dtype)
@@ -90,6 +97,13 @@ class Space:
         noise = np.random.default_rng(0).uniform(-1, 1, min(self.size, _PERIOD))
         period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
         return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
+
+    def generic_tangent(self, x: Tensor) -> Tensor:
+        """A fixed pseudorandom tangent, with components of similar size in the metric."""
+        noise = self.generic_vector() + ops.zeros_like(x)
+        # For a diagonal metric G this is |noise| / √G, less its normal part.
+        sizes = ops.sqrt(ops.abs(self.egrad2rgrad(x, noise))) * ops.sqrt(ops.abs(noise))
+        return self.proju(x, ops.sign(noise) * sizes)
 
     def trace(self, parts: Sequence[Tensor], stack_size: int) -> Trace:
         """This space as a key and arrays, from which compiled code rebuilds it.
@@ -124,9 +138,11 @@ class Space:
         arguments = {
             "proju": (x, u),
             "egrad2rgrad": (x, u),
+            "retr": (x, u),
             "retr_transp": (x, u, ops.zeros((stack_size, *x.shape), dtype)),
             "norm": (x, u),
             "inner": (x, u, u),
+            "lower": (x, u),
         }
         # Uncompiled first, so that whatever the manifold builds on first use holds values.
         for name, xs in arguments.items() if is_on_manifold else ():

@@ -14,7 +14,7 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
-from riemkit.numerics._norms import dot, length
+from riemkit.numerics._norms import dot, largest, length
 from riemkit.solvers._method import Decision, Point, Scale, Trial
 from riemkit.solvers._space import Space, finite_or
 from riemkit.solvers._tree import select
@@ -31,6 +31,7 @@ _PATIENCE = 15
 # A probe is due once the gradient has fallen by this factor, and for the default tolerance also
 # after this many iterations.
 _PROBE_FALL, _PROBE_PERIOD = 1024, 32
+TINY_RATIO = 1024  # A point that is this many times below its unit is tested at both sizes.
 
 
 class Status(enum.IntEnum):
@@ -39,12 +40,15 @@ class Status(enum.IntEnum):
     STARTING = enum.auto()  # Evaluate the start.
     PROBING = enum.auto()  # This always comes between a failure of the method and the end.
     STEPPING = enum.auto()
+    TESTING = enum.auto()  # The gradient is small: try to certify a minimum.
+    UNCERTIFIED = enum.auto()  # That has failed, and the review must decide.
     CONVERGED = enum.auto()
     MAX_ITERATIONS = enum.auto()
     STALLED = enum.auto()
     NOT_FINITE_DOWNHILL = enum.auto()
     NOT_FINITE_AT_START = enum.auto()
     STOPPED = enum.auto()
+    ILL_CONDITIONED = enum.auto()
 
 
 class Progress(NamedTuple):
@@ -94,8 +98,8 @@ def status_after_step(
     has_fallen = point.grad_norm <= ops.maximum(scale.tol, progress.probed_norm / _PROBE_FALL)
     is_old = (progress.tol < 0) & ops.equal(progress.iterations % _PROBE_PERIOD, 0)
     is_due = decision.accepts & (has_fallen | is_old)
-    return _first_status(
-        (point.grad_norm <= progress.tol, Status.CONVERGED),
+    return first_status(
+        (point.grad_norm <= progress.tol, Status.TESTING),
         (is_due | decision.has_failed | _has_stalled(progress), Status.PROBING),
         (progress.iterations >= max_iterations, Status.MAX_ITERATIONS),
     )
@@ -105,8 +109,8 @@ def status_after_probe(
     progress: Progress, point: Point, scale: Scale, max_iterations: Tensor
 ) -> Tensor:
     has_stalled = _has_stalled(progress)
-    return _first_status(
-        (point.grad_norm <= scale.tol, Status.CONVERGED),
+    return first_status(
+        (point.grad_norm <= scale.tol, Status.TESTING),
         (has_stalled & progress.met_non_finite, Status.NOT_FINITE_DOWNHILL),
         (has_stalled, Status.STALLED),
         (progress.iterations >= max_iterations, Status.MAX_ITERATIONS),
@@ -116,6 +120,16 @@ def status_after_probe(
 def least_size(x0: Tensor) -> Tensor:
     """A lower bound on the size of x, without which a minimum at 0 would never be reached."""
     return ops.minimum(length(x0), constant(1, x0))
+
+
+def least_units(x: Tensor, least: Tensor, scale: Scale) -> tuple[Tensor, Tensor]:
+    """The unit of a small coordinate, as `x` and the start show it, and as the cost may feel it.
+
+    The second is the larger where the cost adds `x` to larger numbers, or where `x` is 0.
+    """
+    one = ops.ones_like(least)
+    own = ops.minimum(ops.maximum(largest(ops.abs(x)), least), one)
+    return own, select(own > 0, ops.minimum(ops.maximum(scale.size, own), one), one)
 
 
 def probe_step(space: Space, point: Point, least: Tensor, progress: Progress) -> Tensor:
@@ -164,7 +178,7 @@ def _has_stalled(progress: Progress) -> Tensor:
     return (progress.failures > 1) | (idle > _PATIENCE + progress.iterations // 4)
 
 
-def _first_status(*cases: tuple[Tensor, Status]) -> Tensor:
+def first_status(*cases: tuple[Tensor, Status]) -> Tensor:
     """The status of the first case that holds, or `STEPPING`."""
     zero = ops.zeros_like(cases[0][0], "int32")
     status = zero + int(Status.STEPPING)

@@ -2,6 +2,8 @@
 
 import functools
 import gc
+import sys
+import types
 import weakref
 
 import keras
@@ -94,6 +96,22 @@ def test_a_cost_sees_its_data_wherever_it_keeps_it():
     ]:
         for value in (1.0, -1.0):  # The cost at the start is the same for both.
             change(value)
+            assert_close(solve(cost), [value] * 2, 1e-8)
+
+
+def test_a_cost_sees_the_data_of_a_module_that_it_imports(monkeypatch):
+    module = types.ModuleType("data_of_a_cost")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+
+    def importing(x):
+        import data_of_a_cost
+
+        return distance(x, data_of_a_cost.goal)
+
+    for value in (1.0, -1.0):
+        module.goal = np.full(2, value)
+        monkeypatch.setattr(np, "goal", np.full(2, value), raising=False)
+        for cost in (importing, lambda x: distance(x, np.goal)):
             assert_close(solve(cost), [value] * 2, 1e-8)
 
 
@@ -249,3 +267,23 @@ def test_a_tape_around_the_call_does_not_differentiate_it():
         x = solve(lambda x: distance(x, goal))
     assert_close(x, array(goal), 1e-8)
     assert tape.gradient(x, goal) is None
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_ever_new_graphs_are_not_all_compiled(monkeypatch):
+    """TensorFlow would keep the code of each."""
+    monkeypatch.setattr(_compile, "_cache", type(_compile._cache)())
+    monkeypatch.setattr(_compile._Novelty, "_MOST_IN_A_ROW", 1)
+
+    def solve_for(axis):
+        found = solve(lambda x: distance(x, np.ones(2)) + 2 * x[axis], start=np.zeros(2))
+        assert_close(found, np.arange(2) != axis % 2, 1e-7)
+
+    solve_for(0)
+    for axis in (1, -1):
+        with pytest.warns(UserWarning, match="a graph of its own"):
+            solve_for(axis)
+    assert len(_compile._cache) == 2
+    solve_for(1)
+    assert len(_compile._cache) == 3

@@ -102,11 +102,6 @@ def test_it_prints_only_when_asked(capsys):
 HOPELESS = {
     "NaN downhill": (lambda x: ops.sum(ops.square(x + 1)) + 0 * ops.sqrt(x[0]), "not finite"),
     "kinks": (lambda x: ops.sum(ops.abs(x - 0.25)) + ops.abs(ops.sum(x)) / 3, "smooth|max_it"),
-    "wrong gradient": (lambda x: ops.sum(2 * ops.stop_gradient(x * x) - x * x), "is wrong"),
-    "wrong gradient beside a stiff one": (
-        lambda x: 1e4 * ops.square(x[0] - 1) + 2 * ops.stop_gradient(x[1] ** 2) - x[1] ** 2,
-        "is wrong",
-    ),
     "no minimum": (lambda x: -ops.sum(ops.exp(x)), "Stalled"),
 }
 
@@ -121,7 +116,7 @@ def test_a_hopeless_cost_gives_its_best_point_and_the_reason(name, method):
     assert np.isfinite([*array(result.x), result.cost, result.grad_norm]).all()
     assert result.cost == pytest.approx(float(cost(result.x)), rel=1e-5)
     assert result.cost == pytest.approx(result.history.cost.min(), rel=1e-3)
-    assert "wrong" in name or result.cost < result.history.cost[0] - 1
+    assert result.cost < result.history.cost[0] - 1
 
 
 @slow_to_compile

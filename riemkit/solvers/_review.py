@@ -1,0 +1,103 @@
+"""Review each problem whose descent has ended: confirm its end, refuse it, or move it on."""
+
+import numpy as np
+
+from riemkit.solvers._compile import Run
+from riemkit.solvers._problem import GRADIENT_REMEDY
+from riemkit.solvers._result import Report
+from riemkit.solvers._sampling import Array, Neighbourhood
+from riemkit.solvers._second_order import Findings, examine
+from riemkit.solvers._termination import TINY_RATIO, Status
+from riemkit.solvers._wrong_gradient import has_wrong_gradient
+
+_MAX_NEWTON_STEPS = 24  # A problem that needs more is too ill-conditioned for its dtype.
+_TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
+
+# Ends with a small gradient, or with the least that the method can reach.
+_STATIONARY = Status.UNCERTIFIED, Status.STALLED
+_REVIEWED = *_STATIONARY, Status.MAX_ITERATIONS, Status.NOT_FINITE_DOWNHILL
+
+
+class Reviewer:
+    """The verdicts on the problems of one run. Its arrays have a first axis even for one problem.
+
+    Attributes:
+        x: The points from which problems go on after the last review.
+    """
+
+    def __init__(self, run: Run, count: int, has_tol: bool, max_iterations: int) -> None:
+        self._run, self._has_tol, self._max_iterations = run, has_tol, max_iterations
+        self._verdicts, self._newton_steps = np.zeros((2, count), int)
+        self.x: Array = None
+
+    def review(self, report: Report, is_stopped: Array) -> Array:
+        """The status of each problem, after the review of those that have newly ended."""
+        status = report.status.ravel()
+        is_due = np.isin(status, _REVIEWED) & (self._verdicts == 0) & ~is_stopped.ravel()
+        if is_due.any():
+            with np.errstate(all="ignore"):  # Inactive problems give 0 / 0, and a cost may be NaN.
+                verdicts = self._judge(report, is_due)
+            self._verdicts = np.where(is_due, verdicts, self._verdicts)
+        return self.pending(report)
+
+    def pending(self, report: Report) -> Array:
+        """The status of each problem, as far as it has been reviewed."""
+        verdicts = self._verdicts.reshape(report.status.shape)
+        return np.where(verdicts > 0, verdicts, report.status)
+
+    def take_resumed(self, is_stopped: Array) -> Array:
+        """The problems that now go on. Each is reviewed again when it next ends."""
+        resumes = (self._verdicts == Status.STEPPING) & ~is_stopped.ravel()
+        self._verdicts[resumes] = 0
+        return resumes
+
+    def _judge(self, report: Report, is_due: Array) -> Array:
+        status, dtype = report.status.ravel(), report.history.dtype.name
+        is_batch = report.status.ndim > 0
+        x, generic, own, unit = (a.astype("float64") for a in self._run.place())
+        grad_norm = report.history[-1, 1].ravel().astype("float64")
+        near = Neighbourhood(self._run.sample, x, dtype, unit, generic)
+        _require_right_gradient(has_wrong_gradient(near, is_due), is_batch)
+
+        findings, is_stationary = Findings(x), is_due & np.isin(status, _STATIONARY)
+        # A given tolerance says how close is close enough, and a stalled run claims nothing.
+        bounds_error = (status == Status.UNCERTIFIED) & (not self._has_tol)
+        if is_stationary.any():
+            examine(near, findings, is_stationary, grad_norm, bounds_error, trusts_model=True)
+        if (is_tiny := is_stationary & ~findings.has_lower & (TINY_RATIO * own < unit)[:, 0]).any():
+            unit = np.where(own > 0, own, _TINY_UNIT)
+            near = Neighbourhood(self._run.sample, x, dtype, unit, generic)
+            _require_right_gradient(has_wrong_gradient(near, is_tiny & (own > 0)[:, 0]), is_batch)
+            examine(near, findings, is_tiny, grad_norm, bounds_error, trusts_model=False)
+
+        self._newton_steps += findings.is_far
+        gives_up = findings.is_far & (
+            ~findings.has_lower | (self._newton_steps > _MAX_NEWTON_STEPS)
+        )
+        has_time = report.iterations.ravel() < self._max_iterations
+        self.x = findings.x
+        cases = [
+            gives_up,
+            findings.has_lower & has_time,
+            findings.has_lower,
+            status == Status.UNCERTIFIED,
+        ]
+        verdicts = [
+            Status.ILL_CONDITIONED,
+            Status.STEPPING,
+            Status.MAX_ITERATIONS,
+            Status.CONVERGED,
+        ]
+        return np.select(cases, verdicts, status)
+
+
+def _require_right_gradient(is_wrong: Array, is_batch: bool) -> None:
+    if is_wrong.any():
+        place = f" in problem {np.argmax(is_wrong)}" * is_batch
+        raise ValueError(
+            f"The gradient of `cost` is wrong{place}: it does not match the change of the cost. "
+            "What passes through NumPy, SciPy, float(), .numpy(), .detach() or stop_gradient is "
+            f"missing from it. {GRADIENT_REMEDY}"
+            + " In a batch, each value must also depend on its own problem alone."
+            * is_batch
+        )

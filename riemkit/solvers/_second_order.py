@@ -1,0 +1,194 @@
+"""Whether a point with a small gradient is a minimum, and a lower point if it is not.
+
+Lanczos's method finds the least curvature from a pseudorandom tangent, and the Newton step from the
+gradient. Near the limits of the dtype both may be noise. So they only suggest directions, and the
+cost along those decides.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from riemkit.solvers._certificate import MAX_PRODUCTS, PRECISIONS, residual_target
+from riemkit.solvers._lanczos import Ritz, lanczos
+from riemkit.solvers._sampling import Array, Neighbourhood, dot
+
+_GROWTH = {"float32": 4.0, "float64": 8.0}  # Of the steps along a ray.
+_LONG_DIFFERENCE = 1 / 8  # It resolves far less curvature, where the cost is close to a quadratic.
+_LONGEST_STEP = 1 / 2
+
+
+class Findings:
+    """What the test has found, with an entry for each problem.
+
+    Attributes:
+        x: The lower point, for a problem that `has_lower`.
+        is_saddle: Whether it lies in a direction of negative or no curvature.
+        is_far: Whether the minimum is further away than the accuracy, with a lower point or not.
+    """
+
+    def __init__(self, x: Array) -> None:
+        self.x = x.copy()
+        self.has_lower, self.is_saddle, self.is_far = np.zeros((3, len(x)), bool)
+
+    def add(self, found: Array, x: Array) -> None:
+        self.x[found] = x[found]
+        self.has_lower |= found
+
+
+class _Ray(NamedTuple):
+    """The lowest point that was seen along a ray, before the cost rose."""
+
+    x: Array
+    fall: Array  # Of the cost, by its slopes.
+    length: Array
+    by_values: Array  # Whether the values of the cost confirm a fall.
+    steepens: Array  # Whether the slope grows steadily. It shows where a constant hides the values.
+
+
+def examine(
+    near: Neighbourhood,
+    findings: Findings,
+    active: Array,
+    grad_norm: Array,
+    bounds_error: Array,
+    *,
+    trusts_model: bool,
+) -> None:
+    """Test the `active` problems, and add to `findings`.
+
+    Args:
+        near: The cost near the points.
+        findings: Those so far.
+        active: The problems to test.
+        grad_norm: The gradient norm of each.
+        bounds_error: Where the distance to the minimum is tested too, not only the curvature.
+        trusts_model: Whether a Newton step counts that the values of the cost cannot confirm.
+    """
+    precision = PRECISIONS[near.dtype]
+    target: Array = residual_target(near.x.shape[1])
+    options = {"fraction": precision.difference, "flat": precision.flat}
+    ritz = lanczos(near, near.generic, active, target=target, **options)
+    is_flat = ~_is_resolved(ritz, precision.flat)
+    is_definite = ritz.is_solved & ~is_flat[:, 0]
+    _leave_saddles(near, findings, active, ritz, grad_norm)
+    # The gradient that the least curvature turns into a step of the accuracy.
+    lowest = ritz.combine(np.arange(ritz.values.shape[1]) == np.zeros((len(active), 1)))
+    harmless = np.where(is_definite, ritz.values[:, 0] * precision.accuracy, 0.0)
+    harmless = harmless / np.maximum(near.extent(lowest), np.finfo(float).tiny)
+    active = active & bounds_error & ~findings.has_lower & (grad_norm > harmless)
+    steps = np.where(is_definite, MAX_PRODUCTS, np.isfinite(ritz.values).sum(axis=1))
+    target = np.maximum(harmless / grad_norm / 2, near.epsilon)
+    for fraction, flat in (options.values(), (_LONG_DIFFERENCE, 16 * near.epsilon)):
+        if not active.any():
+            return
+        gradient = near.centre.gradient
+        ritz = lanczos(
+            near, gradient, active, fraction=fraction, flat=flat, target=target, max_steps=steps
+        )
+        active, is_far = _take_newton_step(near, findings, active, ritz, flat, trusts_model)
+        steps = MAX_PRODUCTS
+    findings.is_far |= active & is_far
+
+
+def _is_resolved(ritz: Ritz, flat: float) -> Array:
+    """Whether each curvature is positive beyond doubt."""
+    return ritz.values > np.maximum(4 * ritz.errors, flat * ritz.largest[:, None])
+
+
+def _leave_saddles(
+    near: Neighbourhood, findings: Findings, active: Array, ritz: Ritz, grad_norm: Array
+) -> None:
+    """Search both ways along the least eigenvector, and along a mixture of all flat ones."""
+    precision = PRECISIONS[near.dtype]
+    is_flat = ~_is_resolved(ritz, precision.flat)
+    is_least = np.arange(is_flat.shape[1]) == np.zeros((len(active), 1))
+    is_concave = ritz.values[:, 0] < -ritz.largest / 64
+    mixture = is_flat * ritz.coefficients[:, 0]
+    for weights, applies in ((is_least, active), (mixture, active & (is_flat.sum(axis=1) > 1))):
+        direction = ritz.combine(weights)
+        # Downhill first. The sign of an eigenvector is arbitrary, so a tie goes by the start.
+        slope, overlap = dot(weights, ritz.gradient), dot(weights, ritz.coefficients[:, 0])
+        direction *= np.where(np.where(slope == 0, -overlap, slope) > 0, -1, 1)[:, None]
+        for sign in (1, -1):
+            searches = applies & ~findings.has_lower
+            ray = _follow(near, sign * direction, precision.difference, searches, ritz.largest)
+            # Beside a curved valley of minima there is a little negative curvature, but the fall is
+            # no more than the remaining gradient explains.
+            is_real = is_concave | (ray.fall > grad_norm * ray.length)
+            found = searches & is_real & (ray.by_values | ray.steepens)
+            findings.add(found, ray.x)
+            findings.is_saddle |= found
+
+
+def _take_newton_step(
+    near: Neighbourhood, findings: Findings, active: Array, ritz: Ritz, flat: float, trusts: bool
+) -> tuple[Array, Array]:
+    """Search along the Newton step where it is too long.
+
+    Returns:
+        Where it is too long but leads no lower, and where that is so even in the directions whose
+        curvature is beyond doubt.
+    """
+    precision, is_resolved = PRECISIONS[near.dtype], _is_resolved(ritz, flat)
+    least = near.epsilon**2 * ritz.largest[:, None] + np.finfo(float).tiny
+    weights = -ritz.gradient / np.maximum(np.abs(ritz.values), least)
+    step, resolved_step = ritz.combine(weights), ritz.combine(weights * is_resolved)
+    is_trusted = trusts & (near.extent(resolved_step) > precision.accuracy)
+    active = active & (near.extent(step) > precision.accuracy)
+    # Along a flat direction the cost does not fall, beyond what the others have left to gain.
+    remainder = -dot(weights * is_resolved, ritz.gradient)
+    for direction, is_tried in ((step, active), (resolved_step, active & is_trusted)):
+        is_tried = is_tried & ~findings.has_lower
+        first = _fraction_of(near, direction, is_tried) / _GROWTH[near.dtype] ** 2
+        ray = _follow(near, direction, first, is_tried, ritz.largest)
+        is_lower = ray.by_values & (is_trusted | (ray.fall > 2 * remainder))
+        if direction is resolved_step:
+            is_lower |= ray.fall > remainder / 4
+        found = is_tried & is_lower & (near.extent(ray.x - near.x) > precision.accuracy / 2)
+        findings.add(found, ray.x)
+        findings.is_far |= found
+    is_far = is_trusted & (near.extent(resolved_step) > 4 * precision.accuracy)
+    return active & ~findings.has_lower, is_far
+
+
+def _fraction_of(near: Neighbourhood, step: Array, active: Array) -> Array:
+    """The fraction of the reach that `step` is, but at most that of the longest step."""
+    if not active.any():
+        return np.zeros(len(active))
+    fraction = 16 * PRECISIONS[near.dtype].difference
+    taken = near.sample(step, fraction, active)
+    return np.fmin(fraction * np.abs(dot(step, taken.lowered)) / taken.length() ** 2, _LONGEST_STEP)
+
+
+def _follow(
+    near: Neighbourhood, direction: Array, first: Array, active: Array, curvature: Array
+) -> _Ray:
+    """Take ever longer steps from the fraction `first` on, until the cost rises."""
+    growth, centre = _GROWTH[near.dtype], near.centre
+    x, (fall, length, change, slope) = near.x.copy(), np.zeros((4, len(active)))
+    by_values, steepens, agreed = np.zeros((3, len(active)), bool)
+    last, fraction, steeper = centre, first + np.zeros(len(active)), np.zeros(len(active), int)
+    while (active := active & (fraction > 0) & (fraction <= _LONGEST_STEP)).any():
+        here = near.sample(direction, fraction, active)
+        active = active & here.is_finite()
+        change = change + dot(here.gradient + last.gradient, here.lowered - last.lowered) / 2
+        measured, rounding = here.cost - centre.cost, 8 * near.rounding(centre)
+        # The errors from terms that cancel, in the cost and in its slope times the step.
+        cancellation = 2 * near.epsilon * curvature * (here.length() / fraction) ** 2
+        slope_error = 8 * near.epsilon * np.abs(here.step * here.egrad).sum(axis=1)
+        active &= (measured <= rounding + cancellation) & (change <= slope_error + cancellation)
+
+        agrees = (measured < -rounding) & (4 * measured < change) & (4 * change < measured)
+        by_values |= active & agrees & (agreed | (measured < -16 * (rounding + cancellation)))
+        before, slope = slope, dot(here.gradient, here.lowered)
+        is_steeper = slope < np.minimum(2 * growth * before, 0) - slope_error
+        steeper = np.where(is_steeper, steeper + 1, 0)
+        steepens |= active & (steeper >= 3) & (-slope > cancellation * fraction)
+
+        is_lowest = active & (-change > fall)
+        x[is_lowest] = here.end[is_lowest]
+        fall, length = np.where(is_lowest, (-change, here.length()), (fall, length))
+        active &= ~((by_values | steepens) & (slope > 0))
+        last, agreed, fraction = here, agrees, fraction * growth
+    return _Ray(x, fall, length, by_values, steepens)
