@@ -13,7 +13,7 @@ from riemkit.backend._replicas import Replicas
 from riemkit.backend._tracing import Trace
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend.dtypes import constant
-from riemkit.backend.keras_internals import set_constraint
+from riemkit.backend.keras_internals import assign_unchecked, set_constraint
 
 
 class Backend(abc.ABC):
@@ -192,7 +192,7 @@ class Backend(abc.ABC):
             flat = map(keras.tree.flatten, (variables, before, after))
             for variable, old, new in zip(*flat, strict=True):
                 if new is not old:
-                    variable.assign(new)
+                    assign_unchecked(variable, new)
 
         return update
 

@@ -17,6 +17,7 @@ from riemkit.backend import _jax_tracing
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
+from riemkit.backend.keras_internals import assign_unchecked
 
 # Donation keeps an eager step from copying its table, but deletes the old array, which the user may
 # hold. So a variable is donated only from this size on, and only an array that a step has made.
@@ -132,7 +133,7 @@ class Native(Xla):
             donated = [_donatable(variable) if large else None for variable, large in pairs]
             kept = [None if large else variable.value for variable, large in pairs]
             for (variable, large), value in zip(pairs, compiled(donated, kept, *args), strict=True):
-                variable.assign(value)
+                assign_unchecked(variable, value)
                 if large:
                     _step_results[id(variable)] = variable.value
 

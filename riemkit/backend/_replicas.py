@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from riemkit.backend._types import Tensor, Variable
+from riemkit.backend.keras_internals import assign_unchecked
 
 
 class Replicas:
@@ -21,9 +22,9 @@ class Replicas:
         return [variable]
 
     def assign(self, variable: Variable, value: Tensor) -> None:
-        """Give every copy the value, also from within one replica."""
+        """Give every copy the value as it is, also from within one replica."""
         for copy in self.copies(variable):
-            copy.assign(value)
+            assign_unchecked(copy, value)
 
     def building(
         self, counter: Variable, variables: Iterable[tuple[str, Variable]]

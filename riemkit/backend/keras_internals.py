@@ -87,14 +87,25 @@ def stored_dtype(variable: Variable) -> str:
     return variable._dtype if isinstance(variable, keras.Variable) else dtype_of(variable)
 
 
+def unrounded(value: Any) -> Any:
+    """The value of a variable that its layer would cast to 16 bits. Anything else as it is."""
+    if not isinstance(value, keras.Variable) or value.dtype == stored_dtype(value):
+        return value
+    with autocast_scope.AutocastScope(None):
+        return value.value
+
+
 def set_constraint(variable: keras.Variable, constraint: Any) -> None:
     """Set `variable.constraint`, past the wrapper of its setter."""
     variable._constraint = constraint
 
 
-def assign_unchecked(variable: keras.Variable, value: Tensor) -> None:
-    """Call `variable.assign`, past its wrapper."""
-    keras.Variable.assign.__wrapped__(variable, value)
+_ASSIGN = keras.Variable.assign
+
+
+def assign_unchecked(variable: Variable, value: Tensor) -> None:
+    """Call `variable.assign`, past the wrapper that compares a value with its manifold."""
+    (_ASSIGN if isinstance(variable, keras.Variable) else type(variable).assign)(variable, value)
 
 
 def kernels(layer: keras.Layer) -> list[Variable]:
@@ -118,8 +129,9 @@ def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
     return optimizer._iterations
 
 
+_SWAP = keras.callbacks.SwapEMAWeights
+_WITH_LORA = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding, BaseConv)
 # The functions that `wrap` can wrap, by what they do.
-_SWAP, _LAYERS = keras.callbacks.SwapEMAWeights, keras.layers
 WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
     "add_weight": [(keras.Layer, "add_weight")],
     "set_constraint": [(keras.Variable, "constraint")],
@@ -131,10 +143,8 @@ WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
         (saving_lib, "_load_model_from_dir"),
         (legacy_h5_format, "load_model_from_hdf5"),
     ],
-    "enable_lora": [
-        (layer, "enable_lora")
-        for layer in (_LAYERS.Dense, _LAYERS.EinsumDense, _LAYERS.Embedding, BaseConv)
-    ],
+    "enable_lora": [(layer, "enable_lora") for layer in _WITH_LORA],
+    "load_with_lora": [(layer, "load_own_variables") for layer in _WITH_LORA],
     "check_quantizable": [(keras.Layer, "_check_quantizable")],
     "make_train_function": [(keras.Model, "make_train_function")],
     "compile_from_config": [(keras.Model, "compile_from_config")],

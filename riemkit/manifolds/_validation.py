@@ -17,6 +17,7 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
+from riemkit.backend.keras_internals import unrounded
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.numerics._batches import ones_for
 from riemkit.numerics._refusal import poison, raise_if_any
@@ -175,7 +176,8 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
     *_, dtype, name = max(candidates, default=(keras.config.floatx(), "floatx"))
     if dtype != "float32":
         require_float(dtype, f"{manifold!r}: `{name}`")
-    return [native.read(as_tensor(value, working_dtype(dtype))) for value in values.values()], dtype
+    given = map(unrounded, values.values())
+    return [native.read(as_tensor(value, working_dtype(dtype))) for value in given], dtype
 
 
 def shape_of(tensor: Tensor) -> Shape:

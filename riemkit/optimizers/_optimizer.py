@@ -9,7 +9,7 @@ import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
-from riemkit.backend.keras_internals import in_stateless_scope
+from riemkit.backend.keras_internals import assign_unchecked, in_stateless_scope
 from riemkit.optimizers import _multipliers
 from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
@@ -18,7 +18,7 @@ from riemkit.optimizers._serialization import SerializableOptimizer
 from riemkit.optimizers._validation import require_variables, summed_gradients, values_by_id
 from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
 from riemkit.variable._averages import write_averages
-from riemkit.variable._projection import project_unchecked, unchecked_assignments
+from riemkit.variable._projection import project_unchecked
 from riemkit.variable._registry import register
 from riemkit.variable._tags import is_table, name_of, other_constraint, tagged_manifold
 
@@ -139,12 +139,11 @@ class RiemannianOptimizer(SerializableOptimizer):
         gradients = {i: grad for i, grad in pairs if grad is not None}
         step = self._current_step()
         project_unchecked(variables)
-        with unchecked_assignments():
-            if in_stateless_scope():
-                for variable, value in step.stateless_apply(native.read, gradients, rate):
-                    variable.assign(value)
-            else:
-                step.apply(gradients, rate)
+        if in_stateless_scope():
+            for variable, value in step.stateless_apply(native.read, gradients, rate):
+                assign_unchecked(variable, value)
+        else:
+            step.apply(gradients, rate)
         for variable in (step.variables["points"][index] for index in gradients):
             if constraint := other_constraint(variable):
                 variable.assign(constraint(variable))

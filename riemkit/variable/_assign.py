@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import keras
+
 from riemkit.backend import Variable, native
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
+from riemkit.variable._guards import guard_tf_variable
 from riemkit.variable._projection import can_project, is_float, project_all
 from riemkit.variable._registry import require_assignable
 from riemkit.variable._tags import described, other_constraint, tag, tagged_manifold
@@ -14,7 +17,7 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
     """Make optimizers keep `var` on `manifold`.
 
     This gives a Keras variable the constraint `OnManifold(manifold)`, which is saved with the
-    model that owns the variable.
+    model that owns the variable. Values that are assigned to it later are projected.
 
     Args:
         var: A `keras.Variable` or a `tf.Variable`.
@@ -27,7 +30,6 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
             manifold. Nothing changes then.
 
     Examples:
-        >>> import keras
         >>> from riemkit.manifolds import Sphere
         >>> w = keras.Variable([3.0, 4.0])
         >>> assign_to_manifold(w, Sphere())
@@ -48,6 +50,8 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
         project_all([(var, manifold)])
         pending = False
     tag(var, manifold, skip_projection=not pending)
+    if not isinstance(var, keras.Variable):
+        guard_tf_variable(var)
 
 
 def get_manifold(var: Variable) -> Manifold:

@@ -11,7 +11,7 @@ from keras import ops
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.backend.keras_internals import call_counter, moving_averages, trained_variables
-from riemkit.variable._projection import on_manifold_of, unchecked_assignments
+from riemkit.variable._projection import on_manifold_of
 from riemkit.variable._tags import tagged_manifold
 
 Optimizer = keras.optimizers.Optimizer
@@ -22,7 +22,7 @@ def write_averages(optimizer: Optimizer, variables: Iterable[Variable]) -> None:
     wanted = {id(alias) for variable in variables for alias in native.aliases(variable)}
     for variable, average in _pairs(optimizer):
         if any(id(alias) in wanted for alias in native.aliases(variable)):
-            _store(variable, _as_weight(variable, average))
+            native.replicas.assign(variable, _as_weight(variable, average))
 
 
 def swap_averages(optimizer: Optimizer) -> None:
@@ -32,14 +32,14 @@ def swap_averages(optimizer: Optimizer) -> None:
     """
     for variable, average in _pairs(optimizer):
         weight = _copy(variable, dtype_of(average))
-        _store(variable, _as_weight(variable, average))
-        _store(average, weight)
+        native.replicas.assign(variable, _as_weight(variable, average))
+        native.replicas.assign(average, weight)
 
 
 def replace_averages(optimizer: Optimizer) -> None:
     """Make the weights their own averages."""
     for variable, average in _pairs(optimizer):
-        _store(average, _copy(variable, dtype_of(average)))
+        native.replicas.assign(average, _copy(variable, dtype_of(average)))
 
 
 def _pairs(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
@@ -68,8 +68,3 @@ def _as_weight(variable: Variable, average: Variable) -> Tensor:
 def _copy(variable: Variable, dtype: str) -> Tensor:
     # PyTorch assigns in place, and JAX's next `fit` would donate a shared array twice.
     return ops.copy(ops.stop_gradient(ops.cast(native.read(variable), dtype)))
-
-
-def _store(variable: Variable, value: Tensor) -> None:
-    with unchecked_assignments():
-        native.replicas.assign(variable, value)

@@ -1,9 +1,11 @@
 """Keep a tagged weight on its manifold when Keras creates, assigns, adapts or quantizes it.
 
-Each function wraps one of Keras's, which it takes as its first argument, and leaves untagged
-weights to it.
+Each private function wraps one of Keras's, which it takes as its first argument, and leaves
+untagged weights to it.
 """
 
+import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from riemkit.variable._projection import (
     is_float,
     on_manifold_of,
     project_all,
+    project_unchecked,
     unchecked_assignments,
 )
 from riemkit.variable._registry import require_assignable
@@ -48,7 +51,27 @@ def extend_keras() -> None:
     wrap("load_model", _load_model)
     wrap("write_back_state", _write_back_state)
     wrap("enable_lora", _enable_lora)
+    wrap("load_with_lora", _load_with_lora)
     wrap("check_quantizable", _check_quantizable)
+
+
+def guard_tf_variable(var: Variable) -> None:
+    """Make `assign`, `assign_add` and `assign_sub` of one `tf.Variable` keep to its manifold."""
+    reference = weakref.ref(var)  # So that the variable is freed as soon as it is dropped.
+
+    def guarded(name: str, keyword: str, result: Callable[[Variable, Any], Any]) -> Original:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            own: Any = reference()
+            if checks.get() != "now" or not confining_manifold(own):
+                return getattr(type(own), name)(own, *args, **kwargs)
+            value, args = (args[0], args[1:]) if args else (kwargs.pop(keyword), args)
+            return type(own).assign(own, on_manifold_of(own, result(own, value)), *args, **kwargs)
+
+        return native.no_autograph(method)
+
+    var.assign = guarded("assign", "value", lambda _, value: value)
+    var.assign_add = guarded("assign_add", "delta", operator.add)
+    var.assign_sub = guarded("assign_sub", "delta", operator.sub)
 
 
 def _set_constraint(original: Original, var: Variable, constraint: Any) -> None:
@@ -125,6 +148,15 @@ def _enable_lora(original: Original, layer: keras.Layer, /, *args: Any, **kwargs
     original(layer, *args, **kwargs)
     for kernel in kernels(layer):
         mark_lora(kernel)
+
+
+def _load_with_lora(original: Original, layer: keras.Layer, store: Any) -> None:
+    """Keras loads the merged kernel, and zero factors. Projected, those would add to it."""
+    if not (layer.lora_enabled and checks.get() == "now"):
+        return original(layer, store)
+    with unchecked_assignments("before training"):
+        original(layer, store)
+    return project_unchecked(w for w in layer.weights if not w.name.startswith("lora_"))
 
 
 def _check_quantizable(

@@ -51,7 +51,7 @@ def project_all(pairs: Iterable[tuple[Variable, Manifold]]) -> None:
     pairs = list(pairs)
     for var, manifold in pairs:
         manifold.require_shape(tuple(var.shape), described(var))
-    with native.outside_trace(), unchecked_assignments():
+    with native.outside_trace():
         points = [None if is_deferred(var) else _projected(var, m, var) for var, m in pairs]
         for (var, manifold), x in zip(pairs, points, strict=True):
             if is_deferred(var):

@@ -10,6 +10,7 @@ from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
 
 from riemkit.backend.keras_internals import (
+    WRAPPABLE,
     LossScaleInternals,
     OptimizerInternals,
     all_layers,
@@ -30,7 +31,7 @@ from riemkit.backend.keras_internals import (
     set_path,
 )
 from riemkit.optimizers import RiemannianSGD
-from tests.support import assert_close
+from tests.support import assert_close, only_on
 
 
 def test_deferred_variables():
@@ -176,3 +177,36 @@ def test_the_layers_and_paths_of_a_model():
     w = keras.Variable(1.0)
     set_path(w, "a/b")
     assert w.path == "a/b"
+
+
+def test_each_wrapped_function_is_still_there():
+    for action, targets in WRAPPABLE.items():
+        assert targets or (action == "write_back_state" and not hasattr(keras.Model, "state_sync"))
+        for owner, name in targets:
+            function = getattr(owner, name)
+            function = getattr(function, "fset", function)
+            assert function.__wrapped__.__module__.startswith("keras.src"), (owner, name)
+
+
+def test_keras_has_no_other_layer_with_lora():
+    wrapped = tuple(owner for owner, _ in WRAPPABLE["enable_lora"])
+    for layer in filter(inspect.isclass, vars(keras.layers).values()):
+        assert issubclass(layer, wrapped) or not hasattr(layer, "enable_lora"), layer
+
+
+@only_on("jax")
+def test_variables_that_are_pytrees_in_nnx_mode():
+    import jax
+
+    @jax.tree_util.register_pytree_node_class
+    class Flattening(keras.Variable):
+        def tree_flatten(self):
+            return (self.value,), None
+
+        @classmethod
+        def tree_unflatten(cls, _, values):
+            raise AssertionError
+
+    w = Flattening([1.0, 2.0])
+    RiemannianSGD(1.0).apply([np.ones(2)], [w])
+    assert_close(w.numpy(), [0, 1])

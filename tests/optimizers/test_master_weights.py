@@ -125,3 +125,16 @@ def test_a_step_under_autocast_is_the_same(geometry):
                 optimizer.apply([grad], [w])
         ends.append(w.numpy())
     assert_same(*ends)
+
+
+@slow_to_compile
+@pytest.mark.parametrize("is_sparse", share([False, True], [True]))
+def test_a_table_that_is_large_enough_for_the_fused_kernel(is_sparse):
+    rng, geometry = np.random.default_rng(0), BY_NAME["Hyperboloid-5.0"]
+    points = geometry.manifold.random((4096, 64), "float32", seed=0)
+    w, reference = pair(array(points), geometry.manifold, "bfloat16")
+    grad, optimizer = np.float32(rng.standard_normal((4096, 64))), RiemannianAdam(1e-3)
+    grad = riemkit.SparseRows(rng.integers(4096, size=4096), grad) if is_sparse else grad
+    for _ in range(8):
+        optimizer.apply([grad, grad], [w, reference])
+    assert_close(wide(w), reference.numpy(), 1e-6, epsilon("bfloat16"))

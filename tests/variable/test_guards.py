@@ -10,7 +10,7 @@ import pytest
 from riemkit import OnManifold, SparseRows, assign_to_manifold, get_manifold
 from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.layers import ManifoldEmbedding
-from riemkit.manifolds import Euclidean, Sphere, Stiefel
+from riemkit.manifolds import Euclidean, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.budget import share, slow_to_compile
 from tests.oracles import GEOMETRIES, ONE_OF_EACH
@@ -196,6 +196,17 @@ def test_lora_beside_a_tagged_bias():
     assert get_manifold(copy.deepcopy(layer).bias) == Sphere()
 
 
+def test_tagged_lora_factors_add_nothing_to_the_kernel_that_is_loaded():
+    (layer, _), store = built("Dense"), {}
+    layer.enable_lora(2)
+    for factor in (layer.lora_kernel_a, layer.lora_kernel_b):
+        assign_to_manifold(factor, Sphere())
+    before = layer.kernel
+    layer.save_own_variables(store)
+    layer.load_own_variables(store)
+    assert_same(layer.kernel, before)
+
+
 @pytest.mark.parametrize("name", ["Dense", "EinsumDense", "Embedding"])
 def test_quantization_is_refused(name):
     layer, kernel = built(name)
@@ -226,3 +237,31 @@ def test_the_value_of_a_constrained_weight_takes_the_riemannian_step_or_is_refus
         RiemannianSGD(1.0).apply([grad], [kernel.value])
     with pytest.raises(TypeError, match=r"not its `\.value`"):
         RiemannianSGD(1.0).build([kernel.value])
+
+
+@only_on("tensorflow")
+def test_assignments_to_a_tf_variable():
+    import tensorflow as tf
+
+    w = tf.Variable(ON[::-1])
+    assign_to_manifold(w, Sphere())
+    for assign in (
+        lambda: w.assign(value=OFF),
+        lambda: w.assign_add(OFF - ON, read_value=False),
+        tf.function(lambda: w.assign_sub(delta=-2 * ON)),
+    ):
+        assign()
+        assert_close(w.numpy(), ON, 3e-7)
+
+
+def test_geometry_sees_a_weight_before_a_mixed_policy_rounds_it():
+    class Depth(keras.layers.Layer):
+        def build(self, shape):
+            start = keras.initializers.Constant([0.999, 0])
+            self.point = self.add_weight((2,), start, constraint=OnManifold(Poincare()))
+
+        def call(self, x):
+            return Poincare().dist(x, self.point)
+
+    depth = Depth(dtype="mixed_bfloat16")(np.zeros(2, "float32"))
+    assert_close(keras.ops.cast(depth, "float32"), 2 * np.arctanh(0.999), rtol=2.0**-8)
