@@ -182,8 +182,8 @@ def is_inferring_shapes() -> bool:
     return symbolic_scope.in_symbolic_scope()
 
 
-def holds_layer(layer: keras.Layer, kind: type) -> bool:
-    """Whether `layer`, or one at any depth inside it, is of this class."""
+def holds_layer(layer: keras.Layer, kind: type | tuple[type, ...]) -> bool:
+    """Whether `layer`, or one at any depth inside it, is an instance of `kind`."""
     return any(isinstance(each, kind) for each in all_layers(layer))
 
 

@@ -13,6 +13,7 @@ from riemkit._config import config_of
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, epsilon, is_integer, require_float
 from riemkit.backend.keras_internals import Computed, set_embedding_table
+from riemkit.layers._precision import unrounded
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable import ManifoldInitializer, OnManifold
@@ -93,6 +94,8 @@ class ManifoldEmbedding(keras.layers.Embedding):
         self._given_table = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            args = (unrounded(args[0]), *args[1:])
         ids = args[0] if args else kwargs.get("inputs")
         ids = getattr(ids, "flat_values", ids)
         # Before Keras converts them, which may cut them to 32 bits.

@@ -35,8 +35,10 @@ def _guarding_call(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def guarded(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         if args and holds_layer(model, ManifoldEmbedding):
-            args = (_checked_ids(model, args[0]), *args[1:])
-        if is_16_bit(model.compute_dtype) and holds_layer(model, GeometricLayer):
+            args = (_checked_ids(model, args[0], is_call=True), *args[1:])
+        if is_16_bit(model.compute_dtype) and holds_layer(
+            model, (GeometricLayer, ManifoldEmbedding)
+        ):
             protect = functools.partial(_protected, model)
             args, kwargs = keras.tree.map_structure(protect, (args, kwargs))
         return call(model, *args, **kwargs)
@@ -58,7 +60,7 @@ def _checking_data(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _protected(model: keras.Model, x: Any) -> Any:
-    """An argument of a 16-bit model, in a form from which a geometric layer gets all its bits."""
+    """An argument of a 16-bit model, in a form from which riemkit's layers get all its bits."""
     if not (ops.is_tensor(x) or isinstance(x, np.ndarray)):
         return x
     if isinstance(model, keras.Sequential):
@@ -75,8 +77,11 @@ def _checked_batch(model: keras.Model, batch: Any) -> Any:
     return batch
 
 
-def _checked_ids(model: keras.Model, x: Any) -> Any:
-    """The input `x` of a model that has a table, unless converting it would change a number."""
+def _checked_ids(model: keras.Model, x: Any, *, is_call: bool = False) -> Any:
+    """The input `x` of a model that has a table, unless converting it would change a number.
+
+    In a direct call, unlike in `fit`, a tensor is converted only to the type of its `Input`.
+    """
     if isinstance(x, list | tuple) and not all(hasattr(part, "shape") for part in x):
         return x
     parts, declared = keras.tree.flatten(x), list(getattr(model, "inputs", None) or [])
@@ -84,17 +89,19 @@ def _checked_ids(model: keras.Model, x: Any) -> Any:
         declared = keras.tree.flatten({key: named[key] for key in x})
     if len(declared) != len(parts):
         declared = [None] * len(parts)
-    checked = list(map(functools.partial(_checked_part, model), parts, declared))
+    checked = list(map(functools.partial(_checked_part, model, is_call), parts, declared))
     is_same = all(new is old for new, old in zip(checked, parts, strict=True))
     return x if is_same else keras.tree.pack_sequence_as(x, checked)
 
 
-def _checked_part(model: keras.Model, x: Any, declared: keras.KerasTensor | None) -> Any:
+def _checked_part(
+    model: keras.Model, is_call: bool, x: Any, declared: keras.KerasTensor | None
+) -> Any:
     if not hasattr(x, "__array__") or isinstance(x, keras.KerasTensor):
         return x
     target = declared.dtype if declared is not None and "int" in declared.dtype else None
     if ops.is_tensor(x):
-        if dtype_of(x) == target != "int64" or not (target or dtype_of(x).endswith("int64")):
+        if is_call and target in (None, dtype_of(x)):
             return x
         if not native.is_concrete(x):
             return x if target in (None, dtype_of(x)) else _marked(x, declared)

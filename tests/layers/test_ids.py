@@ -75,6 +75,13 @@ def test_a_model_does_not_turn_a_bad_id_into_a_good_one(style):
         assert is_refused(model.predict, ((ids,) for _ in range(2)), steps=2, verbose=0)
 
 
+@pytest.mark.parametrize("make", [lambda table: keras.Sequential([table]), Lookup])
+def test_a_mixed_policy_does_not_round_float_ids(make):
+    model = make(ManifoldEmbedding(300, 2))
+    model.dtype_policy = "mixed_bfloat16"
+    assert_same(model(np.array([257], "float32")), model.get_weights()[0][[257]])
+
+
 @only_on("tensorflow")
 def test_a_dataset_of_ids_that_would_wrap():
     import tensorflow as tf
@@ -82,6 +89,16 @@ def test_a_dataset_of_ids_that_would_wrap():
     model = MODELS["int32"](ManifoldEmbedding(5, 3, Sphere()))
     rows = model.predict(tf.data.Dataset.from_tensors(np.array([1, WRAPS, -1])), verbose=0)
     assert_same(rows, np.array([model.get_weights()[0][1], [np.nan] * 3, [0] * 3], "float32"))
+
+
+@only_on("tensorflow", "torch")
+def test_long_numbers_that_keras_leaves_whole_may_be_made_into_ids():
+    class Hashed(Lookup):
+        def call(self, ids):
+            return self.table(ids % 5)
+
+    model = Hashed(ManifoldEmbedding(5, 3))
+    assert_same(model(tensor([WRAPS], "int64")), model.get_weights()[0][[WRAPS % 5]])
 
 
 def test_a_model_without_a_table_is_left_alone():

@@ -91,6 +91,13 @@ def test_a_covariance_out_of_range_is_refused(unit):
     assert_refused(layers.Covariance(), x, match="Rescale the signals")
 
 
+@beyond_jax_share
+@pytest.mark.parametrize("unit", [1e-36, 1e33])
+def test_a_matrix_that_would_saturate_is_refused(unit):
+    with pytest.raises(ValueError, match="Rescale the data"):
+        layers.SPDBatchNorm()(unit * diagonal(1, 2))
+
+
 MIXED = manifolds.Product((manifolds.Sphere(), 2), (BALL, (2, 1)))
 OUTSIDE = [
     (layers.LogEig, [], np.diag([1, -1])),

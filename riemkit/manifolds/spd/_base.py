@@ -9,10 +9,17 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import SLACK, MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Square
-from riemkit.manifolds.spd._saturation import cast_definite, is_definite, project_to_cone, saturate
+from riemkit.manifolds.spd._saturation import (
+    LIMITS,
+    cast_definite,
+    is_definite,
+    project_to_cone,
+    saturate,
+)
 from riemkit.numerics._batches import weighted_sum
-from riemkit.numerics._matrix import identity, matmul, skew, sym, transpose
-from riemkit.numerics._norms import clip_length, every, length
+from riemkit.numerics._matrix import diagonal, identity, matmul, skew, sym, transpose
+from riemkit.numerics._norms import clip_length, every, largest, length
+from riemkit.numerics._refusal import refuse_where
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import expm
 
@@ -58,6 +65,18 @@ class SPD(Square, FactoredMetric):
         # A change of the diagonal alone reaches the least eigenvalue, whatever its direction.
         rounding = constant(8 * epsilon(dtype_of(mean)), mean) * identity(mean) * mean
         return self.norm(mean, rounding, keepdims=True)
+
+    def project_input(self, x: Tensor) -> Tensor:
+        (low, high), size = LIMITS[dtype_of(x)], largest(diagonal(ops.stop_gradient(x)))[..., 0, 0]
+        is_tiny = (size > 0) & (size < constant(low, x))
+        return refuse_where(
+            is_tiny | ((size > constant(high, x)) & ops.isfinite(size)),
+            self.projx(x),
+            lambda index: (
+                f"{self!r}: the matrix {list(index)} is outside the range from {low} to {high} in "
+                f"which {dtype_of(x)} serves. Rescale the data, or use float64."
+            ),
+        )
 
     def has_no_projection(self, x: Tensor) -> Tensor:
         rounding = self._tolerances(x, dtype_of(x), None, None)[0]

@@ -56,34 +56,31 @@ def karcher_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Tens
     first = _State(
         start, ops.zeros_like(start), zero, zero + math.inf, zero + 0.25, count, zero > 0
     )
-    aside = _generic_direction(manifold, start) if radius < math.inf else None
+    aside = _PERTURBATION * _generic_direction(manifold, start) if radius < math.inf else None
 
-    def is_small(state: _State, fraction: float) -> Tensor:
-        return ~(state.norm2 > constant(fraction**2, start) * state.cost)
+    converged2, noise2, higher, lower = (
+        constant(z, start)
+        for z in ((8 * eps) ** 2, (64 * eps) ** 2, 1 + math.sqrt(eps), 1 - 16 * eps)
+    )
 
-    def is_active(iteration: Tensor, state: _State) -> Tensor:
-        is_starting = (iteration < 1) | ((iteration < 2) & state.is_wide)
-        return is_starting | ((state.rejections < _MAX_REJECTIONS) & ~is_small(state, 8 * eps))
+    def is_unfinished(iteration: Tensor, is_active: Tensor, _: _State) -> Tensor:
+        return (iteration < _MAX_ITERATIONS) & ops.any(is_active)
 
-    def is_unfinished(iteration: Tensor, state: _State) -> Tensor:
-        return (iteration < _MAX_ITERATIONS) & ops.any(is_active(iteration, state))
-
-    def iterate(iteration: Tensor, old: _State) -> tuple[Tensor, _State]:
-        step, restarts = old.step_size * old.direction, iteration < 1
+    def iterate(iteration: Tensor, is_active: Tensor, old: _State) -> tuple[Tensor, Tensor, _State]:
+        step, is_first = old.step_size * old.direction, iteration < 1
         if aside is not None:
             perturbs = ops.equal(iteration, 1) & old.is_wide
-            step = step + ops.where(perturbs, _PERTURBATION * ops.sqrt(old.cost), zero) * aside
+            step = step + ops.where(perturbs, ops.sqrt(old.cost), zero) * aside
         new, slope = _step(manifold, old, step, points, weights, radius)
         # Near the minimum the cost is flat to rounding, and only gradients tell two points apart.
-        overshot = ~(new.cost <= old.cost * constant(1 + math.sqrt(eps), start))
-        is_cheaper = new.cost < old.cost * constant(1 - 16 * eps, start)
-        is_better = new.norm2 < old.norm2
+        overshot, is_cheaper = ~(new.cost <= old.cost * higher), new.cost < old.cost * lower
+        is_better, restarts = new.norm2 < old.norm2, is_first
         if aside is not None:
-            restarts = restarts | (perturbs & ops.isfinite(new.cost))
+            restarts = restarts | (perturbs & (new.cost < math.inf))
             # Near a saddle it is flat too, and the gradient grows on the way down.
-            is_better = is_better | (old.is_wide & (slope > 0) & ~is_small(new, 64 * eps))
+            is_better = is_better | (old.is_wide & (slope > 0) & (new.norm2 > noise2 * new.cost))
             new = new._replace(step_size=ops.where(perturbs, old.step_size, new.step_size))
-        accepts = restarts | is_cheaper | (~overshot & is_better)
+        accepts = is_active & (restarts | is_cheaper | (~overshot & is_better))
         accepted = new._replace(
             cost=ops.where(restarts, new.cost, ops.minimum(new.cost, old.cost)),
             step_size=ops.minimum(new.step_size, 4 * old.step_size),
@@ -92,15 +89,14 @@ def karcher_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Tens
             step_size=ops.minimum(new.step_size, old.step_size / 2),
             rejections=old.rejections + ops.where(overshot, 1, _ROUNDING_REJECTIONS),
         )
-        active = is_active(iteration, old)
-        return iteration + 1, keras.tree.map_structure(
-            lambda a, r, o: ops.where(active, ops.where(accepts, a, r), o), accepted, rejected, old
-        )
+        state = keras.tree.map_structure(functools.partial(ops.where, accepts), accepted, rejected)
+        goes_on = (state.rejections < _MAX_REJECTIONS) & (state.norm2 > converged2 * state.cost)
+        return iteration + 1, is_active & (goes_on | (is_first & state.is_wide)), state
 
-    rounds, last = ops.while_loop(is_unfinished, iterate, (ops.zeros((), "int32"), first))
-    fraction = ops.where(
-        is_active(rounds, last), constant(math.sqrt(eps), start), constant(_NOISE, start)
+    _, ran_out, last = ops.while_loop(
+        is_unfinished, iterate, (ops.zeros((), "int32"), zero < 1, first)
     )
+    fraction = ops.where(ran_out, constant(math.sqrt(eps), start), constant(_NOISE, start))
     allowed = fraction * ops.sqrt(last.cost) + manifold._mean_resolution(last.mean)
     has_converged = (ops.sqrt(last.norm2) <= allowed) & ops.isfinite(last.cost)
     # Copies of one point are their own mean, also where the search could not resolve its steps.
