@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
 from riemkit.numerics._batches import weighted_sum
@@ -62,8 +62,9 @@ class Positive(FactoredMetric):
         end = ops.stop_gradient(ops.log(x) + step)
         beyond = ops.abs(end) > constant(math.log(bound), x)
         step = ops.where(beyond, ops.zeros_like(u), u) / x
-        short, half = ops.abs(step) < 0.25, ops.exp(step / 2)
-        y = ops.where(short, x + x * ops.expm1(ops.minimum(step, 1)), x * half * half)
+        half = ops.exp(step / 2)  # It rounds to 1 for the shortest steps, which take the series.
+        series = x + x * step * (1 + step / 2 * (1 + step / 3))
+        y = ops.where(ops.abs(step) < epsilon(dtype_of(x)) ** 0.5, series, x * half * half)
         return ops.where(beyond, ops.where(end > 0, constant(bound, x), constant(1 / bound, x)), y)
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
