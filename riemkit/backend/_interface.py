@@ -27,6 +27,10 @@ class Backend(abc.ABC):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b` at the dtype's full precision, also under autocast or a default of TF32."""
 
+    def transpose(self, a: Tensor) -> Tensor:
+        """The transpose of each matrix."""
+        return ops.swapaxes(a, -1, -2)
+
     def with_derivative(
         self, function: Function, *rules: Rule | Function | None, linear: bool = False
     ) -> Function:

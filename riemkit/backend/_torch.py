@@ -39,6 +39,10 @@ class Native(Backend):
         with torch.autocast(device, enabled=False):
             return a @ b
 
+    def transpose(self, a: Tensor) -> Tensor:
+        # `torch.autograd.functional` cannot vectorise the `swapaxes` that Keras calls.
+        return a.transpose(-1, -2) if isinstance(a, torch.Tensor) else super().transpose(a)
+
     def _with_rules(self, function: Function, rules: dict[int, Rule], linear: bool) -> Function:
         class Differentiable(torch.autograd.Function):
             @staticmethod
@@ -83,6 +87,7 @@ class Native(Backend):
                 return self._with_rules(torch.vmap(function), mapped, linear)(*batches), 0
 
         def differentiable(*args: Tensor) -> Tensor:
+            _require_recordable(args[0])
             y = Differentiable.apply(*args)
             # The rules keep `y`, and the caller may change its result in place.
             return y.clone() if y.requires_grad else y
@@ -190,6 +195,19 @@ class Native(Backend):
 
     def padded_length(self, length: Any) -> Any:
         return length
+
+
+def _require_recordable(change: Tensor) -> None:
+    """Autograd does not record a custom function under the vmap of `torch.autograd.functional`.
+
+    No public call tells that vmap's tensors from others.
+    """
+    is_recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if is_recording and torch._C._functorch.is_legacy_batchedtensor(change):
+        raise NotImplementedError(
+            "PyTorch would lose riemkit's second derivatives under `create_graph=True` together "
+            "with `vectorize=True` or `is_grads_batched=True`. Drop that, or use torch.func.jacrev."
+        )
 
 
 @functools.cache

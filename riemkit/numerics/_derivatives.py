@@ -32,17 +32,12 @@ def no_derivative(result: Tensor, x: Tensor, subject: str) -> Tensor:
 
 def first_order_only(y: Tensor, name: str) -> Tensor:
     """`y`, the result of the function `name`, with a second derivative that raises."""
-    return differentiable_once(y, f"second derivative of {name}")
+    return _differentiable_once(f"second derivative of {name}")(y)
 
 
 def second_order_only(y: Tensor, name: str) -> Tensor:
     """`y`, the result of the function `name`, with a third derivative that raises."""
     return _differentiable_twice(f"third derivative of {name}")(y)
-
-
-def differentiable_once(y: Tensor, subject: str) -> Tensor:
-    """`y`, with a second derivative that raises. `subject` is as in `no_derivative`."""
-    return _differentiable_once(subject)(y)
 
 
 @functools.cache
@@ -69,7 +64,7 @@ def with_distance_gradient(
 
     Automatic differentiation also moves a point off its manifold. For the Hessian to be symmetric,
     the gradients must be those of the distance between the points' projections, to first order in
-    how far off the points are. That does not suffice for a third derivative, which must raise.
+    how far off the points are. That does not suffice for a third derivative, which raises.
 
     Args:
         distance: The value, as a differentiable function of the logarithm.
@@ -84,11 +79,12 @@ def with_distance_gradient(
     return result
 
 
+_last_gradient = _differentiable_once("third derivative of this distance between matrices")
 _with_gradient = native.with_derivative(
     lambda value, _x, _gradient: value,
     lambda change, *_: change,
     (
-        lambda dx, _y, _value, _x, gradient: dot(gradient, dx, 2),
-        lambda change, _y, _value, _x, gradient: change * gradient,
+        lambda dx, _y, _value, _x, gradient: dot(_last_gradient(gradient), dx, 2),
+        lambda change, _y, _value, _x, gradient: change * _last_gradient(gradient),
     ),
 )

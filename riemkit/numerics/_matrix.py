@@ -11,15 +11,10 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._norms import dot, every, length
 
-matmul = native.matmul
+matmul, transpose = native.matmul, native.transpose
 
 _RUN = 2048
 _TALL = 256  # From here on, a copy of the transpose pays for XLA's faster kernel.
-
-
-def transpose(a: Tensor) -> Tensor:
-    """The transpose of each matrix."""
-    return ops.swapaxes(a, -1, -2)
 
 
 def tmatmul(a: Tensor, b: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from tests.derivatives import (
 )
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND
-from tests.support import array, compiled, only_on, tensor
+from tests.support import array, assert_close, compiled, only_on, tensor
 
 REVERSE = ("reverse", "reverse")
 
@@ -154,7 +154,7 @@ def test_geometries(name, method):
 
 
 @slow_to_compile
-@pytest.mark.parametrize(("name", "method"), [*share(REFUSED, REFUSED[::4]), ("Sphere", "mean")])
+@pytest.mark.parametrize(("name", "method"), [*share(REFUSED, REFUSED[:1]), ("Sphere", "mean")])
 def test_what_has_no_second_derivative_raises(name, method):
     with pytest.raises(NotImplementedError, match="derivative of"):
         at_zero(nested(along_curves(BY_NAME[name], method), *REVERSE))
@@ -194,7 +194,7 @@ HESSIANS = [
     for g in FOR_THIS_BACKEND
     for method in share(SIGNATURES, ["dist2" if g.has("log") else "retr"])
     if g.has(NEEDS.get(method, method)) and (repr(g), method) not in REFUSED
-    if EVERYTHING or "canonical" not in repr(g)
+    if EVERYTHING or not any(word in repr(g) for word in ("canonical", "SpecialEuclidean"))
 ] + share([], OWN_RULES)
 
 
@@ -290,6 +290,26 @@ def test_matrix_functions_refuse_the_orders_that_they_lack():
         at_zero(nested(along_a_line(sym_expm, REPEATED), *["reverse"] * 3))
     with pytest.raises(NotImplementedError, match="fourth derivative of a matrix logarithm"):
         at_zero(nested(along_a_line(sym_logm, REPEATED), *["reverse"] * 4))
+
+
+@only_on("torch")
+@pytest.mark.parametrize("name", ["Grassmannian", "SpecialOrthogonal", "SPDAffineInvariant"])
+def test_pytorchs_routes_to_a_hessian_agree(name):
+    import torch
+    from torch.autograd.functional import hessian, jacobian
+
+    geometry, rng = BY_NAME[name], np.random.default_rng(0)
+    x, y = tensor(geometry.points(rng, 2))
+
+    def loss(x):
+        return geometry.manifold.dist2(x, y)
+
+    expected = hessian(loss, x).detach()
+    assert_close(hessian(loss, x, vectorize=True), expected, 1e-10)
+    for outer, inner in itertools.product([torch.func.jacrev, torch.func.jacfwd], repeat=2):
+        assert_close(outer(inner(loss))(x), expected, 1e-10)
+    with pytest.raises(NotImplementedError, match="vectorize=True"):
+        jacobian(lambda x: geometry.manifold.log(x, y), x, create_graph=True, vectorize=True)
 
 
 def test_sym_funcm_refuses_a_second_derivative_that_numpy_hides():

@@ -18,10 +18,7 @@ from riemkit.manifolds.orthogonal._frames import (
 )
 from riemkit.numerics._batches import broadcast, max_weight_entry
 from riemkit.numerics._close_pairs import refined_sqrt
-from riemkit.numerics._derivatives import (
-    differentiable_once,
-    with_distance_gradient,
-)
+from riemkit.numerics._derivatives import with_distance_gradient
 from riemkit.numerics._matrix import (
     finite_or_identity,
     identity,
@@ -127,7 +124,6 @@ class Grassmannian(Frames):
         overlap = matmul(matmul(fix_x, tmatmul(x, y)), fix_y)
         u = matmul(self._across(x, y), matmul(fix_y, _log_factor(overlap)))
         value = dot(u, u, 2) if squared else length(u, 2)
-        u = differentiable_once(u, "third derivative of a distance of subspaces")
         # No rotation of space changes the distance, so the moments at its two ends cancel.
         along_x = matmul(fix_x, matmul(matmul(tmatmul(u, y), fix_y), fix_y))
         in_y = matmul(u, matmul(overlap, fix_y)) - matmul(x, along_x)

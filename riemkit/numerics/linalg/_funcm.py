@@ -5,7 +5,7 @@ from collections.abc import Callable
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, constant, dtype_of, epsilon
+from riemkit.backend.dtypes import as_tensor, dtype_of, epsilon
 from riemkit.numerics._derivatives import first_order_only, second_order_only
 from riemkit.numerics._matrix import identity, transpose
 from riemkit.numerics._scalar import nonzero
@@ -39,7 +39,8 @@ def funcm(x: Spectrum, f: Elementwise, df: Elementwise) -> Tensor:
 
 
 def _on_row(function: Elementwise, row: Tensor) -> Tensor:
-    return (as_tensor(function(row[..., 0, :]), dtype_of(row)) + 0 * row[..., 0, :])[..., None, :]
+    t = row[..., 0, :]
+    return (as_tensor(function(t), dtype_of(t)) + 0 * t)[..., None, :]
 
 
 def _derivative(function: Elementwise, row: Tensor) -> Tensor | None:
@@ -68,23 +69,24 @@ def _divided_differences(f: Elementwise, points: Tensor, images: Tensor, slopes:
     little = eps ** (1 / 3)
     gap, rise = transpose(points) - points, transpose(images) - images
     mean, noise = (transpose(slopes) + slopes) / 2, _rounding(points, images, slopes)
-    is_close = ops.abs(gap) <= little * ops.abs(points)
-    is_poor = noise + transpose(noise) > little**2 * ops.abs(rise)
+    distance, both_noises = abs(gap), noise + transpose(noise)
+    is_close = distance <= little * abs(points)
+    is_poor = both_noises > little**2 * abs(rise)
     # Where f is constant, its derivative in a parameter need not be, and needs the quotient.
-    is_constant = ops.equal(rise, 0) & ops.equal(mean, 0) & ~is_close
-    agrees = ops.abs(rise - mean * gap) <= noise + transpose(noise)
+    is_constant = (abs(rise) + abs(mean) <= 0) & ~is_close
+    agrees = abs(rise - mean * gap) <= both_noises
     # A formula such as exp(t) − 1 is noisier than its size tells, but shows no bend up close.
-    nudged = points * (1 + constant(256 * eps, points))
-    is_noisy = ops.abs(_on_row(f, nudged) - images - (nudged - points) * slopes) > 4 * noise
-    is_straight = (ops.abs(slopes - mean) < little * ops.abs(mean)) & (ops.abs(gap) < little)
+    nudged = points + points * (256 * eps)
+    is_noisy = abs(_on_row(f, nudged) - images - (nudged - points) * slopes) > 4 * noise
+    is_straight = (abs(slopes - mean) < little * abs(mean)) & (distance < little)
     is_straight = is_straight & (is_close | is_noisy | transpose(is_noisy))
-    tangent = (agrees & is_poor & ~is_constant) | ops.equal(gap, 0) | is_straight
+    tangent = (agrees & is_poor & ~is_constant) | (distance <= 0) | is_straight
     return ops.where(tangent, mean, rise / nonzero(gap, tangent))
 
 
 def _rounding(points: Tensor, images: Tensor, slopes: Tensor) -> Tensor:
     """A bound on the rounding error of a function's values."""
-    return 2 * epsilon(dtype_of(points)) * (ops.abs(images) + ops.abs(points * slopes))
+    return 2 * epsilon(dtype_of(points)) * (abs(images) + abs(points * slopes))
 
 
 def _second_differences(
@@ -92,15 +94,15 @@ def _second_differences(
 ) -> tuple[Tensor, Tensor]:
     """Half the mean curvature where the quotient agrees with it to within its own error."""
     curvatures = ops.where(ops.isfinite(slopes), curvatures, ops.zeros_like(curvatures))
-    gap, noise = ops.abs(transpose(values) - values), _rounding(values, images, slopes)
-    mean_error = gap * ops.abs(transpose(curvatures) - curvatures) / 6
-    mean_error = mean_error + 4 * epsilon(dtype_of(values)) * ops.abs(loewner)
+    gap, noise = abs(transpose(values) - values), _rounding(values, images, slopes)
+    mean_error = gap * abs(transpose(curvatures) - curvatures) / 6
+    mean_error = mean_error + 4 * epsilon(dtype_of(values)) * abs(loewner)
     quotient_error = (noise + transpose(noise)) / nonzero(gap, ops.equal(gap, 0))
     is_mean = ops.equal(loewner, (transpose(slopes) + slopes) / 2)
     error = ops.where(is_mean, mean_error, quotient_error)
     error = error[..., None] + error[..., None, :] + error[..., None, :, :]
     (rise, run), mean = second_quotient(values, loewner), sum(triples(curvatures)) / 6
-    agrees = ops.equal(run, 0) | (ops.abs(rise - mean * run) <= 2 * error)
+    agrees = ops.equal(run, 0) | (abs(rise - mean * run) <= 2 * error)
     return ops.where(agrees, mean, rise / nonzero(run, agrees)), ops.ones_like(values[..., -1:])
 
 

@@ -12,7 +12,7 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
-from riemkit.numerics._derivatives import differentiable_once, with_distance_gradient
+from riemkit.numerics._derivatives import with_distance_gradient
 from riemkit.numerics._matrix import (
     diagonal,
     expm,
@@ -52,8 +52,7 @@ def rotation_distance(x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
     turn = _generator(relative, tmatmul(x, y - x))
     distance = dot(turn, turn, 2) if squared else length(turn, 2)
     if relative.shape[-1] > 3:
-        subject = "third derivative of a distance of rotations in more than three dimensions"
-        gradient = _polar_vjp(relative, differentiable_once(turn, subject))
+        gradient = _polar_vjp(relative, turn)
         distance = with_distance_gradient(distance, [(relative, gradient)], squared=squared)
     return nan_where(is_reflection(relative), distance)
 

@@ -23,6 +23,7 @@ from riemkit.numerics._divided_differences import (
 )
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._memoize import memoized
+from riemkit.numerics._norms import largest
 from riemkit.numerics._scalar import clamp, nan_where, nonzero
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._resolvents import log_third_derivative
@@ -91,7 +92,9 @@ class SpectralFunction:
         return 2 * sym(ops.sum(terms, axis=-2))
 
     def _last_second(self, v: Tensor, u: Tensor, x: Tensor, *constants: Tensor) -> Tensor:
-        result = self._second_value(v, u, x, *constants)
+        size = largest(ops.abs(ops.stop_gradient(u)), 2)  # Or `u` times the table may overflow.
+        size = nonzero(size, ops.equal(size, 0))
+        result = self._second_value(v, u / size, x, *constants) * size
         return no_derivative(result, x, f"third derivative of {self._name}")
 
     def _second_with_rules(self, third: ThirdDerivative) -> Function:
@@ -259,12 +262,12 @@ def raise_nonpositive(x: Spectrum, fraction: float) -> Spectrum:
 
     One that is more negative than rounding explains becomes NaN.
     """
-    largest = x.values[..., -1:]
-    floor = nan_where(~(x.values >= -eigenvalue_noise(x)), constant(fraction, largest) * largest)
+    top = x.values[..., -1:]
+    floor = nan_where(~(x.values >= -eigenvalue_noise(x)), constant(fraction, top) * top)
     return x._replace(values=ops.where(x.values > 0, x.values, floor))
 
 
 def eigenvalue_noise(x: Spectrum) -> Tensor:
     """How far rounding can take an eigenvalue of a positive semidefinite matrix below 0."""
-    largest, n = x.values[..., -1:], x.values.shape[-1]
-    return constant(8 * math.sqrt(n) * epsilon(dtype_of(largest)), largest) * largest
+    top, n = x.values[..., -1:], x.values.shape[-1]
+    return constant(8 * math.sqrt(n) * epsilon(dtype_of(top)), top) * top

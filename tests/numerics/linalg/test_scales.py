@@ -9,7 +9,8 @@ from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor, rotation_factor
 from riemkit.numerics.linalg._spectral import clamp_eigenvalues, inverse_sqrtm
-from tests.budget import slow_except
+from tests.budget import share, slow_except
+from tests.derivatives import along, gradients
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.support import array, assert_close, compiled, eps, tensor
 
@@ -48,3 +49,17 @@ def test_values_and_gradients_follow_the_unit(name, dtype):
         # A logarithm's rounding is that of the logarithm of the unit.
         tolerance = (2000 if name == "logm" else 100) * eps(dtype)
         assert_close(result, np.broadcast_to(result[0], result.shape), tolerance)
+
+
+@pytest.mark.parametrize("name", slow_except(share(list(FUNCTIONS), ["clamp"]), []))
+def test_second_derivatives_follow_the_unit(name):
+    # The second derivative of the sine would itself leave float32's range in smaller units.
+    units = np.array([1, 1e-13, 1e10, 1e-15 if name == "funcm" else 1e-26])[:, None, None]
+    x, unit = tensor(units * with_spectra([[0.6, 2, 2]]), "float32"), tensor(units, "float32")
+    weights, direction = np.random.default_rng(0).standard_normal((2, 3, 3))
+
+    def loss(x):
+        return ops.sum(tensor(weights, "float32") * FUNCTIONS[name](x, unit))
+
+    result = array(gradients(along(loss, [units * direction]), [x])[0] * unit)
+    assert_close(result, np.broadcast_to(result[0], result.shape), 1e-4)
