@@ -95,7 +95,10 @@ def test_third_derivatives_of_matrix_functions(name):
 
 
 def test_padding_has_a_finite_second_derivative():
-    line = along_a_line(FUNCTIONS["LogEig"], np.array([np.zeros((3, 3)), np.diag([0.0, 0, 1])]))
+    def padded(x):
+        return riemkit.layers.LogEig(dtype="float64")(x, mask=tensor([True, False]))
+
+    line = along_a_line(padded, np.array([np.zeros((3, 3)), np.diag([0.0, 0, 1])]))
     assert np.isfinite(at_zero(nested(line, *REVERSE)))
 
 
