@@ -4,6 +4,7 @@ Keras's own optimizers average a weight's entries, so their averages are project
 """
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import keras
 from keras import ops
@@ -14,7 +15,7 @@ from riemkit.backend.keras_internals import call_counter, moving_averages, train
 from riemkit.variable._projection import on_manifold_of
 from riemkit.variable._tags import tagged_manifold
 
-Optimizer = keras.optimizers.Optimizer
+Optimizer: TypeAlias = keras.optimizers.Optimizer
 
 
 def write_averages(optimizer: Optimizer, variables: Iterable[Variable]) -> None:

@@ -278,7 +278,7 @@ def test_a_model_that_is_saved_frozen_and_untrained_then_thawed_and_recompiled(t
     for optimizer in (RiemannianAdam(0.1), keras.optimizers.Adam(0.1)):
         before = model.weights[2].numpy()
         model.compile(optimizer, "mse")
-        model.train_on_batch(np.eye(3), np.ones((3, 3)))
+        model.train_on_batch(*np.random.default_rng(0).standard_normal((2, 8, 3)))
         kernel = model.weights[2].numpy()
         assert_close(kernel.T @ kernel, np.eye(3), 1e-6)
         assert np.abs(kernel - before).max() > 0.01
