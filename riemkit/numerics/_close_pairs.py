@@ -123,8 +123,9 @@ def _recomputed(
             segments, ops.where(places < count, own, total), values
         )
 
-    state = ops.zeros((), "int32"), segments
-    segments = _while(lambda start, _: start < count, chunk, state)[1]
+    # A spare segment takes the last chunk's surplus: only XLA drops a write outside the table.
+    state = ops.zeros((), "int32"), ops.pad(segments, ((0, 1), (0, 0)))
+    segments = _while(lambda start, _: start < count, chunk, state)[1][:-1]
     return ops.reshape(ops.reshape(segments, (*leading, -1))[..., :m], ops.shape(table))
 
 

@@ -24,7 +24,7 @@ def hyperbolic_model(space):
         hidden,
         layers.LogMap0(space)(points),
         layers.HyperbolicMLR(3, manifold=space)(points),
-        layers.ManifoldPrototypes(3, manifold=space)(points),
+        layers.ManifoldPrototypes(3, manifold=space, name="prototypes")(points),
         space.dist(rows[:, 0], rows[:, 1]),
         space.dist(rows[:, 0], points),
     ]
@@ -39,15 +39,18 @@ def test_an_exported_model_gives_the_same_outputs(tmp_path, space):
 
     keras.utils.set_random_seed(0)
     model, path = hyperbolic_model(space), tmp_path / "model.tflite"
-    builtins = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
-    model.export(path, format="litert", verbose=False, target_spec=builtins)
-
     rng = np.random.default_rng(0)
     lengths = np.array([0, 1e-20, 1e-6, 1e-3, 0.03, 0.3, 1, 2])[:, None]
     inputs = {
         "ids": np.array([[i, i * i % 9] for i in range(8)], np.int32),
         "features": (lengths * rng.standard_normal((8, 4))).astype(np.float32),
     }
+    # Close pairs take a route of their own in a table of distances.
+    near = layers.ExpMap0(space)(inputs["features"][-3:] * 1.0001)
+    model.get_layer("prototypes").set_weights([near])
+    builtins = {"supported_ops": [tf.lite.OpsSet.TFLITE_BUILTINS]}
+    model.export(path, format="litert", verbose=False, target_spec=builtins)
+
     run = tf.lite.Interpreter(str(path)).get_signature_runner()
     names = {details["dtype"]: name for name, details in run.get_input_details().items()}
     found = run(**{names[x.dtype.type]: x for x in inputs.values()})
