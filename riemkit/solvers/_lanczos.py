@@ -24,11 +24,15 @@ class Ritz(NamedTuple):
 
     values: Array
     errors: Array  # Of each value, as the asymmetry of the measured matrix shows them.
-    gradient: Array  # Its component along each eigenvector.
     coefficients: Array  # `[problem, vector of the basis, eigenvector]`
     basis: Array  # `[problem, vector, coordinate]`
+    lowered: Array  # The metric times the basis.
     largest: Array  # The norm of the Hessian.
     is_solved: Array  # Whether all curvature was above `flat`, and the residual met its target.
+
+    def components(self, tangent: Array) -> Array:
+        """Those of a tangent along the eigenvectors."""
+        return ((self.lowered @ tangent[..., None]).mT @ self.coefficients)[:, 0]
 
     def combine(self, weights: Array) -> Array:
         """The tangent with these components along the eigenvectors."""
@@ -94,10 +98,10 @@ def lanczos(
         for _ in range(2):
             direction = direction - ((lowered @ direction[..., None]).mT @ basis)[:, 0]
     is_solved = is_definite & ((residual <= target) | (lengths == size))
-    return _ritz(stacks[:, :, : max(k, 1)], lengths, near.centre.gradient, is_solved)
+    return _ritz(stacks[:, :, : max(k, 1)], lengths, is_solved)
 
 
-def _ritz(stacks: Array, lengths: Array, gradient: Array, is_solved: Array) -> Ritz:
+def _ritz(stacks: Array, lengths: Array, is_solved: Array) -> Ritz:
     basis, lowered, images = stacks
     matrix = np.nan_to_num(lowered @ images.mT, posinf=0, neginf=0)
     indices = np.arange(basis.shape[1])
@@ -109,6 +113,5 @@ def _ritz(stacks: Array, lengths: Array, gradient: Array, is_solved: Array) -> R
     errors = scale * np.linalg.norm((matrix - matrix.mT) @ vectors, axis=1) / 2
     values = scale * values
     largest = np.where(is_padding, 0.0, np.abs(values)).max(axis=1)
-    components = ((lowered @ gradient[..., None]).mT @ vectors)[:, 0]
     values = np.where(is_padding, np.inf, values)
-    return Ritz(values, errors, components, vectors, basis, largest, is_solved)
+    return Ritz(values, errors, vectors, basis, lowered, largest, is_solved)

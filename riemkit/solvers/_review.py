@@ -64,11 +64,17 @@ class Reviewer:
         bounds_error = (status == Status.UNCERTIFIED) & (not self._has_tol)
         if is_stationary.any():
             examine(near, findings, is_stationary, grad_norm, bounds_error, trusts_model=True)
-        if (is_tiny := is_stationary & ~findings.has_lower & (TINY_RATIO * own < unit)[:, 0]).any():
-            unit = np.where(own > 0, own, _TINY_UNIT)
-            near = Neighbourhood(self._run.sample, x, dtype, unit, generic)
-            _require_right_gradient(has_wrong_gradient(near, is_tiny & (own > 0)[:, 0]), is_batch)
-            examine(near, findings, is_tiny, grad_norm, bounds_error, trusts_model=False)
+        # A coordinate near 0 does not show its unit, which may be far below 1, or that of the rest.
+        largest = np.abs(x).max(axis=1, keepdims=True)
+        for other, applies, checks_gradient in (
+            (np.where(own > 0, own, _TINY_UNIT), TINY_RATIO * own < unit, own > 0),
+            (largest, largest > TINY_RATIO * np.maximum(np.abs(x).min(1, keepdims=True), 1), False),
+        ):
+            if (is_tried := is_stationary & ~findings.has_lower & applies[:, 0]).any():
+                near = Neighbourhood(self._run.sample, x, dtype, other, generic)
+                if (is_checked := is_tried & np.ravel(checks_gradient)).any():
+                    _require_right_gradient(has_wrong_gradient(near, is_checked), is_batch)
+                examine(near, findings, is_tried, grad_norm, bounds_error, trusts_model=False)
 
         self._newton_steps += findings.is_far
         gives_up = findings.is_far & (

@@ -56,6 +56,10 @@ class Neighbourhood:
         self.units = np.maximum(np.abs(x), least_unit)
         self.centre = self.sample(generic, 0.0, np.zeros(len(x), bool))
 
+    def around(self, x: Array) -> "Neighbourhood":
+        """The same for points that are close to these."""
+        return Neighbourhood(self._evaluate, x, self.dtype, self.units, self.generic)
+
     def sample(self, direction: Array, fraction: Array, active: Array) -> Sample:
         """The end of one step for each problem. One that is not `active` stays at `x`."""
         direction = direction / np.abs(direction).max(axis=1, keepdims=True)

@@ -23,17 +23,22 @@ class Findings:
 
     Attributes:
         x: The lower point, for a problem that `has_lower`.
-        is_saddle: Whether it lies in a direction of negative or no curvature.
         is_far: Whether the minimum is further away than the accuracy, with a lower point or not.
     """
 
     def __init__(self, x: Array) -> None:
         self.x = x.copy()
-        self.has_lower, self.is_saddle, self.is_far = np.zeros((3, len(x)), bool)
+        self.has_lower, self.is_far = np.zeros((2, len(x)), bool)
 
     def add(self, found: Array, x: Array) -> None:
         self.x[found] = x[found]
         self.has_lower |= found
+
+    def add_far(self, near: Neighbourhood, found: Array, x: Array) -> None:
+        """Add the lower points that are further from `near.x` than the accuracy allows."""
+        found = found & (near.extent(x - near.x) > PRECISIONS[near.dtype].accuracy / 2)
+        self.add(found, x)
+        self.is_far |= found
 
 
 class _Ray(NamedTuple):
@@ -43,7 +48,9 @@ class _Ray(NamedTuple):
     fall: Array  # Of the cost, by its slopes.
     length: Array
     by_values: Array  # Whether the values of the cost confirm a fall.
-    steepens: Array  # Whether the slope grows steadily. It shows where a constant hides the values.
+    # Where a large constant hides the values, slopes that are too regular for noise confirm it.
+    steepens: Array
+    is_steady: Array
 
 
 def examine(
@@ -108,7 +115,8 @@ def _leave_saddles(
     for weights, applies in ((is_least, active), (mixture, active & (is_flat.sum(axis=1) > 1))):
         direction = ritz.combine(weights)
         # Downhill first. The sign of an eigenvector is arbitrary, so a tie goes by the start.
-        slope, overlap = dot(weights, ritz.gradient), dot(weights, ritz.coefficients[:, 0])
+        slope = dot(weights, ritz.components(near.centre.gradient))
+        overlap = dot(weights, ritz.coefficients[:, 0])
         direction *= np.where(np.where(slope == 0, -overlap, slope) > 0, -1, 1)[:, None]
         for sign in (1, -1):
             searches = applies & ~findings.has_lower
@@ -118,38 +126,54 @@ def _leave_saddles(
             is_real = is_concave | (ray.fall > grad_norm * ray.length)
             found = searches & is_real & (ray.by_values | ray.steepens)
             findings.add(found, ray.x)
-            findings.is_saddle |= found
 
 
 def _take_newton_step(
     near: Neighbourhood, findings: Findings, active: Array, ritz: Ritz, flat: float, trusts: bool
 ) -> tuple[Array, Array]:
-    """Search along the Newton step where it is too long.
+    """Search along the Newton step where it is too long, and downhill in the flat directions.
 
     Returns:
-        Where it is too long but leads no lower, and where that is so even in the directions whose
-        curvature is beyond doubt.
+        Where the Newton step is too long but leads no lower, and where the cause is then curvature
+        that is small, rather than absent.
     """
-    precision, is_resolved = PRECISIONS[near.dtype], _is_resolved(ritz, flat)
+    accuracy, is_resolved = PRECISIONS[near.dtype].accuracy, _is_resolved(ritz, flat)
     least = near.epsilon**2 * ritz.largest[:, None] + np.finfo(float).tiny
-    weights = -ritz.gradient / np.maximum(np.abs(ritz.values), least)
+    gradient = ritz.components(near.centre.gradient)
+    weights = -gradient / np.maximum(np.abs(ritz.values), least)
     step, resolved_step = ritz.combine(weights), ritz.combine(weights * is_resolved)
-    is_trusted = trusts & (near.extent(resolved_step) > precision.accuracy)
-    active = active & (near.extent(step) > precision.accuracy)
-    # Along a flat direction the cost does not fall, beyond what the others have left to gain.
-    remainder = -dot(weights * is_resolved, ritz.gradient)
-    for direction, is_tried in ((step, active), (resolved_step, active & is_trusted)):
+    is_long = active & (near.extent(step) > accuracy)
+    is_trusted = trusts & is_long & (near.extent(resolved_step) > accuracy)
+    remainder = -dot(weights * is_resolved, gradient)
+    for direction, is_tried in ((step, is_long), (resolved_step, is_trusted)):
         is_tried = is_tried & ~findings.has_lower
         first = _fraction_of(near, direction, is_tried) / _GROWTH[near.dtype] ** 2
         ray = _follow(near, direction, first, is_tried, ritz.largest)
-        is_lower = ray.by_values & (is_trusted | (ray.fall > 2 * remainder))
+        is_lower = _falls_further(ray, remainder, trusts) | (is_trusted & ray.by_values)
         if direction is resolved_step:
             is_lower |= ray.fall > remainder / 4
-        found = is_tried & is_lower & (near.extent(ray.x - near.x) > precision.accuracy / 2)
-        findings.add(found, ray.x)
-        findings.is_far |= found
-    is_far = is_trusted & (near.extent(resolved_step) > 4 * precision.accuracy)
-    return active & ~findings.has_lower, is_far
+        findings.add_far(near, is_tried & is_lower, ray.x)
+
+    # What is left to gain in the stiff directions would hide the flat ones, so take that first.
+    if (is_tried := active & ~findings.has_lower & ~is_resolved.all(axis=1)).any():
+        fraction = _fraction_of(near, resolved_step, is_tried & ~is_trusted)
+        there = near.around(near.sample(resolved_step, fraction, is_tried & ~is_trusted).end)
+        gradient = ritz.components(there.centre.gradient)
+        remainder = np.where(is_resolved, gradient * gradient / ritz.values, 0.0).sum(axis=1)
+        downhill = ritz.combine(-gradient * ~is_resolved)
+        ray = _follow(there, downhill, accuracy / 4, is_tried, ritz.largest)
+        findings.add_far(near, is_tried & _falls_further(ray, remainder, trusts), ray.x)
+
+    # A spectrum that reaches down to rounding has no gap, as that of a valley of minima would.
+    shares = ritz.values / (near.epsilon * ritz.largest[:, None])
+    is_gapless = (is_resolved & (shares > 64) & (shares < 512)).any(axis=1)
+    distance = np.where(is_gapless, near.extent(step), near.extent(resolved_step))
+    return is_long & ~findings.has_lower, trusts & (distance > 4 * accuracy)
+
+
+def _falls_further(ray: _Ray, remainder: Array, trusts: bool) -> Array:
+    """Along a valley of minima the cost falls by no more than the other directions have left."""
+    return (ray.by_values | (trusts & ray.is_steady)) & (ray.fall > 2 * remainder)
 
 
 def _fraction_of(near: Neighbourhood, step: Array, active: Array) -> Array:
@@ -158,7 +182,8 @@ def _fraction_of(near: Neighbourhood, step: Array, active: Array) -> Array:
         return np.zeros(len(active))
     fraction = 16 * PRECISIONS[near.dtype].difference
     taken = near.sample(step, fraction, active)
-    return np.fmin(fraction * np.abs(dot(step, taken.lowered)) / taken.length() ** 2, _LONGEST_STEP)
+    share = np.nan_to_num(np.abs(dot(step, taken.lowered)) / taken.length() ** 2)
+    return np.minimum(fraction * share, _LONGEST_STEP)
 
 
 def _follow(
@@ -167,8 +192,9 @@ def _follow(
     """Take ever longer steps from the fraction `first` on, until the cost rises."""
     growth, centre = _GROWTH[near.dtype], near.centre
     x, (fall, length, change, slope) = near.x.copy(), np.zeros((4, len(active)))
-    by_values, steepens, agreed = np.zeros((3, len(active)), bool)
-    last, fraction, steeper = centre, first + np.zeros(len(active)), np.zeros(len(active), int)
+    by_values, steepens, is_steady, agreed = np.zeros((4, len(active)), bool)
+    steeper, steady = np.zeros((2, len(active)), int)
+    last, fraction = centre, first + np.zeros(len(active))
     while (active := active & (fraction > 0) & (fraction <= _LONGEST_STEP)).any():
         here = near.sample(direction, fraction, active)
         active = active & here.is_finite()
@@ -185,10 +211,13 @@ def _follow(
         is_steeper = slope < np.minimum(2 * growth * before, 0) - slope_error
         steeper = np.where(is_steeper, steeper + 1, 0)
         steepens |= active & (steeper >= 3) & (-slope > cancellation * fraction)
+        is_same = (slope < -slope_error) & (np.abs(slope - growth * before) < -slope / 16)
+        steady = np.where(is_same, steady + 1, 0)
+        is_steady |= active & (steady >= 2)
 
         is_lowest = active & (-change > fall)
         x[is_lowest] = here.end[is_lowest]
         fall, length = np.where(is_lowest, (-change, here.length()), (fall, length))
-        active &= ~((by_values | steepens) & (slope > 0))
+        active &= ~((by_values | steepens | is_steady) & (slope > 0))
         last, agreed, fraction = here, agrees, fraction * growth
-    return _Ray(x, fall, length, by_values, steepens)
+    return _Ray(x, fall, length, by_values, steepens, is_steady)
