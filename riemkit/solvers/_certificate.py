@@ -60,10 +60,8 @@ def residual_target(size: int) -> float:
 
 
 def reach(space: Space, x: Tensor, units: Tensor, u: Tensor) -> Tensor:
-    """The longest multiple of `u` that is no longer than `x` is large, in the metric, and that
-    changes no coordinate by more than its unit."""
-    size = space.norm(x, space.proju(x, space.generic_vector() * units))
-    return ops.minimum(size / space.norm(x, u), 1 / largest(ops.abs(u) / units))
+    """The longest multiple of `u` within the size of `x`, and within each coordinate's unit."""
+    return ops.minimum(space.size_of(x, units) / space.norm(x, u), 1 / largest(ops.abs(u) / units))
 
 
 def propose(space: Space, state: Certificate, x: Tensor, least_unit: Tensor) -> Tensor:

@@ -60,6 +60,7 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     require_cost(cost)
     problem = Problem(cost, Unknowns(x, manifold, "x", batched=False))
     space, (x, steps, ends) = problem.unknowns.space, _test_steps(problem.unknowns, seed)
+    problem.check_derivative(x)
     start, egrad = problem.value_and_gradient(x)
     if not ops.all(ops.isfinite(start)) or not ops.all(ops.isfinite(egrad)):
         raise ValueError("The cost or its gradient is not finite at `x`.")

@@ -131,7 +131,7 @@ class _Loop:
 
     def _place(self, space_arrays: Any, raveled: Raveled) -> tuple[Tensor, ...]:
         space, state = self._bind_space(space_arrays), self._unravel(raveled)
-        return state.best.x, space.generic_tangent(state.best.x), *_loop.least_units(state)
+        return state.best.x, space.generic_tangent(state.best.x), *_loop.least_units(space, state)
 
     def _resume(self, space_arrays: Any, raveled: Raveled, resumes: Tensor, x: Tensor) -> Raveled:
         space, state = self._bind_space(space_arrays), self._unravel(raveled)

@@ -12,7 +12,7 @@ from riemkit.solvers import _certificate, _termination
 from riemkit.solvers._certificate import Certificate
 from riemkit.solvers._method import Change, Decision, Method, Point, Scale, Trial
 from riemkit.solvers._space import Space
-from riemkit.solvers._termination import TINY_RATIO, Progress, Status
+from riemkit.solvers._termination import Progress, Status
 from riemkit.solvers._tree import cond, cond_any, is_single, select
 
 # A step may end where the metric is at most this many times as large. Near the boundary of an open
@@ -98,7 +98,7 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
     is_testing = _is_testing(state, limits)
     step = cond_any(
         is_testing,
-        lambda: _certificate.propose(space, state.certificate, point.x, least_units(state)[1]),
+        lambda: _certificate.propose(space, state.certificate, point.x, _own_unit(state)),
         step,
     )
     # The cost is never given a point that is not finite, which might raise for the whole batch.
@@ -154,8 +154,14 @@ def update(
     return state._replace(status=select(is_testing, status, state.status), certificate=certificate)
 
 
-def least_units(state: LoopState) -> tuple[Tensor, Tensor]:
-    return _termination.least_units(state.best.x, state.least_size, state.scale)
+def least_units(space: Space, state: LoopState) -> tuple[Tensor, Tensor]:
+    """The unit of a small coordinate, as the point shows it, and as the cost may feel it."""
+    own = _own_unit(state)
+    return own, _termination.felt_unit(space, state.best.x, own, state.scale)
+
+
+def _own_unit(state: LoopState) -> Tensor:
+    return _termination.own_unit(state.best.x, state.least_size)
 
 
 def init_history(state: LoopState, length: int) -> Tensor:
@@ -198,10 +204,9 @@ def _after_test(
     certificate, has_ended, has_passed = _certificate.update(
         space, certificate, state.point, step, trial, state.progress.tol >= 0
     )
-    own, unit = least_units(state)  # Where they differ much, the review tries both.
     status = _termination.first_status(
         (~has_ended, Status.TESTING),
-        (has_passed & (TINY_RATIO * own >= unit), Status.CONVERGED),
+        (has_passed, Status.CONVERGED),
         (has_ended, Status.UNCERTIFIED),
     )
     return status, certificate

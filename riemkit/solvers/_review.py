@@ -7,11 +7,12 @@ from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._result import Report
 from riemkit.solvers._sampling import Array, Neighbourhood
 from riemkit.solvers._second_order import Findings, examine
-from riemkit.solvers._termination import TINY_RATIO, Status
+from riemkit.solvers._termination import Status
 from riemkit.solvers._wrong_gradient import has_wrong_gradient
 
 _MAX_NEWTON_STEPS = 24  # A problem that needs more is too ill-conditioned for its dtype.
 _TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
+_UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 
 # Ends with a small gradient, or with the least that the method can reach.
 _STATIONARY = Status.UNCERTIFIED, Status.STALLED
@@ -64,11 +65,15 @@ class Reviewer:
         bounds_error = (status == Status.UNCERTIFIED) & (not self._has_tol)
         if is_stationary.any():
             examine(near, findings, is_stationary, grad_norm, bounds_error, trusts_model=True)
-        # A coordinate near 0 does not show its unit, which may be far below 1, or that of the rest.
-        largest = np.abs(x).max(axis=1, keepdims=True)
+        # A coordinate near 0 does not show its unit: it may be tiny, or 1, or that of the rest.
+        largest, least = np.abs(x).max(axis=1, keepdims=True).clip(1), near.units.min(axis=1)
         for other, applies, checks_gradient in (
-            (np.where(own > 0, own, _TINY_UNIT), TINY_RATIO * own < unit, own > 0),
-            (largest, largest > TINY_RATIO * np.maximum(np.abs(x).min(1, keepdims=True), 1), False),
+            (np.where(own > 0, own, _TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
+            (
+                largest,
+                largest > _UNIT_RATIO * least[:, None],
+                False,
+            ),
         ):
             if (is_tried := is_stationary & ~findings.has_lower & applies[:, 0]).any():
                 near = Neighbourhood(self._run.sample, x, dtype, other, generic)

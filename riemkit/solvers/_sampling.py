@@ -74,6 +74,10 @@ class Neighbourhood:
         """The largest change that `step` makes to a coordinate, in that coordinate's unit."""
         return np.abs(step / self.units).max(axis=1)
 
+    def overall_extent(self, step: Array) -> Array:
+        """The same in the largest unit, whose rounding reaches the other coordinates too."""
+        return np.abs(step).max(axis=1) / self.units.max(axis=1)
+
     def rounding(self, sample: Sample) -> Array:
         """The rounding error of a cost, as far as its value and gradient show."""
         return self.epsilon * (np.abs(sample.cost) + np.abs(sample.end * sample.egrad).sum(axis=1))

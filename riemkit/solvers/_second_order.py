@@ -143,7 +143,7 @@ def _take_newton_step(
     weights = -gradient / np.maximum(np.abs(ritz.values), least)
     step, resolved_step = ritz.combine(weights), ritz.combine(weights * is_resolved)
     is_long = active & (near.extent(step) > accuracy)
-    is_trusted = trusts & is_long & (near.extent(resolved_step) > accuracy)
+    is_trusted = trusts & is_long & (near.overall_extent(resolved_step) > accuracy)
     remainder = -dot(weights * is_resolved, gradient)
     for direction, is_tried in ((step, is_long), (resolved_step, is_trusted)):
         is_tried = is_tried & ~findings.has_lower
@@ -167,7 +167,7 @@ def _take_newton_step(
     # A spectrum that reaches down to rounding has no gap, as that of a valley of minima would.
     shares = ritz.values / (near.epsilon * ritz.largest[:, None])
     is_gapless = (is_resolved & (shares > 64) & (shares < 512)).any(axis=1)
-    distance = np.where(is_gapless, near.extent(step), near.extent(resolved_step))
+    distance = near.overall_extent(np.where(is_gapless[:, None], step, resolved_step))
     return is_long & ~findings.has_lower, trusts & (distance > 4 * accuracy)
 
 

@@ -98,6 +98,10 @@ class Space:
         period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
         return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
 
+    def size_of(self, x: Tensor, units: Tensor) -> Tensor:
+        """The length of a tangent that changes each coordinate by about its entry in `units`."""
+        return self.norm(x, self.proju(x, self.generic_vector() * units))
+
     def generic_tangent(self, x: Tensor) -> Tensor:
         """A fixed pseudorandom tangent, with components of similar size in the metric."""
         noise = self.generic_vector() + ops.zeros_like(x)

@@ -31,7 +31,6 @@ _PATIENCE = 15
 # A probe is due once the gradient has fallen by this factor, and for the default tolerance also
 # after this many iterations.
 _PROBE_FALL, _PROBE_PERIOD = 1024, 32
-TINY_RATIO = 1024  # A point that is this many times below its unit is tested at both sizes.
 
 
 class Status(enum.IntEnum):
@@ -122,21 +121,23 @@ def least_size(x0: Tensor) -> Tensor:
     return ops.minimum(length(x0), constant(1, x0))
 
 
-def least_units(x: Tensor, least: Tensor, scale: Scale) -> tuple[Tensor, Tensor]:
-    """The unit of a small coordinate, as `x` and the start show it, and as the cost may feel it.
+def own_unit(x: Tensor, least: Tensor) -> Tensor:
+    """The unit of a small coordinate, as `x` and the `least_size` of the start show it."""
+    return ops.minimum(ops.maximum(largest(ops.abs(x)), least), constant(1, x))
 
-    The second is the larger where the cost adds `x` to larger numbers, or where `x` is 0.
-    """
-    one = ops.ones_like(least)
-    own = ops.minimum(ops.maximum(largest(ops.abs(x)), least), one)
-    return own, select(own > 0, ops.minimum(ops.maximum(scale.size, own), one), one)
+
+def felt_unit(space: Space, x: Tensor, own: Tensor, scale: Scale) -> Tensor:
+    """`own`, or up to 1 if it is 0 or the probes had to be longer, as when the cost adds 1 to x."""
+    one = ops.ones_like(own)
+    excess = finite_or(scale.size / space.size_of(x, ops.maximum(ops.abs(x), own)), 1)
+    return select(own > 0, ops.minimum(own * ops.maximum(excess, one), one), one)
 
 
 def probe_step(space: Space, point: Point, least: Tensor, progress: Progress) -> Tensor:
     """The step of a probe from `point`, where `least` is the `least_size` of the start."""
     x, downhill, is_relaxed = point.x, -point.gradient / point.grad_norm, _is_relaxed(progress)
     # The size of all of x, and of the coordinates that the gradient would change.
-    whole = space.norm(x, space.proju(x, space.generic_vector() * x))
+    whole = space.size_of(x, x)
     moved = dot(ops.abs(x), ops.abs(downhill)) / dot(downhill, downhill)
     floor = select(whole > least, least * least / whole, least)  # `least` is meant for all of x.
     size = ops.maximum(ops.minimum(whole, moved), select(is_relaxed, space.full(1), floor))

@@ -85,6 +85,7 @@ DEGENERATE = {
     "factorisation": (lambda x: ops.sum(ops.square(ops.outer(x[:2], x[2:]) - 3)), [0] * 5, 0),
     "tiny units": (lambda x: ops.sum(ops.square(ops.square(x * 2.0**30) - 1)), [0, 0], 0),
     "huge units": (lambda x: ops.sum(ops.square(ops.square(x / 2.0**20) - 1)), [0, 0], 0),
+    "a tiny start": (lambda x: ops.cos((x[0] + 1) - 1), [1e-12], -1),
     "beside a large unknown": (lambda x: (x[0] - 1e4) ** 2 + ops.cos(x[1]), [1e4, 0], -1),
 }
 
@@ -128,6 +129,16 @@ def test_an_ill_conditioned_problem_reaches_its_minimum_or_says_that_it_has_not(
     result = minimize(cost, start, SPHERE, "trust-region")
     assert result.converged
     assert result.cost == pytest.approx(1, rel=1e-6)
+
+
+@only_on("torch")  # Compiling would take longer.
+def test_a_zero_beside_large_unknowns_is_not_called_ill_conditioned():
+    design = np.random.default_rng(1).standard_normal((30, 4)) @ (np.eye(4) + 0.5)
+    goal = np.array([1.3e5, 0, -2.1e5, 0])
+    a, b = tensor(design, "float32"), tensor(design @ goal, "float32")
+    result = minimize(lambda x: ops.sum((ops.sum(a * x, -1) - b) ** 2), np.zeros(4, "f"), FLAT)
+    assert result.converged, result.message
+    assert_close(result.x, goal, 1)
 
 
 @only_on("torch")  # Only there is each evaluation a call.
