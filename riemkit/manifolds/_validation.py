@@ -96,6 +96,10 @@ class validated:
         pairs = zip(tensors, self.takes, strict=True)
         batch_rank = max(len(tensor.shape) - _own_axes(kind, ndims) for tensor, kind in pairs)
         is_off = functools.reduce(operator.or_, off)
+        if self.gives_point and isinstance(result, tuple):
+            # The point of `retr_transp` lacks the batch axes that only the transported vector has.
+            ranks = [len(part.shape) - ndims - len(is_off.shape) for part in result]
+            return tuple(poison(is_off[(None,) * r], p) for r, p in zip(ranks, result, strict=True))
         is_off = is_off[(None,) * (batch_rank - len(is_off.shape))]
         return keras.tree.map_structure(functools.partial(poison, is_off), result)
 

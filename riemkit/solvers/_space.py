@@ -47,6 +47,11 @@ class Space:
     def manifold(self) -> Product:
         return Product(*((f.manifold, s) for f, s in zip(self.factors, self._shapes, strict=True)))
 
+    @functools.cached_property
+    def _unchecked(self) -> Product:
+        """The start is checked once, and every later point is the end of a retraction."""
+        return self.manifold.unchecked()
+
     def join(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
         """The vector of a point, and whether all its parts are on their manifolds.
 
@@ -62,22 +67,22 @@ class Space:
         return unravel(x, self._shapes)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.manifold.proju(x, u)
+        return self._unchecked.proju(x, u)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
-        return self.manifold.egrad2rgrad(x, g)
+        return self._unchecked.egrad2rgrad(x, g)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.manifold.retr(x, u)
+        return self._unchecked.retr(x, u)
 
     def retr_transp(self, x: Tensor, u: Tensor, tangents: Tensor) -> tuple[Tensor, Tensor]:
-        return self.manifold.retr_transp(x, u, tangents)
+        return self._unchecked.retr_transp(x, u, tangents)
 
     def norm(self, x: Tensor, u: Tensor) -> Tensor:
-        return self.manifold.norm(x, u, keepdims=True)
+        return self._unchecked.norm(x, u, keepdims=True)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return self.manifold.inner(x, u, v, keepdims=True)
+        return self._unchecked.inner(x, u, v, keepdims=True)
 
     def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
         """The inner product of each pair of tangents. The metric at `x` is computed once."""
