@@ -70,19 +70,15 @@ class _Loop:
         self.place = native.compile_constant(self._place)
         self.resume = native.compile_constant(self._resume)
 
-        def propose(space_arrays: Any, *args: Any) -> _loop.Proposal:
-            return _loop.propose(method, bind_space(space_arrays), *args)
+        def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+            """`function(space, *args)`, which takes the space's arrays in place of it."""
+            return native.compile_constant(lambda arrays, *xs: function(bind_space(arrays), *xs))
 
-        def update(space_arrays: Any, *args: Any) -> tuple[LoopState, Tensor]:
-            return self._updated(bind_space(space_arrays), *args)
-
-        # The two halves of a round, for a cost that is called from Python.
-        self._propose = native.compile_constant(propose)
-        self._update = native.compile_constant(update)
-        self._take_step, self._pack_sample = (
-            native.compile_constant(lambda arrays, *args, f=f: f(bind_space(arrays), *args))
-            for f in (_sampling.take_step, _sampling.pack_sample)
-        )
+        # The two halves of a round, and of a sample, for a cost that is called from Python.
+        self._propose = compiled(functools.partial(_loop.propose, method))
+        self._update = compiled(self._updated)
+        self._take_step = compiled(_sampling.take_step)
+        self._pack_sample = compiled(_sampling.pack_sample)
 
     def compiled_chunk(self, bind_cost: Binder) -> Callable[..., tuple[Raveled, Report]]:
         """`eager_chunk` as one compiled loop, which takes the cost's arrays in place of it."""

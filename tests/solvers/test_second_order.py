@@ -76,6 +76,30 @@ def test_the_identity_is_left_where_it_is_the_worst_rotation():
     assert result.cost < 1e-9
 
 
+class OwnSphere(manifolds.Sphere):
+    """A user's manifold, whose operations are traced."""
+
+
+# The cost, a start at a maximum, its manifold, and the least cost.
+CURVED = {
+    "a user's": (lambda x: x[0], [1.0, 0.0], OwnSphere(), -1),
+    "SPD": (
+        lambda x: ops.square(ops.square(ops.trace(x) - 2) - 1),
+        np.eye(2),
+        manifolds.SPDAffineInvariant(),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", all_slow(list(CURVED)))
+def test_a_maximum_is_left_in_any_metric(name):
+    cost, start, manifold, least = CURVED[name]
+    result = minimize(cost, np.array(start), manifold, "gradient-descent")
+    assert result.converged, result.message
+    assert result.cost == pytest.approx(least, abs=1e-12)
+
+
 # The cost, a start with no gradient, and the least cost.
 DEGENERATE = {
     "cubic": (lambda x: x[0] ** 3 + x[0] ** 4 + x[1] ** 2, [0, 0], -27 / 256),
