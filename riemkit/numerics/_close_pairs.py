@@ -40,7 +40,8 @@ def refined_sqrt(
         ndims: The number of axes of a point, at least 1.
         *extras: More numbers for each row, like `bound`, which `exact` gets as `[pairs, 1]`.
     """
-    table, bound, xs, ys, *extras = map(ops.stop_gradient, (squares, bound, xs, ys, *extras))
+    table, bound, xs, ys = map(ops.stop_gradient, (squares, bound, xs, ys))
+    extras = tuple(map(ops.stop_gradient, extras))
     table, bound = ops.sqrt(ops.where(table > 0, table, constant(0, table))), ops.sqrt(bound)
     is_needed = ops.any(~(ops.min(table, axis=-1, keepdims=True) > bound))
 
@@ -80,53 +81,56 @@ def _recomputed(
     per_row = (m + _SEGMENT - 1) // _SEGMENT
     padding = ops.full((*leading, per_row * _SEGMENT - m), math.inf, dtype_of(table))
     segments = ops.reshape(ops.concatenate([table, padding], axis=-1), (-1, _SEGMENT))
-    total = ops.shape(segments)[0]
 
     def for_rows(numbers: Tensor) -> Tensor:
         return ops.reshape(ops.broadcast_to(numbers, (*leading, 1)), (-1, 1))
 
-    def numbered(points: Tensor) -> Tensor:
-        shape = ops.shape(points)[:-ndims]
+    def numbered(shape: Any) -> Tensor:
         return ops.reshape(ops.arange(math.prod(shape), dtype="int32"), (*shape, 1))
 
-    x_of_row, first_y_of_row = for_rows(numbered(xs)), for_rows(numbered(ys)[..., :1, :])
+    x_of_row = for_rows(numbered(ops.shape(xs)[:-ndims]))
+    first_y_of_row = for_rows(numbered((*ops.shape(ys)[: -ndims - 1], 1)) * m)
     xs, ys, bound = ops.reshape(xs, (-1, *point)), ops.reshape(ys, (-1, *point)), for_rows(bound)
     extras = [for_rows(numbers) for numbers in extras]
-    least = ops.reshape(ops.min(segments, axis=-1), (-1, per_row))
+    least = ops.reshape(ops.min(segments, axis=-1), (math.prod(leading), per_row))
     ids, count = _true_places(ops.reshape(~(least > bound), (-1,)))
-    rows = math.prod(leading)
-    size = max(1, min(_CHUNK // math.prod(point), rows if isinstance(rows, int) else 256))
+    size = max(1, min(_CHUNK // math.prod(point), _chunk_size(count, math.prod(leading), per_row)))
     columns = ops.arange(_SEGMENT, dtype="int32")
 
     def chunk(start: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
         places = start + ops.arange(size, dtype="int32")
-        own = native.take_rows(ids, ops.minimum(places, count - 1))
-        row = own // per_row
-        x = native.take_rows(xs, native.take_rows(x_of_row, row)[:, 0])
-        first_y = native.take_rows(first_y_of_row, row)[:, 0]
-        others = [native.take_rows(numbers, row) for numbers in extras]
+        own = _take(ids, ops.minimum(places, count - 1))
+        row, first_column = own // per_row, own % per_row * _SEGMENT
+        x = _take(xs, _take(x_of_row, row)[:, 0])
+        first_y = _take(first_y_of_row, row)[:, 0]
+        others = [_take(numbers, row) for numbers in extras]
 
         def one_pair(to_do: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             column = ops.max(ops.where(to_do, columns, 0), axis=-1)
-            y = native.take_rows(
-                ys, first_y + ops.minimum(own % per_row * _SEGMENT + column, m - 1)
-            )
+            y = _take(ys, first_y + ops.minimum(first_column + column, m - 1))
             zeros = ops.zeros((size,), dtype_of(values))
             lengths = _if(ops.any(ops.not_equal(x, y)), lambda _: exact(x, y, *others), zeros)
             chosen = to_do & ops.equal(columns, column[:, None])
             return to_do & ~chosen, ops.where(chosen, lengths[:, None], values)
 
-        values = native.take_rows(segments, own)
-        to_do = ~(values > native.take_rows(bound, row))
+        values = _take(segments, own)
+        to_do = ~(values > _take(bound, row))
         values = _while(lambda to_do, _: ops.any(to_do), one_pair, (to_do, values))[1]
         return start + size, native.put_rows(
-            segments, ops.where(places < count, own, total), values
+            segments, ops.where(places < count, own, spare), values
         )
 
     # A spare segment takes the last chunk's surplus: only XLA drops a write outside the table.
+    spare = ops.shape(segments)[0]
     state = ops.zeros((), "int32"), ops.pad(segments, ((0, 1), (0, 0)))
     segments = _while(lambda start, _: start < count, chunk, state)[1][:-1]
-    return ops.reshape(ops.reshape(segments, (*leading, -1))[..., :m], ops.shape(table))
+    padded = ops.reshape(segments, (*leading, per_row * _SEGMENT))
+    return ops.reshape(padded[..., :m], ops.shape(table))
+
+
+def _take(table: Tensor, ids: Tensor) -> Tensor:
+    """Rows, in the right shape even of an empty table, where TensorFlow's XLA drops an axis."""
+    return ops.broadcast_to(native.take_rows(table, ids), (*ids.shape, *table.shape[1:]))
 
 
 def _true_places(flags: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +139,14 @@ def _true_places(flags: Tensor) -> tuple[Tensor, Tensor]:
     places = native.sum_rows(
         ops.arange(size, dtype="int32"), ops.where(flags, counts - 1, -1), size
     )
-    return places, counts[-1]
+    return places, ops.max(counts, initial=0)
+
+
+def _chunk_size(count: Tensor, rows: Any, per_row: Any) -> int:
+    """How many segments to take at a time: all, or in a trace at least those of a diagonal."""
+    if native.is_concrete(count):
+        return 1 << (int(count) - 1).bit_length()  # Few sizes, as JAX compiles for each.
+    return rows * (1 + per_row // 64) if isinstance(rows * per_row, int) else 256
 
 
 # JAX would compile a branch or a loop in each eager call, so those are left to Python.

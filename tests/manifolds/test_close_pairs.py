@@ -67,7 +67,7 @@ def test_close_pairs_keep_their_relative_accuracy(geometry, shape):
 
 
 @pytest.mark.parametrize("count", [0, 20_000])
-@pytest.mark.parametrize("outlier", [2e4, 1e25])
+@pytest.mark.parametrize("outlier", slow_except([2e4, 1e25], [2e4]))
 def test_an_outlier_changes_no_other_row(outlier, count):
     ys = np.float32([2, 1, *np.arange(count) * 0.001])[:, None]
     table = manifolds.Euclidean(1).pairwise_dist(np.float32([[0], [outlier]]), ys)

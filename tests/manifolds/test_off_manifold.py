@@ -67,9 +67,11 @@ def test_every_method_names_the_point(manifold, points):
                 getattr(manifold, name)(*args)
 
 
-# Under `torch.vmap` no loop can end on a value, and the factorisations of frames have such loops.
-TRACED = [c for c in CASES if not isinstance(c[0], m.Stiefel)]
-TRACED = [c for c in TRACED if BACKEND != "torch" or c[0].ndims < 2 or c[0] == m.Cholesky()]
+# Under `torch.vmap` no loop can end on a value, and the factorisations of matrices have such loops.
+TRACED = share(
+    [c for c in CASES if BACKEND != "torch" or c[0].ndims < 2 or c[0] == m.Cholesky()],
+    [CASES[i] for i in (0, 1, 2, 5, 13, 19, -2)],
+)
 
 
 @pytest.mark.parametrize(("manifold", "points"), all_slow(TRACED))

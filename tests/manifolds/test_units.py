@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from riemkit import manifolds
-from tests.budget import all_slow, slow_except
+from tests.budget import all_slow, share, slow_except
 from tests.oracles import DISTINCT_CODE
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
@@ -20,7 +20,7 @@ def test_a_step_of_a_few_roundings_moves_a_matrix(geometry, method):
     assert_close(ends, np.eye(2, dtype="float32") + steps, 0.1 * eps("float32"))
 
 
-@pytest.mark.parametrize("geometry", all_slow(DISTINCT_CODE), ids=repr)
+@pytest.mark.parametrize("geometry", all_slow(share(DISTINCT_CODE, SPD[:1])), ids=repr)
 def test_a_tiny_step_moves_the_coordinates_that_can_show_it(geometry):
     manifold = geometry.manifold
     x = np.float32(array(manifold.origin_like(tensor(np.zeros(geometry.shape), "float32"))))
