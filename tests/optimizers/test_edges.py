@@ -17,8 +17,8 @@ from riemkit.manifolds import (
 )
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import slow_except, slow_to_compile
-from tests.optimizers.table import FAMILIES_FOR_THIS_BACKEND, cases
+from tests.budget import share, slow_except, slow_to_compile
+from tests.optimizers.table import BY_NAME, FAMILIES, cases
 from tests.support import array, assert_close, gradient, tensor, variable
 
 TARGET = 1e-5
@@ -54,7 +54,7 @@ def test_adam_settles_at_a_small_probability():
     assert_close(ratios[-20:], 1, 0.01)
 
 
-@cases(FAMILIES_FOR_THIS_BACKEND)
+@cases(share(FAMILIES, [BY_NAME["amsgrad"]]))
 def test_a_rate_that_is_too_high_keeps_the_point_near_its_optimum(case):
     manifolds = [m for m in STARTS if not isinstance(m, Positive | Cholesky)]
     variables = [variable(STARTS[m], m, "float32") for m in manifolds]
@@ -106,7 +106,9 @@ def test_a_positive_weight_trains_alike_in_any_units(size):
     assert_close(variables[0].value, np.exp(-0.5), 1e-5)
 
 
-@pytest.mark.parametrize("manifold", slow_except(list(STARTS)[:5], []), ids=repr)
+@pytest.mark.parametrize(
+    "manifold", slow_except(share(list(STARTS)[:5], [Simplex()]), []), ids=repr
+)
 def test_minimize_reaches_a_minimum_near_the_edge(manifold):
     def cost(x):
         return ops.square(ops.log(ops.reshape(x, (-1,))[0] / TARGET))
