@@ -1,12 +1,14 @@
 """How an optimizer is saved in a config, pickled and copied, and finds its variables again."""
 
+import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import keras
 
-from riemkit._config import config_of, constructor_arguments, is_builtin_class
+from riemkit._config import config_of, is_builtin_class
 from riemkit.backend import Variable, native
 from riemkit.optimizers import _multipliers, _saved
 from riemkit.optimizers._options import OptimizerOptions
@@ -19,22 +21,13 @@ _IN_DOUBT = (
 )
 
 
-class _RemembersArguments:
-    """Like a Keras layer, a user's subclass keeps its constructor's arguments for the config."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        optimizer, names = super().__new__(cls), constructor_arguments(cls)
-        parameters = inspect.signature(cls.__init__).parameters
-        positional = [n for n in names if parameters[n].kind != inspect.Parameter.KEYWORD_ONLY]
-        given = dict(zip(positional, args, strict=False)) | kwargs
-        vars(optimizer)["_given"] = {
-            n: given[n] for n in names if n in given and not is_builtin_class(cls)
-        }
-        return optimizer
-
-
-class SerializableOptimizer(OptimizerOptions, _RemembersArguments):
+class SerializableOptimizer(OptimizerOptions):
     """The config and the pickle of a Riemannian optimizer."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__init__" in vars(cls) and not is_builtin_class(cls):
+            cls.__init__ = _remembering(cls.__init__)  # type: ignore[method-assign]
 
     def get_config(self) -> dict[str, Any]:
         own = self._untracked
@@ -57,7 +50,7 @@ class SerializableOptimizer(OptimizerOptions, _RemembersArguments):
         unsaved = config.pop("unsaved", None)
         optimizer = super().from_config(config, custom_objects)
         if unsaved:
-            vars(optimizer)["_given"] |= dict.fromkeys(unsaved, NotImplemented)
+            vars(optimizer).setdefault("_given", {}).update(dict.fromkeys(unsaved, NotImplemented))
             optimizer._refuse_steps(
                 "arguments",
                 f"{cls.__name__} was saved without its arguments {unsaved}, which JSON does not "
@@ -99,7 +92,9 @@ class SerializableOptimizer(OptimizerOptions, _RemembersArguments):
         if type(self).get_config is not SerializableOptimizer.get_config:
             return {}
         missing = {
-            name: value for name, value in vars(self)["_given"].items() if name not in config
+            name: value
+            for name, value in vars(self).get("_given", {}).items()
+            if name not in config
         }
         unsaved = [
             name
@@ -175,6 +170,22 @@ class SerializableOptimizer(OptimizerOptions, _RemembersArguments):
         own = self._untracked
         recorded = {match["key"] for match in (own.selections or {}).get("matches", [])}
         return [key for key in own.multipliers or {} if key not in recorded]
+
+
+def _remembering(init: Callable[..., None]) -> Callable[..., None]:
+    """A user's constructor that keeps its arguments for the config, as a Keras layer's does."""
+    _, *parameters = inspect.signature(init).parameters.values()
+    positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    @functools.wraps(init)
+    def remember(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        for record in ("manifolds", "selections", "exclusions"):  # `get_config` makes these anew.
+            given.pop(record, None)
+        vars(self).setdefault("_given", given)  # Those of the outermost constructor.
+        init(self, *args, **kwargs)
+
+    return remember
 
 
 def _require_weight_names(
