@@ -107,8 +107,8 @@ class GeometricLayer(keras.layers.Layer):
         if native.is_concrete(outside) and not ops.any(outside):
             return x
         is_padding = every(ops.equal(x, 0), manifold.ndims)[(..., *[0] * manifold.ndims)]
-        if mask is not None:
-            is_padding = is_padding | ~full_mask(mask, x, manifold.ndims)
+        if (keep := full_mask(mask, x, manifold.ndims)) is not None:
+            is_padding = is_padding | ~keep
         return refuse_where(
             outside & ~is_padding,
             x,
