@@ -6,7 +6,6 @@ gradient overwrites, and master weights.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -25,7 +24,6 @@ from riemkit.updates import (
     State,
     TangentSlot,
     foreach,
-    normalized_ids,
     step,
     stray_rows,
     to_dense,
@@ -95,7 +93,10 @@ class KerasStep:
         specs, gradients = dict(self.specs), dict(gradients)
         for i, grad in gradients.items():
             if isinstance(grad, SparseRows) and not native.is_concrete(grad.indices):
-                tree, grad, rate = self._refuse_strays(tree, i, grad, rate)
+                # Compiled code cannot raise, and NaN in place of an error would destroy good rows.
+                strays = ops.count_nonzero(stray_rows(grad, specs[i].shape[0]))
+                skipped = tree["skipped"] + ops.cast(strays, dtype_of(tree["skipped"]))
+                tree = tree | {"skipped": skipped}
             if isinstance(grad, SparseRows) and (period or i in self.overwritten):
                 specs[i] = dataclasses.replace(specs[i], is_lazy=True)
                 grad = to_dense(grad, specs[i].shape[0])
@@ -130,20 +131,6 @@ class KerasStep:
         if names:
             slots = native.cond_in_place(is_first, copy, slots)
         return tree | {"points": points, "slots": slots}
-
-    def _refuse_strays(
-        self, tree: Tree, i: int, grad: SparseRows, rate: Tensor
-    ) -> tuple[Tree, SparseRows, Tensor]:
-        """If a gradient has a row outside its table, make NaN of all that the step moves."""
-        count, point = self.specs[i].shape[0], tree["points"][i]
-        is_stray = stray_rows(grad, count)
-        is_refused = ops.any(is_stray)
-        if self.gradient_accumulation_steps:  # This call may take no step.
-            point = ops.where(is_refused, ops.full((), math.nan, dtype_of(point)), point)
-        # So that a row moves even if every id is stray.
-        ids = ops.where(is_stray, count - 1, normalized_ids(grad.indices, count))
-        rate = ops.where(is_refused, constant(math.nan, rate), rate)
-        return tree | {"points": tree["points"] | {i: point}}, SparseRows(ids, grad.values), rate
 
     def _unscale(self, grad: Tensor | SparseRows) -> Tensor | SparseRows:
         if self.loss_scale_factor is None:

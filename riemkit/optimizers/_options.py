@@ -164,8 +164,8 @@ class OptimizerOptions(OptimizerInternals):
             own.reported = int(count)
             warnings.warn(
                 f"{type(self).__name__} has skipped a point {own.reported} times, as its gradient "
-                "was NaN, infinite or too large. Look in the loss for a root, norm or logarithm "
-                "of 0.",
+                "was NaN, infinite or too large, or had an id outside its table. Look in the loss "
+                "for a root, norm or logarithm of 0.",
                 stacklevel=2,
             )
 

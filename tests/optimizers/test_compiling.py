@@ -145,13 +145,13 @@ def test_ctrl_c_waits_for_the_end_of_a_step(monkeypatch, request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     w, optimizer = variable([0.0], dtype="float32"), RiemannianSGD(1.0, momentum=0.5)
     optimizer.apply([np.ones(1)], [w])
-    assign = keras.Variable.assign
+    assign = keras.Variable._direct_assign
 
     def interrupted(self, value):
         signal.raise_signal(signal.SIGINT)
         return assign(self, value)
 
-    monkeypatch.setattr(keras.Variable, "assign", interrupted)
+    monkeypatch.setattr(keras.Variable, "_direct_assign", interrupted)
     with pytest.raises(KeyboardInterrupt):
         optimizer.apply([np.ones(1)], [w])
     assert_close(w.value, [-2.5])

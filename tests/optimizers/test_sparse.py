@@ -120,19 +120,16 @@ def test_an_id_outside_the_table_is_refused(stray):
 
 @only_on("tensorflow", "jax")
 @pytest.mark.parametrize("period", slow_except([None, 2], [None]))
-def test_compiled_code_refuses_an_id_outside_the_table_by_nan(period):
+def test_compiled_code_counts_an_id_outside_the_table_and_spoils_no_row(period):
     w, optimizer = ball_table(), RiemannianSGD(gradient_accumulation_steps=period)
     optimizer.build([w])
     step, state = compiled(optimizer.stateless_apply), [v.value for v in optimizer.variables]
-    for ids, is_refused in [
-        ([3, -1], False),
-        ([10, 10], True),
-        ([3, -2], True),
-        ([2**32 - 1] * 2, True),
-    ]:
+    place = [v is optimizer.skipped_points for v in optimizer.variables].index(True)
+    for ids, strays in [([3, -1], 0), ([10, 10], 2), ([3, -2], 1), ([2**32 - 1] * 2, 2)]:
         grad = SparseRows(tensor(ids, "int64"), tensor(np.ones((2, 3)), "float32"))
-        [table], _ = step(state, [grad], [w.value])
-        assert np.isnan(np.asarray(table)).any() == is_refused
+        [table], after = step(state, [grad], [w.value])
+        assert int(after[place]) == strays
+        assert_same(np.delete(table, 3, 0), np.delete(w.numpy(), 3, 0))
 
 
 def test_a_bad_row_is_skipped_once():
