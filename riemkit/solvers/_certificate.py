@@ -34,6 +34,7 @@ PRECISIONS = {
     "float64": Precision(2.0**-24, 2.0**-24, 2.0**-20),
 }
 MAX_PRODUCTS = 300
+TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
 _LAST_STEP = 2.0**-6
 
 
@@ -68,6 +69,8 @@ def propose(space: Space, state: Certificate, x: Tensor, least_unit: Tensor) -> 
     """The step at whose end the test needs the cost next."""
     u = select(state.is_solved, state.cg.z, state.cg.direction)
     u = cond_any(ops.equal(state.products, 0), lambda: space.generic_tangent(x), u)
+    unit_of_zero = select(state.is_solved, space.full(1), space.full(TINY_UNIT))
+    least_unit = select(least_unit > 0, least_unit, unit_of_zero)
     return u * (_fraction(space, state) * reach(space, x, ops.maximum(ops.abs(x), least_unit), u))
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from riemkit.solvers._certificate import TINY_UNIT
 from riemkit.solvers._compile import Run
 from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._result import Report
@@ -11,7 +12,6 @@ from riemkit.solvers._termination import Status
 from riemkit.solvers._wrong_gradient import has_wrong_gradient
 
 _MAX_NEWTON_STEPS = 24  # A problem that needs more is too ill-conditioned for its dtype.
-_TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
 _UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 
 # Ends with a small gradient, or with the least that the method can reach.
@@ -68,7 +68,7 @@ class Reviewer:
         # A coordinate near 0 does not show its unit: it may be tiny, or 1, or that of the rest.
         largest, least = np.abs(x).max(axis=1, keepdims=True).clip(1), near.units.min(axis=1)
         for other, applies, checks_gradient in (
-            (np.where(own > 0, own, _TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
+            (np.where(own > 0, own, TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
             (
                 largest,
                 largest > _UNIT_RATIO * least[:, None],

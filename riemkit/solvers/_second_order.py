@@ -84,7 +84,7 @@ def examine(
     harmless = np.where(is_definite, ritz.values[:, 0] * precision.accuracy, 0.0)
     harmless = harmless / np.maximum(near.extent(lowest), np.finfo(float).tiny)
     active = active & bounds_error & ~findings.has_lower & (grad_norm > harmless)
-    steps = np.where(is_definite, MAX_PRODUCTS, np.isfinite(ritz.values).sum(axis=1))
+    steps: Array = np.where(is_definite, MAX_PRODUCTS, np.isfinite(ritz.values).sum(axis=1))
     target = np.maximum(harmless / grad_norm / 2, near.epsilon)
     for fraction, flat in (options.values(), (_LONG_DIFFERENCE, 16 * near.epsilon)):
         if not active.any():
