@@ -17,7 +17,7 @@ WITH_A_MEAN = [c for c in FOR_THIS_BACKEND if "BatchNorm" in repr(c) or "Pooling
 OTHERS = [
     c
     for c in FOR_THIS_BACKEND
-    if c not in WITH_A_MEAN and share(True, repr(c).startswith(("ReEig", "LogEig", "Hyperbolic")))
+    if c not in WITH_A_MEAN and share(True, repr(c).startswith(("ReEig", "LogEig")))
 ]
 
 

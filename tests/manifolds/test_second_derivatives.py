@@ -25,7 +25,7 @@ from tests.derivatives import (
     nested,
 )
 from tests.manifolds.spd.test_spd import with_spectra
-from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND
+from tests.oracles import BY_NAME, DISTINCT_CODE, GEOMETRIES
 from tests.support import array, assert_close, compiled, only_on, tensor
 
 REVERSE = ("reverse", "reverse")
@@ -186,23 +186,24 @@ SIGNATURES = {"projx": "x", "retr": "xu", "exp": "xu", "inner": "xuv", "from_coo
 SIGNATURES |= dict.fromkeys(["proju", "egrad2rgrad", "to_coordinates"], "xv")
 SIGNATURES |= dict.fromkeys(["transp", "ptransp"], "xyv")
 SIGNATURES |= dict.fromkeys(["log", "dist", "dist2", "pairmean"], "xy")
-# The backends that compile take one method of each geometry, and those with rules of their own.
+# The backends that compile take one method for each derivative rule.
 OWN_RULES = [
+    ("Grassmannian", "dist2"),
     ("SpecialOrthogonal", "log"),
     ("SPDLogEuclidean", "inner"),
     ("SPDBuresWasserstein", "from_coordinates"),
+    ("DoublyStochastic", "retr"),
 ]
 HESSIANS = [
     (repr(g), method)
-    for g in FOR_THIS_BACKEND
-    for method in share(SIGNATURES, ["dist2" if g.has("log") else "retr"])
+    for g in GEOMETRIES
+    for method in SIGNATURES
     if g.has(NEEDS.get(method, method)) and (repr(g), method) not in REFUSED
-    if EVERYTHING or not any(word in repr(g) for word in ("canonical", "SpecialEuclidean"))
-] + share([], OWN_RULES)
+]
 
 
 @slow_to_compile
-@pytest.mark.parametrize(("name", "method"), HESSIANS)
+@pytest.mark.parametrize(("name", "method"), share(HESSIANS, OWN_RULES))
 def test_hessians_in_all_arguments(name, method):
     geometry = BY_NAME[name]
 
@@ -225,7 +226,9 @@ def test_third_derivatives_are_right_or_refused(geometry, method):
             assert_right(along_curves(geometry, method), ["reverse"] * 3)
 
 
-@pytest.mark.parametrize("manifold", [Sphere(), Poincare(-2.0), Hyperboloid(-2.0)], ids=repr)
+@pytest.mark.parametrize(
+    "manifold", [Poincare(-2.0), *share([Sphere(), Hyperboloid(-2.0)], [])], ids=repr
+)
 @slow_to_compile
 def test_the_fourth_derivative_of_a_geodesic_at_its_start(manifold):
     x = manifold.origin_like(tensor(np.ones(3)))
@@ -239,7 +242,7 @@ def test_the_fourth_derivative_of_a_geodesic_at_its_start(manifold):
 
 
 @slow_to_compile
-@pytest.mark.parametrize("kind", [Poincare, Hyperboloid])
+@pytest.mark.parametrize("kind", share([Poincare, Hyperboloid], [Poincare]))
 @pytest.mark.parametrize("method", share(["exp", "log", "dist2"], ["exp"]))
 def test_a_learned_curvature(kind, method):
     arguments, directions = arguments_of(BY_NAME[f"{kind.__name__}-5.0"], method, (5,))
@@ -275,7 +278,7 @@ def test_rules_of_second_derivatives_at_repeated_angles_and_eigenvalues(name, mo
 
 
 @slow_to_compile
-@pytest.mark.parametrize("power", [1.0, 0.0, 0.5])
+@pytest.mark.parametrize("power", share([1.0, 0.0, 0.5], [1.0]))
 def test_sym_funcm_in_a_parameter_that_it_closes_over(power):
     def loss(p, x):
         return curved_loss(sym_funcm(x, lambda t: t**p, lambda t: p * t ** (p - 1)))
