@@ -4,7 +4,10 @@ import abc
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from keras import ops
+
 from riemkit.backend import Tensor
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import Manifold
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._norms import dot, length
@@ -13,6 +16,16 @@ Linear: TypeAlias = Callable[[Tensor], Tensor]
 
 # Where a positive number saturates, with its inverse. A Riemannian gradient is about its square.
 BOUND = {"float16": 1e4, "bfloat16": 1e15, "float32": 1e15, "float64": 1e150}
+
+
+def ceiling(size: Tensor) -> Tensor:
+    """How far `retr` may raise a positive number from `size`.
+
+    A weight that runs away stops at `BOUND`, where its Riemannian gradient is still finite, so that
+    it can come back. Data that is given in larger units moves freely up to the square of that.
+    """
+    bound = BOUND[dtype_of(size)]
+    return ops.where(size > constant(bound, size), constant(bound**2, size), constant(bound, size))
 
 
 class Square(Manifold):

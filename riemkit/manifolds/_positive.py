@@ -9,7 +9,7 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
-from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
+from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear, ceiling
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._norms import length
 from riemkit.numerics._scalar import clamp, log_ratio
@@ -46,8 +46,9 @@ class Positive(FactoredMetric):
         return x * (x * g)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """The same as `exp`."""
-        return self.exp(x, u)
+        """`exp`, but it does not rise past 1e15 (1e150 in float64) from below."""
+        y, high = self.exp(x, u), ceiling(x)
+        return ops.where(y > high, high, y)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The same as `ptransp`."""

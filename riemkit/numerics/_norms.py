@@ -63,10 +63,10 @@ def length(u: Tensor, ndims: int = 1) -> Tensor:
 
 
 def normalize(u: Tensor, ndims: int = 1, *, default: Tensor) -> Tensor:
-    """u / |u| for every finite `u`, and `default` for 0."""
+    """u / |u| for every finite `u`, and `default` for 0 or a subnormal length."""
     u = u * range_scale(u, ndims)
     length2 = dot(u, u, ndims)
-    zero = ops.equal(length2, 0)
+    zero = length2 < constant(np.finfo(dtype_of(u)).tiny, u)
     return ops.where(zero, default, u * _inverse_root(nonzero(length2, zero)))
 
 

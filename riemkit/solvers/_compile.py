@@ -176,6 +176,7 @@ class Run:
     Attributes:
         start: The vector of `x0`.
         parts: The arrays of the best point, as of the last call of `advance`.
+        python_calls: How often the loop has called a cost that is not compiled.
         max_chunk: The most iterations that one call of `advance` may take.
         pace: Kept with the compiled code, so that a later run needs few calls.
     """
@@ -190,7 +191,13 @@ class Run:
         if not is_on_manifold:
             unknowns.require_on_manifold()
         self.start, self.max_chunk, self.pace = x, loop.max_chunk, Pace()
-        self._chunk = functools.partial(loop.eager_chunk, problem, space.arrays)
+        self.python_calls = 0
+
+        def counted(point: Any) -> Tensor:
+            self.python_calls += 1
+            return problem.cost(point)
+
+        self._chunk = functools.partial(loop.eager_chunk, Problem(counted, unknowns), space.arrays)
         self._sample = functools.partial(loop.eager_sample, problem, space.arrays)
         self._place = functools.partial(loop.place, space.arrays)
         self._resume, self._dtype = (

@@ -114,6 +114,7 @@ def _results(
             run.pace.iterations = int(np.clip(fitting, 1, run.max_chunk))
         history = _extended(history, report, first)
         _require_finite_start(report)
+        reviewer.check_gradient_early(report)
         # A batch is reviewed all at once, unless a callback would see an end before its review.
         if callback is not None or not np.any(report.status == Status.STEPPING):
             status = reviewer.review(report, is_stopped)

@@ -29,6 +29,7 @@ class Reviewer:
     def __init__(self, run: Run, count: int, has_tol: bool, max_iterations: int) -> None:
         self._run, self._has_tol, self._max_iterations = run, has_tol, max_iterations
         self._verdicts, self._newton_steps = np.zeros((2, count), int)
+        self._has_checked_early = False
         self.x: Array = None
 
     def review(self, report: Report, is_stopped: Array) -> Array:
@@ -40,6 +41,21 @@ class Reviewer:
                 verdicts = self._judge(report, is_due)
             self._verdicts = np.where(is_due, verdicts, self._verdicts)
         return self.pending(report)
+
+    def check_gradient_early(self, report: Report) -> None:
+        """Refuse a wrong gradient now, if a cost that is called from Python takes many trials.
+
+        With such a gradient each line search runs to its limit, and the run would take minutes.
+        """
+        expected = 100 + 4 * report.iterations.max(initial=0)
+        if self._has_checked_early or self._run.python_calls <= expected:
+            return
+        self._has_checked_early = True
+        x, generic, _, unit = (a.astype("float64") for a in self._run.place())
+        with np.errstate(all="ignore"):
+            near = Neighbourhood(self._run.sample, x, report.history.dtype.name, unit, generic)
+            is_wrong = has_wrong_gradient(near, report.status.ravel() == Status.STEPPING)
+        _require_right_gradient(is_wrong, report.status.ndim > 0)
 
     def pending(self, report: Report) -> Array:
         """The status of each problem, as far as it has been reviewed."""

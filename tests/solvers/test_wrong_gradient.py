@@ -25,14 +25,16 @@ def lost(value):
 
 @pytest.mark.parametrize("method", share(METHODS, ["lbfgs"]))
 def test_a_scipy_matrix_cuts_the_gradient(method):
-    matrix = scipy.sparse.diags(DIAGONAL)
+    matrix, calls = scipy.sparse.diags(DIAGONAL), []
 
     def cost(x):
+        calls.append(None)
         image = matrix @ (x.detach().numpy() if BACKEND == "torch" else x)
         return ops.sum(x * tensor(image)) / 2 - ops.sum(x)
 
     with pytest.raises(ValueError, match=REMEDY):
         minimize(cost, np.zeros(20), FLAT, method)
+    assert len(calls) < 5000  # Not a whole run of failing line searches.
 
 
 # Each starts at (1, 2).

@@ -65,7 +65,7 @@ class SPDAffineInvariant(SPD):
         for _ in range(2):
             excess = 2 * excess + matmul(excess, excess)
         change = matmul(start.lower, excess)
-        return saturate(from_factor(start.lower + change, change, near=start.lower, x=x))
+        return saturate(from_factor(start.lower + change, change, near=start.lower, x=x), start=x)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""

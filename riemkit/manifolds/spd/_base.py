@@ -43,8 +43,8 @@ class SPD(Square, FactoredMetric):
         return sym(u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """The same as `exp`."""
-        return self.exp(x, u)
+        """`exp`, but it does not rise past 1e15 (1e150 in float64) from below."""
+        return saturate(self._exp(x, clip_step(x, u)), start=x)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic. It saturates at 1e-35 and 1e30; in float64, at 1e±300."""

@@ -6,10 +6,11 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._mixins import ceiling
 from riemkit.numerics._compensated import rounded
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import diagonal, finite_or_identity, identity, sym, transpose
-from riemkit.numerics._norms import clip_length, every, length
+from riemkit.numerics._norms import clip_length, every, largest, length
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import clamp_eigenvalues
 
@@ -21,39 +22,52 @@ LIMITS = {
     "float32": (1e-35, 1e30),
     "float64": (1e-300, 1e300),
 }
-Limits = tuple[float, float]
+Limits = tuple[Tensor, Tensor]
 
 
 def project_to_cone(x: Tensor) -> Tensor:
     """A safely definite matrix near any finite one: `x` itself if it is one."""
-    limits = LIMITS[dtype_of(x)]
-    x = sym(clip_length(x, constant(1e3 * limits[1], x), 2))
+    limits = _limits(x, dtype_of(x))
+    x = sym(clip_length(x, 1024 * limits[1], 2))
     return ops.where(_is_inside(x, limits), x, _shrunk_or(_clamped(x, limits), x, limits))
 
 
 def cast_definite(x: Tensor, dtype: str) -> Tensor:
     """Cast to a 16-bit type, shrinking the correlations if rounding would lose definiteness."""
+    limits = _limits(x, dtype)
     near = straight_through(x, rounded(x, round(-math.log2(epsilon(dtype)))))
-    shrunk = _shrunk(x, min(math.sqrt(x.shape[-1]) * epsilon(dtype), 1.0), LIMITS[dtype])
-    return ops.cast(ops.where(_is_inside(near, LIMITS[dtype]), near, shrunk), dtype)
+    shrunk = _shrunk(x, min(math.sqrt(x.shape[-1]) * epsilon(dtype), 1.0), limits)
+    return ops.cast(ops.where(_is_inside(near, limits), near, shrunk), dtype)
 
 
-def saturate(x: Tensor) -> Tensor:
+def saturate(x: Tensor, start: Tensor | None = None) -> Tensor:
     """Make a result that is semidefinite but for rounding safely definite, without eigenvalues.
 
-    Its diagonal is kept within `LIMITS`. A matrix that has to be changed has the derivative 0.
+    Its diagonal is kept within `LIMITS`, and below the `ceiling` of a retraction from `start`. A
+    matrix that has to be changed has the derivative 0.
     """
-    inside = _is_inside(x, LIMITS[dtype_of(x)])
-    return ops.where(inside, x, _repair(x, ops.cast(inside, dtype_of(x))))
+    low, high = _limits(x, dtype_of(x))
+    if start is not None:
+        high = ceiling(largest(diagonal(start)))
+    inside = _is_inside(x, (low, high))
+    flags = ops.cast(inside, dtype_of(x))
+    return ops.where(inside, x, _repair(x, flags, high + ops.zeros_like(flags)))
 
 
 @native.nondifferentiable
-def _repair(x: Tensor, inside: Tensor) -> Tensor:
+def _repair(x: Tensor, inside: Tensor, high: Tensor) -> Tensor:
     def repaired(x: Tensor) -> Tensor:
-        limits, lift = LIMITS[dtype_of(x)], constant(3 * _margin(x), x) * length(x, 2)
+        limits, lift = (
+            (_limits(x, dtype_of(x))[0], high),
+            constant(3 * _margin(x), x) * length(x, 2),
+        )
         return _shrunk_or(_in_range(x + lift * identity(x), limits), x, limits)
 
     return native.cond(ops.any(inside < 1), repaired, x)
+
+
+def _limits(like: Tensor, dtype: str) -> Limits:
+    return constant(LIMITS[dtype][0], like), constant(LIMITS[dtype][1], like)
 
 
 def _margin(x: Tensor) -> float:
@@ -64,7 +78,7 @@ def _margin(x: Tensor) -> float:
 def _is_inside(x: Tensor, limits: Limits) -> Tensor:
     """Whether each matrix is safely definite, with its diagonal within `limits`."""
     scales = diagonal(x)
-    in_range = (scales >= constant(limits[0], x)) & (scales <= constant(limits[1], x))
+    in_range = (scales >= limits[0]) & (scales <= limits[1])
     return every(in_range) & is_definite(x, _margin(x))
 
 
@@ -81,7 +95,7 @@ def _shrunk_or(fallback: Tensor, x: Tensor, limits: Limits) -> Tensor:
 
 def _in_range(x: Tensor, limits: Limits) -> Tensor:
     """`x` with large variables scaled down, and small ones raised."""
-    low, high, sizes = constant(2 * limits[0], x), constant(limits[1] / 2, x), diagonal(x)
+    low, high, sizes = 2 * limits[0], limits[1] / 2, diagonal(x)
     factors = ops.sqrt(high / ops.maximum(sizes, high))
     return x * (factors * transpose(factors)) + ops.relu(low - sizes) * identity(x)
 
@@ -101,7 +115,7 @@ def is_definite(x: Tensor, margin: float) -> Tensor:
 def _clamped(x: Tensor, limits: Limits) -> Tensor:
     """The nearest matrix whose eigenvalues are well within the limits of size and condition."""
     spectrum = Spectrum.of(x)
-    low, high = constant(2 * limits[0], x), constant(limits[1] / 2, x)
+    low, high = 2 * limits[0], limits[1] / 2
     top = ops.minimum(spectrum.values[..., -1:], high)
     floor = ops.maximum(constant(3 * _margin(x), x) * top, low)
     # A matrix with no positive eigenvalue has no scale, and goes where products stay in range.
