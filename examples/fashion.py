@@ -45,6 +45,8 @@ def show(axes: Axes, result: Result, data: Data) -> None:
     is_disc = isinstance(head, HyperbolicMLR)
     reach = 1.0 if is_disc else 1.05 * float(np.quantile(np.abs(points), 0.999))
     grid = np.stack(np.meshgrid(*[np.linspace(-reach, reach, 600, dtype=np.float32)] * 2), axis=-1)
+    if is_disc:  # The corners of the grid are outside the disc, and are not drawn.
+        grid = head.manifold.projx(grid)
     winners = keras.ops.convert_to_numpy(head(grid)).argmax(axis=-1)
     extent = (-reach, reach, -reach, reach)
     regions = axes.imshow(picture.COLOURS(winners, alpha=0.2), origin="lower", extent=extent)
