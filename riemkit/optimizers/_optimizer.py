@@ -9,7 +9,7 @@ import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
-from riemkit.backend.keras_internals import assign_unchecked, in_stateless_scope
+from riemkit.backend.keras_internals import assign_unchecked, in_stateless_scope, is_deferred
 from riemkit.optimizers import _multipliers
 from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
@@ -181,6 +181,8 @@ class RiemannianOptimizer(SerializableOptimizer):
 
         `fit` calls this as it ends, so it also warns of points that have been skipped.
         """
+        if is_deferred(self.skipped_points):  # On JAX, a `fit` that raised has left no values.
+            return
         self._report_skipped_points()
         write_averages(self, var_list)
 

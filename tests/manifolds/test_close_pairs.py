@@ -54,8 +54,8 @@ OWN_PRODUCTS = [
         "SPDLogEuclidean",
     )
 ]
-CASES = [(g, g.shape) for g in share(having("log"), OWN_PRODUCTS)]
-CASES.append((BY_NAME["SpecialOrthogonal"], (3, 3)))
+CASES = [(g, g.shape) for g in share(having("log"), OWN_PRODUCTS[:-1])]
+CASES += share([(BY_NAME["SpecialOrthogonal"], (3, 3))], [])
 
 
 @pytest.mark.usefixtures("by_products")
@@ -74,7 +74,7 @@ def test_an_outlier_changes_no_other_row(outlier, count):
     assert_close(table, np.abs(np.array([[0], [outlier]]) - ys.T), rtol=1e-5)
 
 
-@pytest.mark.parametrize("unit", [1e-26, 1e-13, 1e22])
+@pytest.mark.parametrize("unit", share([1e-26, 1e-13, 1e22], [1e-13]))
 def test_a_table_and_its_gradient_follow_the_unit(unit):
     xs, ys = np.random.default_rng(0).normal(size=(2, 100, 4))
     offsets = xs[:, None] - ys
@@ -99,7 +99,7 @@ def test_tight_clusters_in_a_batch_that_broadcasts():
 
 
 @slow_to_compile
-@pytest.mark.parametrize("few", [0, 2**15])
+@pytest.mark.parametrize("few", share([0, 2**15], [0]))
 @pytest.mark.parametrize("model", [manifolds.Poincare, manifolds.Hyperboloid])
 def test_each_table_of_a_batch_has_its_own_curvature(model, few, monkeypatch):
     monkeypatch.setattr(_pairwise, "_FEW", few)
@@ -114,7 +114,7 @@ def test_each_table_of_a_batch_has_its_own_curvature(model, few, monkeypatch):
 
 
 @pytest.mark.usefixtures("by_products")
-@pytest.mark.parametrize("geometry", all_slow(share(OWN_PRODUCTS, OWN_PRODUCTS[:3])), ids=repr)
+@pytest.mark.parametrize("geometry", all_slow(share(OWN_PRODUCTS, OWN_PRODUCTS[:1])), ids=repr)
 def test_derivatives_are_those_of_dist(geometry):
     manifold, rng = geometry.manifold, np.random.default_rng(1)
     xs, ys = (manifold.projx(np.float64(z)) for z in with_close_pairs(geometry))

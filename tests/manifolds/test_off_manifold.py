@@ -70,7 +70,7 @@ def test_every_method_names_the_point(manifold, points):
 # Under `torch.vmap` no loop can end on a value, and the factorisations of matrices have such loops.
 TRACED = share(
     [c for c in CASES if BACKEND != "torch" or c[0].ndims < 2 or c[0] == m.Cholesky()],
-    [CASES[i] for i in (0, 1, 2, 5, 13, 19, -2)],
+    [CASES[i] for i in (0, 1, 2, -2)],
 )
 
 

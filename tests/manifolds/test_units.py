@@ -8,7 +8,7 @@ from tests.budget import all_slow, share, slow_except
 from tests.oracles import DISTINCT_CODE
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
-SPD = [g for g in DISTINCT_CODE if repr(g).startswith("SPD")]
+SPD = [g for g in DISTINCT_CODE if repr(g).startswith(share("SPD", ("SPDA", "SPDLogE")))]
 UNITS = [1e-30, 1e-26, 1e-13, 1e13, 1e24]
 
 

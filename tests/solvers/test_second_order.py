@@ -92,7 +92,7 @@ CURVED = {
 }
 
 
-@pytest.mark.parametrize("name", all_slow(list(CURVED)))
+@pytest.mark.parametrize("name", share(CURVED, all_slow(["a user's"])))
 def test_a_maximum_is_left_in_any_metric(name):
     cost, start, manifold, least = CURVED[name]
     result = minimize(cost, np.array(start), manifold, "gradient-descent")
