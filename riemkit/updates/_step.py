@@ -87,7 +87,8 @@ def step(
             ids[key], grad = coalesce(grad, spec.shape[0])
         elif is_sparse:
             grad = to_dense(grad, spec.shape[0])
-        if (is_lazy := spec.has_rows and (is_sparse or spec.is_lazy)) != spec.is_lazy:
+        is_lazy = spec.has_rows and (is_sparse or spec.is_lazy)
+        if is_lazy != spec.is_lazy:
             specs[key] = dataclasses.replace(spec, is_lazy=is_lazy)
         grads[key], tables[key] = grad, {POINT: points[key]} | state["slots"][key]
     if not donate:
