@@ -54,8 +54,7 @@ class Reviewer:
         x, generic, _, unit = (a.astype("float64") for a in self._run.place())
         with np.errstate(all="ignore"):
             near = Neighbourhood(self._run.sample, x, report.history.dtype.name, unit, generic)
-            is_wrong = has_wrong_gradient(near, report.status.ravel() == Status.STEPPING)
-        _require_right_gradient(is_wrong, report.status.ndim > 0)
+            _require_right_gradient(near, report.status.ravel() == Status.STEPPING, report)
 
     def pending(self, report: Report) -> Array:
         """The status of each problem, as far as it has been reviewed."""
@@ -70,11 +69,10 @@ class Reviewer:
 
     def _judge(self, report: Report, is_due: Array) -> Array:
         status, dtype = report.status.ravel(), report.history.dtype.name
-        is_batch = report.status.ndim > 0
         x, generic, own, unit = (a.astype("float64") for a in self._run.place())
         grad_norm = report.history[-1, 1].ravel().astype("float64")
         near = Neighbourhood(self._run.sample, x, dtype, unit, generic)
-        _require_right_gradient(has_wrong_gradient(near, is_due), is_batch)
+        _require_right_gradient(near, is_due, report)
 
         findings, is_stationary = Findings(x), is_due & np.isin(status, _STATIONARY)
         # A given tolerance says how close is close enough, and a stalled run claims nothing.
@@ -94,7 +92,7 @@ class Reviewer:
             if (is_tried := is_stationary & ~findings.has_lower & applies[:, 0]).any():
                 near = Neighbourhood(self._run.sample, x, dtype, other, generic)
                 if (is_checked := is_tried & np.ravel(checks_gradient)).any():
-                    _require_right_gradient(has_wrong_gradient(near, is_checked), is_batch)
+                    _require_right_gradient(near, is_checked, report)
                 examine(near, findings, is_tried, grad_norm, bounds_error, trusts_model=False)
 
         self._newton_steps += findings.is_far
@@ -118,7 +116,8 @@ class Reviewer:
         return np.select(cases, verdicts, status)
 
 
-def _require_right_gradient(is_wrong: Array, is_batch: bool) -> None:
+def _require_right_gradient(near: Neighbourhood, active: Array, report: Report) -> None:
+    is_wrong, is_batch = has_wrong_gradient(near, active), report.status.ndim > 0
     if is_wrong.any():
         place = f" in problem {np.argmax(is_wrong)}" * is_batch
         raise ValueError(

@@ -57,10 +57,8 @@ def saturate(x: Tensor, start: Tensor | None = None) -> Tensor:
 @native.nondifferentiable
 def _repair(x: Tensor, inside: Tensor, high: Tensor) -> Tensor:
     def repaired(x: Tensor) -> Tensor:
-        limits, lift = (
-            (_limits(x, dtype_of(x))[0], high),
-            constant(3 * _margin(x), x) * length(x, 2),
-        )
+        limits = _limits(x, dtype_of(x))[0], high
+        lift = constant(3 * _margin(x), x) * length(x, 2)
         return _shrunk_or(_in_range(x + lift * identity(x), limits), x, limits)
 
     return native.cond(ops.any(inside < 1), repaired, x)
