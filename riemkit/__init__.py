@@ -1,4 +1,7 @@
-"""Optimization on Riemannian manifolds, for TensorFlow and Keras 3."""
+"""Optimization on Riemannian manifolds, for Keras 3, PyTorch and JAX."""
+
+import importlib
+from types import ModuleType
 
 from riemkit import _pickles, layers, manifolds, numerics, optimizers, plot, solvers, variable
 from riemkit.backend import SparseRows
@@ -28,3 +31,10 @@ __all__ = [
     "solvers",
     "variable",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a front end on first use, as each needs a backend of its own."""
+    if name in ("torch", "optax"):
+        return importlib.import_module(f"riemkit.{name}")
+    raise AttributeError(f"module 'riemkit' has no attribute {name!r}")

@@ -15,10 +15,12 @@ TIERS = [
     ["manifolds"],
     ["updates"],
     ["variable"],
-    ["optimizers", "solvers", "layers"],
+    ["optimizers", "torch", "optax", "solvers", "layers"],
     ["plot"],
     ["_pickles"],
 ]
+# The one folder that may import a package, beside `backend`.
+FRONT_ENDS = {"tensorflow": None, "torch": "torch", "jax": "optax", "optax": "optax"}
 RANKS = {folder: rank for rank, tier in enumerate(TIERS) for folder in tier}
 PATHS = sorted((ROOT / "riemkit").rglob("*.py"))
 
@@ -65,11 +67,11 @@ def test_modules_import_each_other_in_no_cycle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-def test_only_the_backend_folder_imports_a_backend_or_its_private_parts():
+def test_only_the_backend_folder_and_a_front_end_import_a_backend_or_its_private_parts():
     for module in SUBMODULES:
         for name in imports(module):
-            if name.partition(".")[0] in ("tensorflow", "jax", "torch"):
-                assert folder(module) == "backend", (module, name)
+            if (package := name.partition(".")[0]) in FRONT_ENDS:
+                assert folder(module) in ("backend", FRONT_ENDS[package]), (module, name)
             if name.startswith("keras.src"):
                 assert module == "riemkit.backend.keras_internals", (module, name)
             if name.startswith(("tensorflow.python", "jax._src", "torch._")):

@@ -16,4 +16,23 @@ if _name not in ("tensorflow", "jax", "torch"):
 
 native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
 
-__all__ = ["Binder", "Function", "SparseRows", "Tensor", "Trace", "Variable", "native"]
+
+def require_backend(name: str, module: str) -> None:
+    """Raise ImportError unless Keras runs on the backend that the front end `module` needs."""
+    if name != _name:
+        raise ImportError(
+            f"{module} needs KERAS_BACKEND={name} to be set before riemkit or Keras is imported, "
+            f"as by os.environ['KERAS_BACKEND'] = '{name}'; Keras runs on {_name}."
+        )
+
+
+__all__ = [
+    "Binder",
+    "Function",
+    "SparseRows",
+    "Tensor",
+    "Trace",
+    "Variable",
+    "native",
+    "require_backend",
+]
