@@ -10,6 +10,12 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist worksteal
 BACKEND := $(if $(filter-out tensorflow,$(KERAS_BACKEND)),.venv/has-$(KERAS_BACKEND))
+# The tests of a backend's own front end also need the libraries that it works with.
+PEERS_jax := .venv/has-flax
+PEERS_torch := .venv/has-geoopt
+TESTS := .venv/has-dev $(BACKEND) $(PEERS_$(KERAS_BACKEND))
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+GEOOPT := geoopt==0.5.1
 
 .PHONY: demo vowels fashion digits notebooks docs dist test test-slow test-install lint bench accuracy
 .PRECIOUS: .venv/has-%
@@ -29,10 +35,10 @@ docs: .venv/has-docs
 dist: .venv/has-dev
 	$(BIN)/python -m build
 
-test: .venv/has-dev $(BACKEND)
+test: $(TESTS)
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/has-dev $(BACKEND)
+test-slow: $(TESTS)
 	$(PYTEST) -m slow $(ARGS)
 
 # Installs the wheel, the sdist and the repository's URL, or those that ARGS names.
@@ -60,10 +66,20 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@
 
 # The version that the tests and the figures in docs/ were run with.
 .venv/has-torch: | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	$(INSTALL) torch==2.13.0
 	touch $@
+
+# Without PyTorch in place, geoopt would bring the newest.
+.venv/has-geoopt: .venv/has-torch
+	$(INSTALL) $(GEOOPT)
+	touch $@
+
+# What .ci/run needs, in one run of pip.
+.venv/has-ci: pyproject.toml .venv/has-torch
+	$(INSTALL) --editable ".[dev,flax]" $(GEOOPT)
+	touch $(addprefix .venv/has-,dev docs jax flax geoopt ci)
