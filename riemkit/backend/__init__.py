@@ -14,8 +14,6 @@ if _name not in ("tensorflow", "jax", "torch"):
         f"riemkit needs KERAS_BACKEND to be 'tensorflow', 'jax' or 'torch'; got {_name!r}."
     )
 
-native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
-
 
 def require_backend(name: str, module: str) -> None:
     """Raise ImportError unless Keras runs on the backend that the front end `module` needs."""
@@ -25,6 +23,8 @@ def require_backend(name: str, module: str) -> None:
             f"as by os.environ['KERAS_BACKEND'] = '{name}'; Keras runs on {_name}."
         )
 
+
+native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
 
 __all__ = [
     "Binder",

@@ -224,9 +224,17 @@ class Backend(abc.ABC):
         """Whether a Keras optimizer can train `candidate`."""
         return isinstance(candidate, keras.Variable)
 
+    def is_parameter(self, candidate: object) -> bool:
+        """Whether a `torch.optim.Optimizer` can train `candidate`, and Keras runs on PyTorch."""
+        return False
+
     def aliases(self, variable: Variable) -> list[Variable]:
         """The objects by which a user can name `variable`, itself first."""
         return [variable]
+
+    def constraint(self, variable: Variable) -> Any:
+        """The constraint of `variable` itself, whatever its other `aliases` have."""
+        return variable.constraint
 
     def set_constraint(self, variable: Variable, constraint: Any) -> None:
         """Give `variable` the constraint under each of its `aliases`, without any check."""

@@ -100,6 +100,11 @@ def set_constraint(variable: keras.Variable, constraint: Any) -> None:
     variable._constraint = constraint
 
 
+def marks_of(variable: Variable) -> dict[str, Any]:
+    """The attributes that riemkit has set on a variable or a torch parameter."""
+    return {name: mark for name, mark in vars(variable).items() if name.startswith("_riemkit_")}
+
+
 _ASSIGN = keras.Variable.assign
 
 

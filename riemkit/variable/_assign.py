@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from riemkit.backend import Variable, native
+from riemkit.backend import Variable, native, require_backend
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._guards import guard_tf_variable
@@ -17,10 +17,12 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
     """Make optimizers keep `var` on `manifold`.
 
     This gives a Keras variable the constraint `OnManifold(manifold)`, which is saved with the
-    model that owns the variable. Values that are assigned to it later are projected.
+    model that owns the variable. Values that are assigned to it later are projected. A
+    `torch.nn.Parameter` stays an ordinary one, and keeps its manifold when it is copied, pickled,
+    moved or loaded.
 
     Args:
-        var: A `keras.Variable` or a `tf.Variable`.
+        var: A `keras.Variable`, a `tf.Variable` or a `torch.nn.Parameter`.
         manifold: The geometry of the last `manifold.ndims` axes of `var`.
         project: Whether to move the points of a float variable that are off the manifold onto it.
 
@@ -50,7 +52,7 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
         project_all([(var, manifold)])
         pending = False
     tag(var, manifold, skip_projection=not pending)
-    if not isinstance(var, keras.Variable):
+    if not (isinstance(var, keras.Variable) or native.is_parameter(var)):
         guard_tf_variable(var)
 
 
@@ -61,8 +63,12 @@ def get_manifold(var: Variable) -> Manifold:
 
 
 def _require_variable(var: Any) -> None:
-    if not native.is_variable(var):
-        raise TypeError(
-            f"`var` must be a keras.Variable or a tf.Variable; got {type(var).__name__}. Give the "
-            "variable and not its `.value`. A kernel under LoRA is a sum, and has no manifold."
-        )
+    if native.is_variable(var) or native.is_parameter(var):
+        return
+    if any(kind.__module__ == "torch" for kind in type(var).__mro__):
+        require_backend("torch", "A torch parameter on a manifold")
+    raise TypeError(
+        "`var` must be a keras.Variable, a tf.Variable or a torch.nn.Parameter; got "
+        f"{type(var).__name__}. Give the variable and not its `.value` or `.data`. A kernel under "
+        "LoRA or a parametrization is computed, and has no manifold."
+    )

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 
 from riemkit.backend import Tensor, Variable, native
-from riemkit.backend.keras_internals import kernels, wrap
+from riemkit.backend.keras_internals import kernels, marks_of, wrap
 from riemkit.variable._initializer import ManifoldInitializer
 from riemkit.variable._projection import (
     can_project,
@@ -103,8 +103,10 @@ def _add_weight(original: Original, /, *args: Any, **kwargs: Any) -> Variable:
 
 def _initialize_deferred(original: Original, var: Variable) -> None:
     original(var)
-    if isinstance(var.constraint, OnManifold):  # For the `tf.Variable` that it has now.
+    if isinstance(var.constraint, OnManifold):  # For the backend's variable that it has now.
         native.set_constraint(var, var.constraint)
+        for alias in native.aliases(var)[1:]:
+            vars(alias).update(marks_of(var))
 
 
 def _assign(original: Original, var: Variable, value: Any) -> Tensor:

@@ -76,11 +76,15 @@ def tagged_manifold(var: Variable) -> Manifold | None:
     """The manifold of `var`, or None for a plain variable."""
     if (manifold := getattr(var, _MANIFOLD_OF_0_1, None)) is not None:  # From an old pickle.
         tag(var, manifold, skip_projection=skips_projection(var))
-    constraints = [alias.constraint for alias in native.aliases(var)]
+    aliases = native.aliases(var)
+    if len(aliases) == 1:  # An optimizer may ask at every step.
+        constraint = native.constraint(var)
+        return constraint.manifold if isinstance(constraint, OnManifold) else None
+    constraints = [native.constraint(alias) for alias in aliases]
     tags = [constraint for constraint in constraints if isinstance(constraint, OnManifold)]
     if not tags:
         return None
-    # The `tf.Variable` within a Keras variable may have been tagged by itself, or made later.
+    # The backend's variable within a Keras variable may have been tagged by itself.
     if any(constraint is not tags[-1] for constraint in constraints):
         native.set_constraint(var, tags[-1])
     return tags[-1].manifold
@@ -103,7 +107,7 @@ def _tagged_aliases(var: Variable) -> list[Variable]:
 
 def other_constraint(var: Variable) -> Callable[[Tensor], Tensor] | None:
     """The constraint of `var` apart from its manifold, which an optimizer applies after a step."""
-    constraint = var.constraint
+    constraint = native.constraint(var)
     return constraint._other if isinstance(constraint, OnManifold) else constraint
 
 
@@ -114,7 +118,8 @@ def skips_projection(var: Variable) -> bool:
 
 def mark_table(var: Variable) -> None:
     """Make optimizers skip the rows of `var` whose gradient is zero, as with a sparse gradient."""
-    setattr(var, _IS_TABLE, True)
+    for alias in native.aliases(var):
+        setattr(alias, _IS_TABLE, True)
 
 
 def is_table(var: Variable) -> bool:
@@ -151,4 +156,6 @@ def name_of(var: Variable) -> str:
 
 def described(var: Variable) -> str:
     """How error messages refer to `var`."""
+    if native.is_parameter(var):
+        return f"the parameter of shape {tuple(var.shape)}"
     return f"variable {name_of(var)!r}"

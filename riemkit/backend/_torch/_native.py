@@ -12,8 +12,9 @@ from torch.autograd import forward_ad
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
+from riemkit.backend._torch._parameters import Tag, extend_torch
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
-from riemkit.backend.keras_internals import is_inferring_shapes
+from riemkit.backend.keras_internals import backing, is_inferring_shapes
 
 _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
 
@@ -27,9 +28,18 @@ class _Unsharded(Replicas):
             )
         return super().building(counter, variables)
 
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        if isinstance(variable, torch.Tensor):
+            variable.detach().copy_(value.detach())
+        else:
+            super().assign(variable, value)
+
 
 class Native(Backend):
     replicas = _Unsharded()
+
+    def __init__(self) -> None:
+        extend_torch()
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # Of the operations that riemkit uses, `torch.autocast` narrows only this one.
@@ -140,6 +150,30 @@ class Native(Backend):
         mixed = np.random.SeedSequence([int(word) for word in (seed, *stream)])
         generator = torch.Generator(like.device).manual_seed(int(mixed.generate_state(1, "u8")[0]))
         return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+
+    def is_parameter(self, candidate: object) -> bool:
+        return isinstance(candidate, torch.nn.Parameter) or (
+            isinstance(candidate, torch.Tensor) and candidate.is_leaf and candidate.requires_grad
+        )
+
+    def aliases(self, variable: Variable) -> list[Variable]:
+        inner = backing(variable)
+        return [variable] if inner is None or inner is variable else [variable, inner]
+
+    def constraint(self, variable: Variable) -> Any:
+        if isinstance(variable, keras.Variable):
+            return variable.constraint
+        tag = getattr(variable, "_riemkit_tag", None)
+        return None if tag is None else tag.constraint
+
+    def set_constraint(self, variable: Variable, constraint: Any) -> None:
+        if isinstance(variable, keras.Variable):
+            super().set_constraint(variable, constraint)
+        if (parameter := backing(variable)) is not None:
+            parameter._riemkit_tag = None if constraint is None else Tag(constraint)
+
+    def has_value(self, variable: Variable) -> bool:
+        return not backing(variable).is_meta
 
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         return False  # It may be on another device, and converting costs little beside a step.
