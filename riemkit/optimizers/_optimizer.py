@@ -239,7 +239,7 @@ class RiemannianOptimizer(SerializableOptimizer):
         return checked_rate(native.read(as_tensor(rate, dtype)))
 
     def _builtin_rule(self) -> Rule:
-        fields = dataclasses.fields(self._rule_class)
+        fields = [field for field in dataclasses.fields(self._rule_class) if not field.kw_only]
         return self._rule_class(**{field.name: getattr(self, field.name) for field in fields})
 
     def _keras_step(

@@ -2,9 +2,14 @@
 
 In the formulas `x` is a point, `g` its Riemannian gradient and `t` the number of the step. After
 each step, the tangents of the state are transported to the new point.
+
+The positional fields are the arguments of the Keras optimizers. The keyword-only fields select the
+conventions of `torch.optim` and Optax, and default to those of Keras. A `momentum` of 0 has no
+slot, unless it is a tensor.
 """
 
 import dataclasses
+from typing import Literal
 
 from keras import ops
 
@@ -29,11 +34,19 @@ class SGD(Rule):
         m ← momentum · m − rate · g
         x ← retr(x, momentum · m − rate · g if nesterov else m)
 
+    With `rate_outside`, as in PyTorch and Optax, a new rate also acts on the old gradients:
+
+        m ← momentum · m + (1 − dampening) · g, with no dampening on step 1
+        x ← retr(x, −rate · (momentum · m + g if nesterov else m))
+
     See Bonnabel, "Stochastic gradient descent on Riemannian manifolds" (2013).
     """
 
     momentum: Scalar = 0.0
     nesterov: bool = False
+    _: dataclasses.KW_ONLY
+    rate_outside: bool = False
+    dampening: Scalar = 0.0
 
     is_pointwise = is_linear = True
 
@@ -41,7 +54,10 @@ class SGD(Rule):
         return {"momentum": TangentSlot()} if is_set(self.momentum) else {}
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
-        return _with_momentum(-at.rate * grad, state, at.constant(self.momentum), self.nesterov)
+        if not self.rate_outside:
+            return _with_momentum(-at.rate * grad, state, at, self.momentum, self.nesterov)
+        d, state = _with_momentum(grad, state, at, self.momentum, self.nesterov, self.dampening)
+        return -at.rate * d, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +66,24 @@ class Adam(Rule):
 
         m ← β₁ m + (1 − β₁) g
         v ← β₂ v + (1 − β₂) |g|²
-        x ← retr(x, −rate · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · m / (√v + ε))
+        x ← retr(x, −rate · √(1 − β₂ᵗ) / (1 − β₁ᵗ) · m / (√(v + epsilon_root) + ε))
 
-    `amsgrad` divides by the largest `v` so far. See Bécigneul and Ganea, "Riemannian adaptive
-    optimization methods" (2019).
+    `amsgrad` divides by the largest `v` so far. `nesterov` looks one step ahead (Dozat 2016).
+    `corrects_v` says when `v` is divided by `1 − β₂ᵗ`: "last" as above, "before_epsilon" in
+    PyTorch, "before_maximum" in Optax, or "never". Without `corrects_m`, `m` keeps its bias.
+
+    See Bécigneul and Ganea, "Riemannian adaptive optimization methods" (2019).
     """
 
     beta_1: Scalar = 0.9
     beta_2: Scalar = 0.999
     epsilon: Scalar = 1e-7
     amsgrad: bool = False
+    _: dataclasses.KW_ONLY
+    epsilon_root: Scalar = 0.0
+    nesterov: bool = False
+    corrects_m: bool = True
+    corrects_v: Literal["last", "before_epsilon", "before_maximum", "never"] = "last"
 
     is_pointwise = is_linear = True
 
@@ -72,12 +96,21 @@ class Adam(Rule):
         # Keras's Adam averages in this form, which rounds differently from `at.average`.
         m = state["momentum"] = m + (grad - m) * at.constant(1 - self.beta_1)
         v = state["velocity"] = v + (at.norm2(grad) - v) * at.constant(1 - self.beta_2)
+        rate, bias_1, bias_2 = at.rate, _bias(self.beta_1, at), _bias(self.beta_2, at)
+        if self.corrects_v == "before_maximum":
+            v = v / bias_2
         if self.amsgrad:
             v = state["velocity_hat"] = ops.maximum(state["velocity_hat"], v)
-        bias_1 = 1 - ops.power(at.constant(self.beta_1), at.count)
-        bias_2 = 1 - ops.power(at.constant(self.beta_2), at.count)
-        rate = at.rate * ops.sqrt(bias_2) / bias_1
-        return m * (-rate / (ops.sqrt(v) + at.constant(self.epsilon))), state
+        if self.corrects_v == "before_epsilon":
+            v = v / bias_2
+        if self.corrects_v == "last":
+            rate = rate * ops.sqrt(bias_2)
+        if self.nesterov:  # The average of `m` corrected for step t + 1, and `g` for step t.
+            next_bias = at.average(bias_1, at.constant(1), self.beta_1)
+            m = at.average(m * (bias_1 / next_bias), grad, self.beta_1)
+        if self.corrects_m:
+            rate = rate / bias_1
+        return m * (-rate / _root(v, at, self.epsilon_root, self.epsilon)), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +120,16 @@ class Adagrad(Rule):
         a ← a + |g|²
         x ← retr(x, −rate · g / √(a + ε))
 
+    PyTorch divides by `√a + ε` (`epsilon_outside`), and the rate by `1 + (t − 1) · rate_decay`.
+
     See Bécigneul and Ganea, "Riemannian adaptive optimization methods" (2019).
     """
 
     initial_accumulator_value: Scalar = 0.1
     epsilon: Scalar = 1e-7
+    _: dataclasses.KW_ONLY
+    epsilon_outside: bool = False
+    rate_decay: Scalar = 0.0
 
     is_pointwise = is_linear = True
 
@@ -100,7 +138,11 @@ class Adagrad(Rule):
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         total = state["accumulator"] = state["accumulator"] + at.norm2(grad)
-        return grad * (-at.rate / ops.sqrt(total + at.constant(self.epsilon))), state
+        rate = at.rate
+        if is_set(self.rate_decay):
+            rate = rate / (1 + (at.count - 1) * at.constant(self.rate_decay))
+        epsilons = (0, self.epsilon) if self.epsilon_outside else (self.epsilon, 0)
+        return grad * (-rate / _root(total, at, *epsilons)), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,31 +182,44 @@ class RMSprop(Rule):
         m ← momentum · m + rate · g / √(v − |a|² + ε)
         x ← retr(x, −m)
 
-    This is the form of `keras.optimizers.RMSprop`.
+    This is the form of `keras.optimizers.RMSprop`. PyTorch adds ε to the root (`epsilon_outside`),
+    and multiplies by the rate after the momentum (`rate_outside`). Optax may also start `v` at
+    `initial_scale`, divide `v` and `a` by `1 − ρᵗ` (`bias_correction`), and use `nesterov`.
     """
 
     rho: Scalar = 0.9
     momentum: Scalar = 0.0
     epsilon: Scalar = 1e-7
     centered: bool = False
+    _: dataclasses.KW_ONLY
+    epsilon_outside: bool = False
+    rate_outside: bool = False
+    initial_scale: Scalar = 0.0
+    bias_correction: bool = False
+    nesterov: bool = False
 
     is_pointwise = is_linear = True
 
     def slots(self) -> dict[str, Slot]:
-        slots: dict[str, Slot] = {"velocity": ScalarSlot()}
+        slots: dict[str, Slot] = {"velocity": ScalarSlot(self.initial_scale)}
         if is_set(self.momentum):
             slots["momentum"] = TangentSlot()
         return slots | {"average_gradient": TangentSlot()} if self.centered else slots
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         v = state["velocity"] = at.average(state["velocity"], at.norm2(grad), self.rho)
+        if self.bias_correction:
+            v = v / _bias(self.rho, at)
         if self.centered:
             a = state["average_gradient"] = at.average(state["average_gradient"], grad, self.rho)
+            if self.bias_correction:
+                a = a / _bias(self.rho, at)
             v = ops.relu(v - at.norm2(a))  # Under a steady gradient it rounds to below 0.
-        m = grad * (at.rate / ops.sqrt(v + at.constant(self.epsilon)))
-        if is_set(self.momentum):
-            m = state["momentum"] = at.constant(self.momentum) * state["momentum"] + m
-        return -m, state
+        epsilons = (0, self.epsilon) if self.epsilon_outside else (self.epsilon, 0)
+        size = _root(v, at, *epsilons)
+        d = grad / size if self.rate_outside else grad * (at.rate / size)
+        d, state = _with_momentum(d, state, at, self.momentum, self.nesterov)
+        return -at.rate * d if self.rate_outside else -d, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,13 +227,15 @@ class NovoGrad(Rule):
     """NovoGrad, with one second moment for each point of a manifold, and for each plain variable.
 
         v ← β₂ v + (1 − β₂) |g|², or |g|² at first
-        d = g / (√v + ε) + weight_decay · x
+        d = g / (√(v + epsilon_root) + ε) + weight_decay · x
         m ← β₁ m − rate · d
         x ← retr(x, m)
 
     A point's first step is that of its first gradient other than zero, however late a batch
-    touches it. See Ginsburg et al., "Stochastic gradient methods with layer-wise adaptive moments
-    for training of deep networks" (2019).
+    touches it; in Optax it is step 1 (`starts_at_once`). `rate_outside` is as in `SGD`.
+
+    See Ginsburg et al., "Stochastic gradient methods with layer-wise adaptive moments for training
+    of deep networks" (2019).
     """
 
     beta_1: Scalar = 0.9
@@ -186,6 +243,10 @@ class NovoGrad(Rule):
     epsilon: Scalar = 1e-7
     grad_averaging: bool = False
     amsgrad: bool = False
+    _: dataclasses.KW_ONLY
+    epsilon_root: Scalar = 0.0
+    rate_outside: bool = False
+    starts_at_once: bool = False
 
     layerwise = couples_weight_decay = is_pointwise = is_linear = True
 
@@ -194,18 +255,20 @@ class NovoGrad(Rule):
         return slots | {"velocity_hat": ScalarSlot()} if self.amsgrad else slots
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
-        is_first = ops.equal(state["velocity"], 0)
+        is_first = (
+            ops.equal(at.count, 1) if self.starts_at_once else ops.equal(state["velocity"], 0)
+        )
         v = at.average(state["velocity"], at.norm2(grad), self.beta_2)
         v = state["velocity"] = ops.where(is_first, at.norm2(grad), v)
         if self.amsgrad:
             v = state["velocity_hat"] = ops.maximum(state["velocity_hat"], v)
-        size = ops.sqrt(v) + at.constant(self.epsilon)
+        size = _root(v, at, self.epsilon_root, self.epsilon)
         d = grad / nonzero(size, ops.equal(size, 0)) + at.weight_decay * at.point
-        rate = at.rate
+        weight = at.constant(-1) if self.rate_outside else at.rate
         if self.grad_averaging:
-            rate = ops.where(is_first, rate, rate * at.constant(1 - self.beta_1))
-        m = state["momentum"] = at.constant(self.beta_1) * state["momentum"] - rate * d
-        return m, state
+            weight = ops.where(is_first, weight, weight * at.constant(1 - self.beta_1))
+        m = state["momentum"] = at.constant(self.beta_1) * state["momentum"] - weight * d
+        return -at.rate * m if self.rate_outside else m, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,14 +301,28 @@ class LARS(Rule):
         bound = slope + at.weight_decay * size + at.constant(self.epsilon)
         trusted = d / bound * (at.constant(self.trust_coefficient) * size)
         d = ops.where(ops.equal(size, 0) | ops.equal(slope, 0), d, trusted)
-        return _with_momentum(-at.rate * d, state, at.constant(self.momentum), self.nesterov)
+        return _with_momentum(-at.rate * d, state, at, self.momentum, self.nesterov)
 
 
 def _with_momentum(
-    descent: Tensor, state: Slots, decay: Tensor, nesterov: bool
+    d: Tensor, state: Slots, at: Context, momentum: Scalar, nesterov: bool, dampening: Scalar = 0
 ) -> tuple[Tensor, Slots]:
-    """The step and state of Keras's SGD, whose step without momentum would be `descent`."""
-    if not state:
-        return descent, state
-    momentum = decay * state["momentum"] + descent
-    return decay * momentum + descent if nesterov else momentum, {"momentum": momentum}
+    """The direction `d` with momentum added, and the new state. Without a slot it is `d`."""
+    if "momentum" not in state:
+        return d, state
+    decay, added = at.constant(momentum), d
+    if is_set(dampening):
+        added = d * ops.where(ops.equal(at.count, 1), at.constant(1), at.constant(1 - dampening))
+    m = decay * state["momentum"] + added
+    return decay * m + d if nesterov else m, state | {"momentum": m}
+
+
+def _bias(decay: Scalar, at: Context) -> Tensor:
+    """`1 − decayᵗ`, the sum of the weights in a running mean that started at zero."""
+    return 1 - ops.power(at.constant(decay), at.count)
+
+
+def _root(v: Tensor, at: Context, inside: Scalar, outside: Scalar) -> Tensor:
+    """`√(v + inside) + outside`, with no operation for a term that is 0."""
+    root = ops.sqrt(v + at.constant(inside) if is_set(inside) else v)
+    return root + at.constant(outside) if is_set(outside) else root
