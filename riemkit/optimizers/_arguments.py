@@ -12,9 +12,9 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, is_integer
+from riemkit.updates import ROUNDED_ZERO, require_in
 
 CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
-_ROUNDED_ZERO = -1e-7  # Where a schedule that decays to zero may end.
 
 _is_opening = contextvars.ContextVar("is_opening", default=False)
 
@@ -130,33 +130,16 @@ class FixedOnceBuilt(Hyperparameter):
         return value
 
 
-def require_in(interval: str, name: str, value: Any) -> float:
-    """`value` as a float in an interval that is written like `"[0, 1)"` or `"(0, inf)"`."""
-    low, high = map(float, interval[1:-1].split(","))
-    if (isinstance(value, np.ndarray) or ops.is_tensor(value)) and not native.is_variable(value):
-        is_scalar = tuple(value.shape) == () and native.is_concrete(value)
-        value = ops.convert_to_numpy(value).item() if is_scalar else value
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    is_inside = is_number and (
-        low < float(value) < high
-        or (value == low and interval.startswith("["))
-        or (value == high and interval.endswith("]"))
-    )
-    if not is_inside:
-        raise ValueError(f"`{name}` must be a number in {interval}; got {value!r}.")
-    return float(value)
-
-
 def checked_rate(rate: Tensor) -> Tensor:
     """The rate of a step, or 0 for a rounding error below it.
 
     A rate that is negative or not finite raises, or becomes NaN if the step is being traced.
     """
     if not native.is_concrete(rate):
-        is_valid = (rate >= _ROUNDED_ZERO) & ops.isfinite(rate)
+        is_valid = (rate >= ROUNDED_ZERO) & ops.isfinite(rate)
         return ops.where(is_valid, ops.where(rate < 0, 0 * rate, rate), constant(math.nan, rate))
     number = float(rate)
-    if _ROUNDED_ZERO <= number < 0:
+    if ROUNDED_ZERO <= number < 0:
         return ops.zeros_like(rate)
     require_in("[0, inf)", "learning_rate", number)
     return rate

@@ -14,9 +14,9 @@ from keras import ops
 
 from riemkit.backend import SparseRows, Tensor, Variable, native
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
-from riemkit.optimizers._master_weights import MasterStep
 from riemkit.updates import (
     Hyperparameters,
+    MasterStep,
     ParameterSpec,
     PointSlot,
     Rule,

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from riemkit.backend import Variable
-from riemkit.optimizers._arguments import require_in
+from riemkit.updates import require_in
 from riemkit.variable._tags import name_of
 
 Multipliers: TypeAlias = dict[str, float] | None

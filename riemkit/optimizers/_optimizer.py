@@ -13,10 +13,18 @@ from riemkit.backend.keras_internals import assign_unchecked, in_stateless_scope
 from riemkit.optimizers import _multipliers
 from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
-from riemkit.optimizers._master_weights import needs_master
 from riemkit.optimizers._serialization import SerializableOptimizer
 from riemkit.optimizers._validation import require_variables, summed_gradients, values_by_id
-from riemkit.updates import Context, Hyperparameters, ParameterSpec, Rule, ScalarSlot, Slot, Slots
+from riemkit.updates import (
+    Context,
+    Hyperparameters,
+    ParameterSpec,
+    Rule,
+    ScalarSlot,
+    Slot,
+    Slots,
+    needs_master,
+)
 from riemkit.variable._averages import write_averages
 from riemkit.variable._projection import project_unchecked
 from riemkit.variable._registry import register
@@ -106,7 +114,7 @@ class RiemannianOptimizer(SerializableOptimizer):
         specs = {
             i: ParameterSpec(
                 tuple(variable.shape),
-                "float32" if needs_master(variable) else dtype_of(variable),
+                "float32" if _has_master(variable) else dtype_of(variable),
                 tagged_manifold(variable),
                 name_of(variable),
                 is_lazy=is_table(variable),
@@ -190,7 +198,7 @@ class RiemannianOptimizer(SerializableOptimizer):
         self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
     ) -> Variable:
         """As in Keras, but the average and accumulator of a weight with a master are float32."""
-        if initializer == "zeros" and needs_master(reference_variable):
+        if initializer == "zeros" and _has_master(reference_variable):
             shape = tuple(reference_variable.shape)
             return self._add_state(reference_variable, name or "var", shape, "float32", 0)
         return super().add_variable_from_reference(reference_variable, name, initializer)
@@ -221,7 +229,7 @@ class RiemannianOptimizer(SerializableOptimizer):
         masters = {
             i: self._add_state(variable, "master", tuple(variable.shape), "float32", 0)
             for i, variable in points.items()
-            if needs_master(variable)
+            if _has_master(variable)
         }
         return {
             "calls": self._call_counter(),
@@ -319,3 +327,8 @@ class _OptimizerRule(Rule):
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         return self._optimizer.rule(grad, state, at)
+
+
+def _has_master(variable: Variable) -> bool:
+    """Whether `variable` is tagged and has 16 bits."""
+    return needs_master(dtype_of(variable)) and tagged_manifold(variable) is not None

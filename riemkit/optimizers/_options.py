@@ -20,9 +20,9 @@ from riemkit.optimizers._arguments import (
     Hyperparameter,
     Period,
     checked_rate,
-    require_in,
 )
 from riemkit.optimizers._snapshot import Snapshot
+from riemkit.updates import require_in
 
 Init = TypeVar("Init", bound=Callable[..., None])
 

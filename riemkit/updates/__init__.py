@@ -12,20 +12,33 @@ Examples:
 """
 
 from riemkit.updates._foreach import foreach
-from riemkit.updates._rule import Context, PointSlot, Rule, ScalarSlot, Slot, Slots, TangentSlot
+from riemkit.updates._master_weights import MasterStep, needs_master
+from riemkit.updates._ranges import ROUNDED_ZERO, require_in
+from riemkit.updates._rule import (
+    Context,
+    PointSlot,
+    Rule,
+    ScalarSlot,
+    Slot,
+    Slots,
+    TangentSlot,
+    is_set,
+)
 from riemkit.updates._rules import LARS, SGD, Adadelta, Adagrad, Adam, NovoGrad, RMSprop
-from riemkit.updates._sparse import normalized_ids, stray_rows, to_dense
+from riemkit.updates._sparse import is_touched, normalized_ids, stray_rows, to_dense
 from riemkit.updates._spec import Hyperparameters, ParameterSpec, shapes_agree
 from riemkit.updates._step import State, init, step
 
 __all__ = [
     "LARS",
+    "ROUNDED_ZERO",
     "SGD",
     "Adadelta",
     "Adagrad",
     "Adam",
     "Context",
     "Hyperparameters",
+    "MasterStep",
     "NovoGrad",
     "ParameterSpec",
     "PointSlot",
@@ -38,7 +51,11 @@ __all__ = [
     "TangentSlot",
     "foreach",
     "init",
+    "is_set",
+    "is_touched",
+    "needs_master",
     "normalized_ids",
+    "require_in",
     "shapes_agree",
     "step",
     "stray_rows",

@@ -6,19 +6,18 @@ rounding of its master has been assigned since, and replaces it. So a master may
 
 from keras import ops
 
-from riemkit.backend import Tensor, Variable, native
+from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import every
-from riemkit.variable._tags import tagged_manifold
 
 # The spacing of a type's subnormal numbers, or for bfloat16 the size below which XLA flushes to 0.
 _UNDERFLOW = {"float16": 2.0**-24, "bfloat16": 2.0**-126}
 
 
-def needs_master(variable: Variable) -> bool:
-    """Whether `variable` is tagged and has 16 bits."""
-    return dtype_of(variable) in _UNDERFLOW and tagged_manifold(variable) is not None
+def needs_master(dtype: str) -> bool:
+    """Whether a float type has 16 bits."""
+    return dtype in _UNDERFLOW
 
 
 class MasterStep:
