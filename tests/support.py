@@ -15,6 +15,12 @@ import riemkit
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
+FRONT_ENDS = {"riemkit.torch": "torch", "riemkit.optax": "jax"}
+
+
+def is_available(name):
+    """Whether a dotted name can be imported here: it is in no front end of another backend."""
+    return FRONT_ENDS.get(".".join(name.split(".")[:2]), BACKEND) == BACKEND
 
 
 def only_on(*backends):

@@ -16,7 +16,7 @@ import pytest
 import riemkit
 from tests.budget import share
 from tests.pages import blocks, read
-from tests.support import ROOT
+from tests.support import BACKEND, FRONT_ENDS, ROOT, is_available, only_on
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, *sorted(DOCS.rglob("*.md"))]
@@ -28,6 +28,9 @@ MODULES = [
         if found.name not in ("backend", "updates") and not found.name.startswith("_")
     ),
 ]
+MODULES = list(filter(is_available, MODULES))
+# The pages that are written for one backend.
+BACKENDS = {"pytorch.md": "torch", "geoopt.md": "torch", "jax.md": "jax"}
 
 
 def name_of(page):
@@ -36,15 +39,21 @@ def name_of(page):
 
 # That page's code needs several devices, so `tests/distributed` runs it.
 WITH_CODE = [page for page in PAGES if any(blocks(page)) and page.name != "distributed.md"]
+FOR_ALL = [page for page in WITH_CODE if page.name not in BACKENDS]
+FOR_THIS = [page for page in WITH_CODE if BACKENDS.get(page.name) == BACKEND]
 
 
-@pytest.mark.parametrize("page", share(WITH_CODE, [README, DOCS / "index.md"]), ids=name_of)
+@pytest.mark.parametrize(
+    "page", share(FOR_ALL, [README, DOCS / "index.md"]) + FOR_THIS, ids=name_of
+)
 def test_code_runs(page, tmp_path, monkeypatch):
+    """A block that names a front end runs on the backend of that front end."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     names = {"__name__": "docs"}
     for block in blocks(page):
-        exec(compile(block, str(page), "exec"), names)
+        if all(is_available(module) for module in FRONT_ENDS if module in block):
+            exec(compile(block, str(page), "exec"), names)
 
 
 def readme_targets():
@@ -84,7 +93,8 @@ def public():
 
 def test_reference_has_every_public_name():
     text = "".join(map(read, DOCS.glob("reference/*.md")))
-    shown = [pkgutil.resolve_name(name) for name in re.findall(r"^::: (\S+)", text, re.MULTILINE)]
+    names = filter(is_available, re.findall(r"^::: (\S+)", text, re.MULTILINE))
+    shown = list(map(pkgutil.resolve_name, names))
     assert not [name for name, value in public().items() if value not in shown]
     # The reference leaves out whatever has no docstring.
     assert not [name for name, value in public().items() if not value.__doc__]
@@ -92,7 +102,7 @@ def test_reference_has_every_public_name():
 
 def test_full_names_exist():
     for page in PAGES:
-        for name in re.findall(r"`(riemkit(?:\.\w+)+)", read(page)):
+        for name in filter(is_available, re.findall(r"`(riemkit(?:\.\w+)+)", read(page))):
             pkgutil.resolve_name(name)
 
 
@@ -161,7 +171,9 @@ def exists(code):
     )
 
 
-@pytest.mark.parametrize("peer", ["tensorflow-riemopt", "geoopt", "pymanopt"])
+@pytest.mark.parametrize(
+    "peer", ["tensorflow-riemopt", pytest.param("geoopt", marks=only_on("torch")), "pymanopt"]
+)
 def test_moving_guides_give_names_that_exist(peer):
     given = list(riemkit_column(DOCS / "moving" / f"{peer}.md"))
     assert given

@@ -7,7 +7,7 @@ import re
 
 import riemkit
 from tests.budget import beyond_jax_share, slow_to_compile
-from tests.support import BACKEND, only_on, run_python
+from tests.support import BACKEND, is_available, only_on, run_python
 
 
 @only_on("jax", "torch")
@@ -28,7 +28,9 @@ print(keras.backend.backend(), int(fit(build()).optimizer.iterations))
 def test_docstring_examples():
     attempted = 0
     for found in pkgutil.walk_packages(riemkit.__path__, "riemkit."):
-        if not re.fullmatch(r"riemkit\.backend\._(tensorflow|jax|torch)", found.name):
+        if not re.fullmatch(
+            r"riemkit\.backend\._(tensorflow|jax|torch)", found.name
+        ) and is_available(found.name):
             result = doctest.testmod(importlib.import_module(found.name))
             assert not result.failed, found.name
             attempted += result.attempted
