@@ -1,7 +1,7 @@
 """Optimization on Riemannian manifolds, for Keras 3, PyTorch and JAX."""
 
-import importlib
-from types import ModuleType
+import importlib as _importlib
+import types as _types
 
 from riemkit import _pickles, layers, manifolds, numerics, optimizers, plot, solvers, variable
 from riemkit.backend import SparseRows
@@ -33,8 +33,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     """Import a front end on first use, as each needs a backend of its own."""
     if name in ("torch", "optax"):
-        return importlib.import_module(f"riemkit.{name}")
+        return _importlib.import_module(f"riemkit.{name}")
     raise AttributeError(f"module 'riemkit' has no attribute {name!r}")

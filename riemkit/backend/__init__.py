@@ -5,11 +5,13 @@ import importlib
 import keras
 
 from riemkit.backend._interface import Backend
+from riemkit.backend._ops import ops
 from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Function, SparseRows, Tensor, Variable
 
 _name = keras.backend.backend()
-if _name not in ("tensorflow", "jax", "torch"):
+_MODULES = {"tensorflow": "_tensorflow", "jax": "_jax", "torch": "_torch._native"}
+if _name not in _MODULES:
     raise ImportError(
         f"riemkit needs KERAS_BACKEND to be 'tensorflow', 'jax' or 'torch'; got {_name!r}."
     )
@@ -24,7 +26,7 @@ def require_backend(name: str, module: str) -> None:
         )
 
 
-native: Backend = importlib.import_module(f"riemkit.backend._{_name}").Native()
+native: Backend = importlib.import_module(f"riemkit.backend.{_MODULES[_name]}").Native()
 
 __all__ = [
     "Binder",
@@ -34,5 +36,6 @@ __all__ = [
     "Trace",
     "Variable",
     "native",
+    "ops",
     "require_backend",
 ]

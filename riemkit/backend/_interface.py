@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import keras
-from keras import ops
 
+from riemkit.backend._ops import ops
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._tracing import Trace
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
-from riemkit.backend.dtypes import constant
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.backend.keras_internals import assign_unchecked, set_constraint
 
 
@@ -72,7 +72,7 @@ class Backend(abc.ABC):
 
     def gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The gradient of a scalar `function` at `x`. It also works while a rule is running."""
-        return ops.grad(function)(x)
+        return keras.ops.grad(function)(x)
 
     @abc.abstractmethod
     def value_and_gradient(
@@ -115,7 +115,7 @@ class Backend(abc.ABC):
 
     def invert_lower(self, lower: Tensor) -> Tensor:
         """The inverse of a lower triangular matrix."""
-        eye = ops.eye(lower.shape[-1], dtype=lower.dtype) + ops.zeros_like(lower)
+        eye = ops.eye(lower.shape[-1], dtype=dtype_of(lower)) + ops.zeros_like(lower)
         return ops.solve_triangular(lower, eye, lower=True)
 
     def is_positive_definite(self, a: Tensor) -> Tensor:
@@ -282,7 +282,7 @@ class Backend(abc.ABC):
         count, point_axes = table.shape[0], (..., *[None] * (len(table.shape) - 1))
         places = self.row_ids(ids, count)
         rows = self.take_rows(table, ops.minimum(places, count - 1))
-        zero = ops.zeros((), rows.dtype)
+        zero = constant(0, rows)
         filler = zero + float("nan")
         if not keras.backend.standardize_dtype(ids.dtype).startswith("uint"):
             filler = ops.where(ops.equal(ids, -1), zero, filler)[point_axes]

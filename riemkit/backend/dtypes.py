@@ -5,13 +5,15 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
+from riemkit.backend._ops import IS_TORCH, ops
 from riemkit.backend._types import Tensor
 
 
 def dtype_of(value: Any) -> str:
     """The name of the dtype of a tensor, variable or array."""
+    if IS_TORCH and (name := ops.DTYPE_NAMES.get(value.dtype)):
+        return name
     return keras.backend.standardize_dtype(value.dtype)
 
 
@@ -31,6 +33,8 @@ def constant(value: Any, like: Tensor) -> Tensor:
     JAX rounds a bare Python float to float32 even beside a float64 tensor, and so do some
     `keras.ops` on the other backends. Formulas use bare numbers only where float32 is exact.
     """
+    if IS_TORCH:
+        return ops.constant(value, like)
     dtype = dtype_of(like)
     return ops.convert_to_tensor(np.asarray(value, dtype), dtype)
 
@@ -42,12 +46,15 @@ def is_integer(value: Any, least: int) -> bool:
     )
 
 
-def require_float(dtype: Any, subject: str) -> str:
-    """The name of `dtype`, which must be a float type that Keras will not narrow."""
+def require_float(dtype: Any, subject: str, *, in_keras: bool = False) -> str:
+    """The name of `dtype`, which must be a float type that will not be narrowed.
+
+    On PyTorch only what Keras itself handles, as `in_keras` says, depends on Keras's x64 mode.
+    """
     name = keras.backend.standardize_dtype(dtype)
     if name not in ("float16", "bfloat16", "float32", "float64"):
         raise ValueError(f"{subject} must be of a real float type; got {name}.")
-    if name == "float64" and keras.config.x64_mode() == "off":
+    if name == "float64" and (in_keras or not IS_TORCH) and keras.config.x64_mode() == "off":
         raise ValueError(
             f"{subject} is float64, which Keras turns into float32 on the "
             f"{keras.backend.backend()} backend. Call keras.config.set_x64_mode('explicit_x64') "

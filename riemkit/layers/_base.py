@@ -77,12 +77,14 @@ class GeometricLayer(keras.layers.Layer):
         policy = keras.dtype_policies.get(dtype_or_policy)
         if policy.quantization_mode:
             raise ValueError(f"{type(self).__name__} {_NO_QUANTIZATION} Use a float `dtype`.")
-        return working_dtype(require_float(policy.variable_dtype, "`dtype`"))
+        return working_dtype(require_float(policy.variable_dtype, "`dtype`", in_keras=True))
 
     def _floats(self, value: Tensor | Variable) -> Tensor:
         """An input or a weight as a tensor of the layer's type. Keras leaves integers alone."""
         if "complex" in dtype_of(value):
-            require_float(dtype_of(value), f"The input of {type(self).__name__} {self.name!r}")
+            require_float(
+                dtype_of(value), f"The input of {type(self).__name__} {self.name!r}", in_keras=True
+            )
         return ops.cast(native.read(value), self.compute_dtype)
 
     def _add_points(

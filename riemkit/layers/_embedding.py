@@ -201,7 +201,7 @@ def _table_dtype(dtype_or_policy: Any, manifold: Manifold) -> str:
     policy = keras.dtype_policies.get(dtype_or_policy)
     if policy.quantization_mode:
         raise ValueError(_refusal("quantization", manifold) + " Use a float `dtype`.")
-    return require_float(policy.variable_dtype, "`dtype`")
+    return require_float(policy.variable_dtype, "`dtype`", in_keras=True)
 
 
 def _row_shape(output_dim: Any) -> tuple[int, ...]:

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
 
 from riemkit._config import is_builtin_class
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import dtype_of, is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import Shape

@@ -4,9 +4,8 @@ import dataclasses
 import math
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.numerics._batches import weighted_sum

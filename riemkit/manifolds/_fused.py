@@ -16,9 +16,7 @@ import functools
 import operator
 from typing import NamedTuple
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import nan_where
 

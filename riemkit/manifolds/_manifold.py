@@ -9,10 +9,9 @@ from typing import Any, NoReturn, Self, TypeAlias, cast
 
 import keras
 import numpy as np
-from keras import ops
 
 from riemkit._config import is_builtin_class
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon, require_float, working_dtype
 from riemkit.manifolds._fused import FusedKernel
 from riemkit.manifolds._tangent_basis import orthonormal_basis, projection_rank

@@ -4,9 +4,7 @@ import abc
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import Manifold
 from riemkit.manifolds._validation import as_static_shape

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends_in
 from riemkit.manifolds._manifold import FactorStep, Manifold, Named, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic, record

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.manifolds._composite import Composite, Part, Shapes, as_shape, ends_in
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._validation import as_static_shape

@@ -5,9 +5,8 @@ import math
 
 import keras
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import SLACK, Manifold

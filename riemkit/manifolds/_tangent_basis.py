@@ -7,9 +7,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._norms import dot, normalize

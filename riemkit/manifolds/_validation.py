@@ -13,9 +13,8 @@ from typing import Any, TypeVar, cast
 
 import keras
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import unrounded
 from riemkit.manifolds._symbolic import is_symbolic, record

@@ -5,10 +5,9 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-from keras import ops
 
 from riemkit._config import config_of, constructor_arguments
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of
 
 

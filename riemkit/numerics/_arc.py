@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.numerics._norms import dot, length, normalize
 from riemkit.numerics._scalar import atanc_sqrt, nonzero
 

@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._compensated import power_of_two, split_mantissa
 from riemkit.numerics._derivatives import straight_through

@@ -4,9 +4,7 @@ For the last step `s` and the change `y` of the gradient over it, the long step 
 `⟨s, s⟩ / ⟨s, y⟩` and the short one `⟨s, y⟩ / ⟨y, y⟩`. The functions take those inner products.
 """
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.numerics._scalar import nonzero
 
 # The numbers that `inverse_adaptive_step` keeps: the logarithm of the factor that relaxes its test,

@@ -6,9 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import dtype_of
 
 

@@ -1,8 +1,6 @@
 """The global Fréchet mean of angles."""
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._batches import max_weight_entry, prepend_zero, weighted_sum
 

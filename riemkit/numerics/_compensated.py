@@ -4,9 +4,8 @@ The split masks bits, since a compiler may undo one that is made by arithmetic o
 """
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 
 

@@ -3,9 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from keras import ops
-
-from riemkit.backend import Function, Tensor, native
+from riemkit.backend import Function, Tensor, native, ops
 from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import nonzero
 

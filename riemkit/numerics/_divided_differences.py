@@ -6,9 +6,7 @@ matrix is its Loewner matrix.
 
 import math
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._scalar import log_ratio, nonzero
 

@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 

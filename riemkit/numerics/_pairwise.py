@@ -6,9 +6,8 @@ A product cancels for close pairs, which `refined_sqrt` then recomputes from the
 import math
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._batches import flatten_last
 from riemkit.numerics._close_pairs import PairFunction, refined_sqrt

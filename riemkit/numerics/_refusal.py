@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._batches import expand_like
 

@@ -7,9 +7,7 @@ Those named `*_sqrt` take the square `t` of their argument. They are even functi
 import math
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 
 

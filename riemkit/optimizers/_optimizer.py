@@ -102,7 +102,7 @@ class RiemannianOptimizer(SerializableOptimizer):
         own, rule = self._untracked, _OptimizerRule(self, self.slots())
         for variable in variables:
             if dtype_of(variable) == "float64":
-                require_float("float64", f"Variable {name_of(variable)!r}")
+                require_float("float64", f"Variable {name_of(variable)!r}", in_keras=True)
         if self._has_schedule():  # Checked now, as a compiled `fit` cannot.
             with native.outside_trace():
                 self._rate()

@@ -7,9 +7,7 @@ table, each is a trip to main memory and a temporary of the table's size.
 import math
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.updates._rule import Slots
 
 _MATRICES = 512

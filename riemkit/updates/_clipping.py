@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._norms import clip_length, every, length
 from riemkit.updates._rule import Scalar, scalar_like

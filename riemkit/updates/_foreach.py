@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeAlias
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.updates._rule import Rule, Slots
 from riemkit.updates._spec import Key, ParameterSpec
 

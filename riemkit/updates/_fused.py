@@ -12,9 +12,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds.protocol import FusedKernel, LinearCombination, TangentCoefficients
 from riemkit.numerics._scalar import nan_where, nonzero, safe_sqrt

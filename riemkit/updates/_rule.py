@@ -5,9 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
 

@@ -11,9 +11,7 @@ slot, unless it is a tensor.
 import dataclasses
 from typing import Literal
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.numerics._scalar import nonzero
 from riemkit.updates._rule import (
     Context,

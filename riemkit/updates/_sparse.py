@@ -1,8 +1,6 @@
 """Sparse gradients: sum their repeated rows, and drop those that are padding."""
 
-from keras import ops
-
-from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend import SparseRows, Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of
 from riemkit.numerics._norms import total
 

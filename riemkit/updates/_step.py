@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 import keras
-from keras import ops
 
-from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend import SparseRows, Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, working_dtype
 from riemkit.updates._clipping import clip_gradients
 from riemkit.updates._foreach import foreach

@@ -6,9 +6,7 @@ import operator
 import zlib
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
 from riemkit.manifolds import Manifold
 from riemkit.numerics._memoize import memoizing

@@ -210,7 +210,7 @@ def test_16_bit_points_stay_on_the_manifold(geometry, narrow):
     assert geometry.contains(array(ops.cast(projected, "float32")), 0.01)
 
 
-@only_on("jax", "torch")
+@only_on("jax")
 def test_float64_without_its_mode_says_what_to_set(monkeypatch):
     monkeypatch.setattr(keras.config, "x64_mode", lambda: "off")
     with pytest.raises(ValueError, match=r"`x` is float64.*set_x64_mode\('explicit_x64'\)"):

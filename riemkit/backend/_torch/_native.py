@@ -198,6 +198,9 @@ class Native(Backend):
         sums = rows.new_zeros((size + 1, *rows.shape[1:]))
         return sums.index_add_(0, positions + 1, rows)[1:]
 
+    def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
+        return super().take_rows(self.read(table), ids)
+
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
         inside = ids < len(table)
         return table.index_copy_(0, ids[inside].long(), rows[inside])

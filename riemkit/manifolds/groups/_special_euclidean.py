@@ -6,9 +6,8 @@ import numbers
 from collections.abc import Sequence
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean

@@ -4,9 +4,8 @@ import dataclasses
 import math
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds._validation import shape_of, validated

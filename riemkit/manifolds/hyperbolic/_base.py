@@ -5,9 +5,7 @@ import dataclasses
 import math
 from typing import ClassVar
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import Linear

@@ -5,9 +5,8 @@ import numbers
 from typing import Any, Self
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import as_tensor, constant, dtype_of, require_float
 from riemkit.manifolds._manifold import Manifold, Named
 from riemkit.manifolds._validation import require_compatible, shape_of

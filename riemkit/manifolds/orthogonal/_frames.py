@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._circle import planar_mean

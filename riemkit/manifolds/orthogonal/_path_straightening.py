@@ -7,9 +7,8 @@ discrete path always makes progress, and ends near a geodesic that is locally th
 import math
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds.orthogonal._frames import stiefel_tangent
 from riemkit.manifolds.orthogonal._stiefel_geodesic import row_weights

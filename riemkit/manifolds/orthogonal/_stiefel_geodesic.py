@@ -11,9 +11,8 @@ Riemannian logarithm on the Stiefel manifold", 2022).
 from typing import NamedTuple, Self
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._matrix import congruence, matmul, skew, tmatmul, transpose
 from riemkit.numerics._scalar import sinc

@@ -9,9 +9,8 @@ import math
 from collections.abc import Callable
 
 import keras
-from keras import ops
 
-from riemkit.backend import Function, Tensor, native
+from riemkit.backend import Function, Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds.orthogonal._frames import stiefel_tangent
 from riemkit.manifolds.orthogonal._path_straightening import initial_velocity

@@ -3,9 +3,8 @@
 import dataclasses
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds.probability._fisher import Fisher

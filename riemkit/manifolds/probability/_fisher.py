@@ -1,8 +1,6 @@
 """What the simplex and the doubly stochastic matrices share: the Fisher metric `Σ uv / x`."""
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import SLACK
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear

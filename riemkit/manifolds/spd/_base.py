@@ -3,9 +3,7 @@
 import abc
 import math
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import SLACK, MeanSolver
 from riemkit.manifolds._mixins import BOUND, FactoredMetric, Square

@@ -5,9 +5,8 @@ import math
 from collections.abc import Sequence
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.manifolds._composite import Composite, Part, Shapes
 from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._manifold import SLACK

@@ -4,9 +4,8 @@ import dataclasses
 from typing import Self
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.manifolds._positive import Positive
 from riemkit.manifolds.spd._base import from_factor
 from riemkit.manifolds.spd._flat import Chart, FlatSPD

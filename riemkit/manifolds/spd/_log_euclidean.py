@@ -5,9 +5,8 @@ import math
 from typing import Self
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds.spd._flat import Chart, FlatSPD

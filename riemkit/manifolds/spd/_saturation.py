@@ -2,9 +2,7 @@
 
 import math
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import ceiling
 from riemkit.numerics._compensated import rounded

@@ -7,9 +7,7 @@ et al., "Differentiating through the Fréchet mean" (2020), so it costs no memor
 import functools
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
 from riemkit.manifolds.statistics._karcher import karcher_descent

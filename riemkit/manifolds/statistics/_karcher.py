@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._barzilai_borwein import inverse_short_step

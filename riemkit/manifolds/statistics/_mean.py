@@ -4,9 +4,7 @@ import functools
 import numbers
 from typing import Any
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import as_tensor, dtype_of
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic

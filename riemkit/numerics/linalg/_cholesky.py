@@ -3,9 +3,8 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import congruence, diagonal, identity, matmul, sym, transpose

@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple, Self
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
     congruence,

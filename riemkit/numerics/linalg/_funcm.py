@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import as_tensor, dtype_of, epsilon
 from riemkit.numerics._derivatives import first_order_only, second_order_only
 from riemkit.numerics._matrix import identity, transpose

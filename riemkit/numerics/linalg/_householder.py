@@ -1,8 +1,6 @@
 """The orthogonal complement of a frame, as an operator that is never formed as a matrix."""
 
-from keras import ops
-
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import total

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.numerics._norms import dot, range_scale
 from riemkit.numerics._scalar import nonzero
 

@@ -8,9 +8,8 @@ of the interval [−1/2, 1/2], and over the whole of it. The quotient rule diffe
 from typing import NamedTuple, Self
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._derivatives import no_derivative
 from riemkit.numerics._matrix import congruence, identity, matmul, skew, transpose

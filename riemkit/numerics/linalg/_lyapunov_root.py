@@ -1,8 +1,6 @@
 """The square root of the Lyapunov operator `s ↦ 2 (x s + s x)`, with two derivatives in `x`."""
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import no_derivative
 from riemkit.numerics._matrix import sym, transpose

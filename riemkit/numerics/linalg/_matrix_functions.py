@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import (
     as_tensor,
     dtype_of,

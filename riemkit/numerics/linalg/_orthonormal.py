@@ -8,9 +8,8 @@ import math
 from collections.abc import Callable
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
     congruence,

@@ -12,9 +12,8 @@ import math
 from typing import NamedTuple, Self
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._matrix import matmul, sym, transpose
 from riemkit.numerics._scalar import nan_where

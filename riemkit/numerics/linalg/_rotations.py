@@ -6,9 +6,8 @@ A generator is a skew matrix, whose exponential is a rotation.
 import math
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero

@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._matrix import (
     congruence,

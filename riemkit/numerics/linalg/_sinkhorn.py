@@ -2,9 +2,7 @@
 
 import math
 
-from keras import ops
-
-from riemkit.backend import Function, Tensor, native
+from riemkit.backend import Function, Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul

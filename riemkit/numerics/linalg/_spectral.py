@@ -9,9 +9,7 @@ where eigenvalues repeat.
 import math
 from collections.abc import Callable
 
-from keras import ops
-
-from riemkit.backend import Function, Tensor, native
+from riemkit.backend import Function, Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._batches import broadcast
 from riemkit.numerics._derivatives import no_derivative

@@ -7,9 +7,8 @@ kind of matrix, in those coordinates, and each `unpack_*` is its inverse.
 import math
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._matrix import transpose
