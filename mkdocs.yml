@@ -19,6 +19,7 @@ nav:
       - Training: training.md
       - Layers: layers.md
       - Optimizers: optimizers.md
+      - PyTorch: pytorch.md
       - Solvers: solvers.md
       - Several devices and machines: distributed.md
       - Plots: plot.md
@@ -38,6 +39,7 @@ nav:
       - riemkit.variable: reference/variable.md
       - riemkit.layers: reference/layers.md
       - riemkit.optimizers: reference/optimizers.md
+      - riemkit.torch: reference/torch.md
       - riemkit.solvers: reference/solvers.md
       - riemkit.numerics: reference/numerics.md
       - riemkit.plot: reference/plot.md
