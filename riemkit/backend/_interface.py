@@ -317,6 +317,14 @@ class Backend(abc.ABC):
     def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         """`bound − |x|²` for each row, worked out in float64 whatever Keras's mode. CPUs only."""
 
+    def from_row_dots(self, function: Callable[..., Any], *tables: Tensor) -> list[Tensor] | None:
+        """`function` of each row's float64 dot products, or None unless one pass can find them all.
+
+        It takes `a·a`, then `a·b, b·b`, then `a·c, b·c, c·c` and so on, with their axis kept, and
+        may use only Python's operators. Its results are rounded to the dtype of the tables.
+        """
+        return None
+
     def padded_length(self, length: Any) -> Any:
         """The length to pad `length` rows to, so that a step compiles for few shapes."""
         return next(size for size in PADDED_LENGTHS if size >= length)

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -167,6 +167,15 @@ class Native(Xla):
         with jax.enable_x64():
             length2 = jnp.sum(jnp.square(x.astype("float64")), axis=-1, keepdims=True)
             return (bound - self.fusion_barrier(length2)).astype(x.dtype)
+
+    def from_row_dots(self, function: Callable[..., Any], *tables: Tensor) -> list[Tensor] | None:
+        with jax.enable_x64():
+            return super().from_row_dots(function, *tables)
+
+    def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
+        zeros = [terms[0].dtype.type(0)] * len(terms)
+        add = functools.partial(jax.tree.map, operator.add)
+        return jax.lax.reduce(terms, zeros, add, [terms[0].ndim - 1])
 
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
         return a.astype(dtype)

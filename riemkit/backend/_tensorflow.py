@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
@@ -18,6 +18,7 @@ from riemkit.backend._tensorflow_internals import (
     record_gradient,
     set_tf_constraint,
     stop_recording,
+    variadic_reduce,
 )
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace
@@ -285,6 +286,13 @@ class Native(Xla):
     def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
         length2 = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axis=-1, keepdims=True)
         return tf.cast(tf.constant(bound, tf.float64) - self.fusion_barrier(length2), x.dtype)
+
+    def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
+        count, dtype = len(terms), terms[0].dtype
+        add = tf.function(
+            lambda *pairs: [pairs[i] + pairs[count + i] for i in range(count)], autograph=False
+        ).get_concrete_function(*[tf.TensorSpec((), dtype)] * (2 * count))
+        return variadic_reduce(terms, [tf.zeros((), dtype)] * count, add, len(terms[0].shape) - 1)
 
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
         return tf.cast(a, dtype)

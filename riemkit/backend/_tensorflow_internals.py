@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_variadic_reduce_v2
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
@@ -34,6 +35,13 @@ def unregister_gradient(name: str) -> None:
 def is_tracing_for_xla() -> bool:
     """Whether this is within a `tf.function` with `jit_compile`, which no public call tells."""
     return get_enclosing_xla_context() is not None
+
+
+def variadic_reduce(
+    terms: list[Tensor], initial: list[Tensor], reducer: Any, axis: int
+) -> list[Tensor]:
+    """XLA's reduction of several tensors in one loop. Public reductions take one tensor."""
+    return xla_variadic_reduce_v2(terms, initial, [axis], reducer)
 
 
 def add_function(definition: Any) -> None:

@@ -11,7 +11,7 @@ import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from riemkit.backend._interface import Backend
@@ -60,6 +60,10 @@ class Xla(Backend):
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor: ...
 
     @abc.abstractmethod
+    def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
+        """The sum of each over its last axis, as one variadic reduction."""
+
+    @abc.abstractmethod
     def _trace(self, function: Callable[..., Any], *args: Tensor) -> Trace: ...
 
     def _traced_value_and_gradient(
@@ -98,6 +102,16 @@ class Xla(Backend):
 
     def chunk_size(self) -> int | None:
         return _CHUNK if self._compiles_for_cpu() else None
+
+    def from_row_dots(self, function: Callable[..., Any], *tables: Tensor) -> list[Tensor] | None:
+        if not (is_fusing() and self._compiles_for_cpu()):
+            return None
+        # XLA reads the tables anew for each separate sum. It adds a variadic reduction's terms one
+        # by one, which would lose digits in float32.
+        wide = [self._as_type(table, "float64") for table in tables]
+        products = [a * b for i, b in enumerate(wide) for a in wide[: i + 1]]
+        results = function(*(total[..., None] for total in self._sum_together(products)))
+        return [self._as_type(result, tables[0].dtype) for result in results]
 
     def _unrolled_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         terms = (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1]))

@@ -138,7 +138,12 @@ class _SphereKernel(FusedKernel):
                 row_dot(x if v is None else v, v),
             )
 
-        xx, xg, self.rr, self.xv, gv, self.vv = native.map_rows(products, x, g, v)
+        def from_dots(xx: Tensor, xg: Tensor, gg: Tensor, *with_v: Tensor) -> tuple[Tensor, ...]:
+            # In float64 this difference keeps more digits than `r` has.
+            return xx, xg, abs(gg - xg * xg * (2 - xx)), *(with_v or [0 * xx] * 3)
+
+        found = native.from_row_dots(from_dots, *([x, g] if v is None else [x, g, v]))
+        xx, xg, self.rr, self.xv, gv, self.vv = found or native.map_rows(products, x, g, v)
         self.xx = nan_where(ops.abs(xx - 1) > 0.01, xx)  # Not on the sphere.
         self.along, self.xr, self.rv = -xg, xg * (1 - xx), gv - xg * self.xv
 
