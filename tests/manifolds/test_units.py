@@ -67,6 +67,7 @@ def test_a_tiny_matrix_is_checked_like_any_other(manifold):
     assert not manifold.check_point_on_manifold(np.float32([[1e-10, 5e-11], [0, 1e-10]]))
 
 
+@pytest.mark.rounding
 def test_the_gradient_of_a_length_in_any_unit():
     units = np.array([1e-35, *UNITS, 1e-15, 1e-11, 1e16, 1e35])[:, None]
     x = np.float32(units * [3, 4])

@@ -94,6 +94,7 @@ def hard_rows(geometry, rng):
 
 @each_row_geometry
 @pytest.mark.usefixtures("fused_only")
+@pytest.mark.rounding
 def test_the_fused_kernel_is_right_to_rounding_at_every_depth(geometry):
     oracle = geometry.oracle
     points, tangents, grads = hard_rows(geometry, np.random.default_rng(0))

@@ -60,6 +60,7 @@ def test_operations_at_the_origin(curvature, dtype):
 
 @curvatures
 @pytest.mark.parametrize("run", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.rounding
 def test_distances_far_from_the_origin(curvature, run):
     """Coordinates are 11,000 radii here, so a plain Minkowski product is off by 10."""
     geometry, space, rng = setting(curvature)

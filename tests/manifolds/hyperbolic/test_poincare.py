@@ -73,6 +73,7 @@ def test_accuracy_at_the_rim(curvature, dtype, separation):
 
 
 @curvatures
+@pytest.mark.rounding
 def test_compilers_keep_the_accuracy_at_the_rim(curvature):
     geometry, ball, rng = setting(curvature)
     x = at_the_rim(geometry, rng, "float32", count=2000)

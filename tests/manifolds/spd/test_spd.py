@@ -110,6 +110,7 @@ def test_a_matrix_that_is_not_definite_gives_nan_and_spares_its_batch(geometry):
 @only_on("tensorflow", "jax")
 @pytest.mark.parametrize("geometry", SPD[:2], ids=repr)
 @slow_to_compile
+@pytest.mark.rounding
 def test_compilers_resolve_the_smallest_eigenvalues(geometry):
     x, y = with_spectra([[1, 0.5, 1e-8, 3e-9, 1e-10], [1e-10, 2e-10, 1e-7, 1e-3, 1]])
     distance = compiled(geometry.manifold.dist)(tensor(x), tensor(y))
@@ -167,6 +168,7 @@ def test_a_longer_step_down_never_ends_higher(dtype):
 
 @pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
 @slow_to_compile
+@pytest.mark.rounding
 def test_a_compiled_result_survives_its_rounding_to_16_bits(narrow):
     step = ops.cast(np.float32(with_spectra([[-7, 0, 1]] * 20)), narrow)
     ends = compiled(SPDAffineInvariant().retr)(ops.eye(3, dtype=narrow), step)
