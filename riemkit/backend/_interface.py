@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
@@ -105,6 +105,29 @@ class Backend(abc.ABC):
         """`integers` with their lowest `count` bits set to 0."""
         return ops.bitwise_and(integers, constant(-(1 << count), integers))
 
+    # New tensors, on the device of `like`, and by default of its dtype
+
+    def full(self, shape: Any, value: float, like: Tensor, dtype: str | None = None) -> Tensor:
+        """A tensor of this shape that holds `value` everywhere."""
+        return ops.full(shape, value, dtype or dtype_of(like))
+
+    def eye(self, rows: int, columns: int, like: Tensor) -> Tensor:
+        """A matrix with ones on its diagonal."""
+        return ops.eye(rows, columns, dtype=dtype_of(like))
+
+    def arange(self, size: Any, like: Tensor) -> Tensor:
+        """The int32 numbers from 0 to `size − 1`."""
+        return ops.arange(size, dtype="int32")
+
+    def generic(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """Numbers in (−1, 1) that have no pattern, and are the same in every call."""
+        numbers = keras.random.uniform(shape, -1.0, 1.0, dtype="float32", seed=0)
+        return ops.cast(numbers, dtype_of(like))
+
+    def noise(self, shape: Any, seed: Any, like: Tensor | None = None) -> Tensor:
+        """Standard normal float32 numbers, for a seed as `keras.random` takes it."""
+        return keras.random.normal(shape, dtype="float32", seed=seed)
+
     # Factorisations
 
     has_rough_eigh = False  # Whether `ops.eigh` may stop short of the dtype's precision.
@@ -115,7 +138,7 @@ class Backend(abc.ABC):
 
     def invert_lower(self, lower: Tensor) -> Tensor:
         """The inverse of a lower triangular matrix."""
-        eye = ops.eye(lower.shape[-1], dtype=dtype_of(lower)) + ops.zeros_like(lower)
+        eye = self.eye(lower.shape[-1], lower.shape[-1], lower) + ops.zeros_like(lower)
         return ops.solve_triangular(lower, eye, lower=True)
 
     def is_positive_definite(self, a: Tensor) -> Tensor:
@@ -167,6 +190,18 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def is_concrete(self, tensor: Tensor) -> bool:
         """Whether Python can read `tensor` now, as it cannot while a function is being traced."""
+
+    def is_cheap_to_read(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is concrete, and a check that runs in every call may wait for it."""
+        return self.is_concrete(tensor)
+
+    def is_tracing_python(self) -> bool:
+        """Whether a compiler is reading the Python code that runs now, and cannot follow caches."""
+        return False
+
+    def shared_dtype(self, values: Sequence[Any]) -> str | None:
+        """A quick test for tensors that need no conversion: their float32 or float64, or None."""
+        return None
 
     @abc.abstractmethod
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:

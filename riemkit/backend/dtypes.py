@@ -46,6 +46,11 @@ def is_integer(value: Any, least: int) -> bool:
     )
 
 
+def is_usable_float(name: str) -> bool:
+    """A quick test for the name of a dtype that `require_float` accepts in any mode."""
+    return name in ("float32", "bfloat16", "float16") or (IS_TORCH and name == "float64")
+
+
 def require_float(dtype: Any, subject: str, *, in_keras: bool = False) -> str:
     """The name of `dtype`, which must be a float type that will not be narrowed.
 
@@ -63,13 +68,33 @@ def require_float(dtype: Any, subject: str, *, in_keras: bool = False) -> str:
     return name
 
 
-def as_tensor(value: Any, dtype: str) -> Tensor:
-    """A tensor, variable, array, list or number as a dense tensor of `dtype`."""
+def as_tensor(value: Any, dtype: str, like: Tensor | None = None) -> Tensor:
+    """A tensor, variable, array, list or number as a dense tensor of `dtype`.
+
+    On PyTorch it is put on the device of `like`, if that is given.
+    """
     if isinstance(value, keras.Variable):
         value = value.value
     if not ops.is_tensor(value):
-        parts = keras.tree.flatten(value) if isinstance(value, list | tuple) else []
-        if any(ops.is_tensor(part) or isinstance(part, keras.Variable) for part in parts):
-            return ops.stack([as_tensor(part, dtype) for part in value])
-        value = np.asarray(value, dtype)
+        if isinstance(value, (list, tuple)) and (inside := first_tensor(value)) is not None:
+            return ops.stack([as_tensor(z, dtype, inside if like is None else like) for z in value])
+        if not (IS_TORCH and like is not None and isinstance(value, float)):
+            value = np.asarray(value, dtype)
+    if IS_TORCH and like is not None:
+        return ops.moved(value, dtype, like)
     return ops.convert_to_tensor(value, dtype, sparse=False)
+
+
+def leaves(value: Any) -> list[Any]:
+    """The entries of nested lists and tuples. Anything else is its own only entry."""
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for part in value for leaf in leaves(part)]
+
+
+def first_tensor(values: Any) -> Tensor | None:
+    """The first tensor, or value of a variable, in nested lists."""
+    for leaf in leaves(values):
+        if ops.is_tensor(leaf) or isinstance(leaf, keras.Variable):
+            return leaf.value if isinstance(leaf, keras.Variable) else leaf
+    return None

@@ -1,7 +1,6 @@
 """The base class of all manifolds, with defaults for one that is embedded in Euclidean space."""
 
 import abc
-import copy
 import functools
 import math
 from collections.abc import Callable
@@ -12,7 +11,14 @@ import numpy as np
 
 from riemkit._config import is_builtin_class
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of, epsilon, require_float, working_dtype
+from riemkit.backend.dtypes import (
+    constant,
+    dtype_of,
+    epsilon,
+    first_tensor,
+    require_float,
+    working_dtype,
+)
 from riemkit.manifolds._fused import FusedKernel
 from riemkit.manifolds._tangent_basis import orthonormal_basis, projection_rank
 from riemkit.manifolds._validation import (
@@ -26,7 +32,7 @@ from riemkit.manifolds._validation import (
 )
 from riemkit.manifolds._value import Value
 from riemkit.numerics._batches import expand_like, ones_for, weighted_sum
-from riemkit.numerics._norms import dot, every, last_axes, length, range_scale
+from riemkit.numerics._norms import dot, every, length, range_scale
 from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
 from riemkit.numerics._scalar import nonzero, safe_sqrt
 
@@ -228,7 +234,9 @@ class Manifold(Value, abc.ABC):
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         self.require_shape(static_shape(shape), "the result of `random(shape)`")
         dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
-        points = self.unchecked()._from_noise(_noise(shape, working_dtype(dtype), seed))
+        # Drawn in float32: Keras cannot draw float64 on JAX, and a seed means the same in both.
+        noise = native.noise(shape, seed, first_tensor(self.array_parameters()))
+        points = self.unchecked()._from_noise(ops.cast(noise, working_dtype(dtype)))
         return self.cast_point(points, dtype)
 
     def random_tangent(self, x: Tensor, seed: Seed = None) -> Tensor:
@@ -239,7 +247,7 @@ class Manifold(Value, abc.ABC):
             seed: An integer, which gives the same tangents each time, or a `SeedGenerator`.
         """
         # The first draw is what `random` made the point from, if it had the same seed.
-        once = self.proju(x, _noise((2, *ops.shape(x)), dtype_of(x), seed)[1])
+        once = self.proju(x, ops.cast(native.noise((2, *ops.shape(x)), seed, x)[1], dtype_of(x)))
         u = self.proju(x, once)
         size = self.norm(x, u, keepdims=True)
         # A tangent survives a second projection; rounding noise does not.
@@ -291,7 +299,7 @@ class Manifold(Value, abc.ABC):
         try:
             require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")
         except ValueError:
-            return ops.zeros((), "bool")
+            return native.full((), False, x, "bool")
         tolerances = self._tolerances(x, dtype, atol, rtol)
         return ops.all(self.unchecked()._is_tangent(x, u + ops.zeros_like(x), *tolerances))
 
@@ -334,7 +342,7 @@ class Manifold(Value, abc.ABC):
         """`check_point_on_manifold` with a boolean for each point, whose axes stay at size 1."""
         (x,), dtype = convert(self, {"x": x}, "p")
         if not self.check_shape(shape_of(x)):
-            return ops.zeros((), "bool")
+            return native.full((), False, x, "bool")
         is_on = self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))
         # The default `atol` would pass any matrix in small units, however lopsided.
         is_off = self.is_far_off(x, dtype) if atol is None and rtol is None else None
@@ -476,12 +484,14 @@ class Manifold(Value, abc.ABC):
             return self._pairwise_directly(xs, ys)
         return pairwise_flat(charted, self._chart(ys), xs, ys, self.ndims, self.dist)
 
-    def _bind(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
+    def _bind(
+        self, tensors: list[Tensor], names: list[str], takes: str
+    ) -> tuple[Self, list[Tensor]]:
         """The manifold that runs one checked call, and the call's arguments.
 
         A manifold with tensor parameters broadcasts them against the arguments here.
         """
-        return self.unchecked(), list(arguments.values())
+        return self.unchecked(), tensors
 
     # For the Fréchet mean. The first axis holds the sample; `weights` have the batch axes and sum
     # to 1 along it.
@@ -516,8 +526,8 @@ class Manifold(Value, abc.ABC):
     # Helpers for formulas
 
     def _copy_with(self, **attributes: Any) -> Self:
-        twin = copy.copy(self)
-        vars(twin).update(attributes)
+        twin = object.__new__(type(self))  # `copy.copy` takes several microseconds.
+        twin.__dict__.update(self.__dict__, **attributes)
         return twin
 
     def _point_shape(self, x: Tensor) -> tuple[int, ...]:
@@ -528,7 +538,9 @@ class Manifold(Value, abc.ABC):
     ) -> tuple[float, float]:
         if atol is not None or rtol is not None:
             return atol or 0.0, rtol or 0.0
-        terms = max((shape_of(x)[axis] or 1 for axis in last_axes(self.ndims)), default=1)
+        terms = 1
+        for size in shape_of(x)[len(x.shape) - self.ndims :]:
+            terms = max(terms, size or 1)
         # Rounding in storage, and in sums along the longest axis of a point.
         default = epsilon(dtype) + 8 * epsilon(dtype_of(x)) * (4 + math.sqrt(terms))
         return default, default
@@ -547,11 +559,6 @@ class Manifold(Value, abc.ABC):
 
 
 add_validation(Manifold)
-
-
-def _noise(shape: tuple[Any, ...], dtype: str, seed: Seed) -> Tensor:
-    # Drawn in float32: Keras cannot draw float64 on JAX, and a seed means the same in both types.
-    return ops.cast(keras.random.normal(shape, dtype="float32", seed=seed), dtype)
 
 
 def as_manifold(manifold: Any, *, constant: bool = True) -> Manifold:

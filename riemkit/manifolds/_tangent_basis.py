@@ -47,7 +47,7 @@ def orthonormal_basis(
     batch_rank = len(x.shape) - ndims
     batch, point = tuple(ops.shape(x))[:batch_rank], tuple(x.shape)[batch_rank:]
     size = math.prod(point)
-    axes = ops.reshape(ops.eye(size, dtype=dtype_of(x)), (size, *[1] * batch_rank, *point))
+    axes = ops.reshape(native.eye(size, size, x), (size, *[1] * batch_rank, *point))
     axes = axes + ops.zeros_like(x)
     if not dim:
         return axes[:0]
@@ -76,7 +76,7 @@ def _pivots(rows: Tensor, count: int) -> Tensor:
     size, dtype = rows.shape[-2], dtype_of(rows)
     # Unequal weights, so that rounding does not break the ties at a symmetric point.
     weights = constant(np.linspace(1, 0.87, size)[:, None], rows)
-    places = ops.arange(count, dtype="int32")[:, None]
+    places = native.arange(count, rows)[:, None]
 
     def eliminate(k: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         rest, selection = state

@@ -3,19 +3,26 @@
 The formula then runs on the manifold's `unchecked` copy, whose calls to itself cost nothing more.
 """
 
-import dataclasses
 import functools
 import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import keras
 import numpy as np
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
+from riemkit.backend.dtypes import (
+    as_tensor,
+    dtype_of,
+    first_tensor,
+    is_usable_float,
+    leaves,
+    require_float,
+    working_dtype,
+)
 from riemkit.backend.keras_internals import unrounded
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.numerics._batches import ones_for
@@ -23,10 +30,10 @@ from riemkit.numerics._refusal import poison, raise_if_any
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shape = tuple[int | None, ...]
+_POINTS = ("x", "y", "xs", "ys")
 
 
-@dataclasses.dataclass(frozen=True)
-class validated:
+class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read it from a closure.
     """A decorator that converts and checks the arguments of a manifold's method.
 
     Attributes:
@@ -35,30 +42,37 @@ class validated:
             `v` a vector, `c` the coordinates of a tangent, and `m` a matrix that acts on points.
         gives_point: Whether the result, or the first of several, is a point.
         needs_points: Whether the arguments named `x`, `y`, `xs` and `ys` must be on the manifold.
+        reads_all: Whether a built-in formula uses every argument, and so has the whole batch.
     """
 
     takes: str
     gives_point: bool = False
     needs_points: bool = True
+    reads_all: bool = False
 
     def __call__(self, method: F) -> F:
-        signature = inspect.signature(method)
-        names = list(signature.parameters)[1 : 1 + len(self.takes)]
+        count = len(self.takes)
+        names = list(inspect.signature(method).parameters)[1 : 1 + count]
+        points = [(i, n) for i, n in enumerate(names) if n in _POINTS and self.needs_points]
 
         @functools.wraps(method)
         def checked(manifold: Any, *args: Any, **kwargs: Any) -> Any:
             if not manifold._validates:
                 return method(manifold, *args, **kwargs)
-            if len(args) < len(names):
-                bound = signature.bind(manifold, *args, **kwargs)
-                args, kwargs = bound.args[1:], bound.kwargs
-            if is_symbolic(args):
-                return record(manifold, method.__name__, *args, **kwargs)
-            tensors, dtype = convert(manifold, dict(zip(names, args, strict=False)), self.takes)
-            given = dict(zip(names, tensors, strict=True))
-            bound, tensors = self._align(manifold, names, tensors)
-            off = _points_off(bound, given, dtype) if self.needs_points else []
-            result = method(bound, *tensors, *args[len(names) :], **kwargs)
+            if len(args) < count:
+                if any(name not in kwargs for name in names[len(args) :]):
+                    inspect.signature(method).bind(manifold, *args, **kwargs)  # It raises.
+                args = (*args, *[kwargs.pop(name) for name in names[len(args) :]])
+            given: Sequence[Any] = args[:count]
+            if (dtype := native.shared_dtype(given)) is None:
+                if is_symbolic(args):
+                    return record(manifold, method.__name__, *args, **kwargs)
+                given, dtype = convert(manifold, dict(zip(names, given, strict=True)), self.takes)
+            bound, tensors = manifold._bind(
+                self._align(manifold, names, list(given)), names, self.takes
+            )
+            off = _points_off(bound, given, points, dtype) if points else None
+            result = method(bound, *tensors, *args[count:], **kwargs)
             if off:
                 result = self._poison(result, off, tensors, manifold.ndims)
             return (
@@ -67,26 +81,24 @@ class validated:
 
         return cast(F, native.no_autograph(checked))
 
-    def _align(
-        self, manifold: Any, names: list[str], tensors: list[Tensor]
-    ) -> tuple[Any, list[Tensor]]:
-        """Check the shapes. Return the manifold to run on, and the arguments as it wants them."""
-        ndims = manifold.ndims
-        tensors = [
-            _with_point_axes(tensor, ndims) if kind == "n" else tensor
-            for kind, tensor in zip(self.takes, tensors, strict=True)
-        ]
-        shapes = dict(zip(names, map(shape_of, tensors), strict=True))
-        require_compatible(manifold, shapes, self.takes)
-        if set(self.takes) == {"p"}:
+    def _align(self, manifold: Any, names: list[str], tensors: list[Tensor]) -> list[Tensor]:
+        """Check the shapes, and return the arguments as the formula wants them."""
+        shapes, takes = [shape_of(tensor) for tensor in tensors], self.takes
+        if (place := takes.find("n")) >= 0:
+            tensors[place] = _with_point_axes(tensors[place], manifold.ndims)
+            shapes[place] = shape_of(tensors[place])
+        require_compatible(manifold, dict(zip(names, shapes, strict=True)), takes)
+        if _are_alike(shapes, takes):
+            return tensors
+        if not takes.strip("p") and not (self.reads_all and manifold.is_builtin):
             # A formula may ignore its base point, but its result still has the whole batch.
             for other in tensors[:-1]:
                 if not _covers(shape_of(tensors[-1]), shape_of(other)):
                     tensors[-1] = tensors[-1] + ops.zeros_like(other)
-        if self.takes == "pc":
-            _require_dim(manifold, *shapes.values())
-            tensors[1] = tensors[1] * ones_for(tensors[0], ndims)[..., None]
-        return manifold._bind(dict(zip(names, tensors, strict=True)), self.takes)
+        if takes == "pc":
+            _require_dim(manifold, *shapes)
+            tensors[1] = tensors[1] * ones_for(tensors[0], manifold.ndims)[..., None]
+        return tensors
 
     def _poison(self, result: Any, off: list[Tensor], tensors: list[Tensor], ndims: int) -> Any:
         """`result` with NaN wherever it depends on one of the points that `off` marks."""
@@ -100,14 +112,16 @@ class validated:
             ranks = [len(part.shape) - ndims - len(is_off.shape) for part in result]
             return tuple(poison(is_off[(None,) * r], p) for r, p in zip(ranks, result, strict=True))
         is_off = is_off[(None,) * (batch_rank - len(is_off.shape))]
-        return keras.tree.map_structure(functools.partial(poison, is_off), result)
+        if isinstance(result, tuple):
+            return tuple(poison(is_off, part) for part in result)
+        return poison(is_off, result)
 
     def _narrow(self, manifold: Any, result: Any, dtype: str) -> Any:
         """Cast a result that was computed in float32 to the caller's 16-bit `dtype`."""
-        parts = [ops.cast(part, dtype) for part in keras.tree.flatten(result)]
-        if self.gives_point:
-            parts[0] = manifold.cast_point(keras.tree.flatten(result)[0], dtype)
-        return keras.tree.pack_sequence_as(result, parts)
+        first, *others = result if isinstance(result, tuple) else (result,)
+        first = manifold.cast_point(first, dtype) if self.gives_point else ops.cast(first, dtype)
+        others = [ops.cast(part, dtype) for part in others]
+        return (first, *others) if isinstance(result, tuple) else first
 
 
 # The methods of `Manifold`. Their overrides need no decorator, also in a user's subclass.
@@ -125,8 +139,8 @@ _METHODS = {
     "ptransp": validated("ppp"),
     "geodesic": validated("ppn", gives_point=True),
     "pairmean": validated("pp", gives_point=True),
-    "dist": validated("pp"),
-    "dist2": validated("pp"),
+    "dist": validated("pp", reads_all=True),
+    "dist2": validated("pp", reads_all=True),
     "pairwise_dist": validated("tt"),
     "tangent_basis": validated("p"),
     "to_coordinates": validated("pp"),
@@ -142,50 +156,74 @@ def add_validation(cls: type) -> None:
             setattr(cls, name, decorator(method))
 
 
-def _points_off(manifold: Any, arguments: dict[str, Tensor], dtype: str) -> list[Tensor]:
-    """Raise for a point that is far off the manifold.
+def _points_off(
+    manifold: Any, arguments: Sequence[Tensor], points: list[tuple[int, str]], dtype: str
+) -> list[Tensor] | None:
+    """Raise for a point that is far off the manifold, after reading one value.
+
+    Args:
+        manifold: The manifold that runs the call.
+        arguments: The call's tensors.
+        points: The place and the name of each that holds points.
+        dtype: The type to which the points were rounded.
 
     Returns:
-        In traced code, which cannot raise, a boolean for each point of each argument.
+        Where no value can be read, as in traced code, a boolean for each point of each argument.
     """
-    points = {name: x for name, x in arguments.items() if name in ("x", "y", "xs", "ys")}
-    flags = {name: manifold.is_far_off(x, dtype) for name, x in points.items()}
-    if any(off is None for off in flags.values()):
-        return []
-    are_read = [
-        raise_if_any(off, functools.partial(manifold.off_message, name))
-        for name, off in flags.items()
-    ]
-    return [] if all(are_read) else list(flags.values())
+    if not manifold.is_builtin:
+        return None
+    rounding = manifold._tolerances(arguments[points[0][0]], dtype, None, None)[0]
+    flags = [manifold._is_far_off(ops.stop_gradient(arguments[i]), rounding) for i, _ in points]
+    if flags[0] is None:
+        return None
+    is_any = ops.any(flags[0])
+    for off in flags[1:]:
+        is_any = is_any | ops.any(off)
+    is_read = native.is_cheap_to_read(is_any)
+    if is_read and not is_any:
+        return None
+    flags = [manifold._per_point(off, keepdims=False) for off in flags]
+    if is_read:
+        for (_, name), off in zip(points, flags, strict=True):
+            raise_if_any(off, functools.partial(manifold.off_message, name))
+    return flags
 
 
 def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Tensor], str]:
     """The values as tensors of one working type, and the float type that results should have.
 
-    Tensors and variables decide that type; without any, NumPy arrays do; else `floatx`.
+    Tensors and variables decide that type; without any, NumPy arrays do; else `floatx`. On PyTorch
+    a tensor of points stays on its device, and the other values join it.
     """
-    candidates: list[tuple[bool, bool, bool, str, str]] = []
+    dtypes, tensors = [], []
     for (name, value), kind in zip(values.items(), takes, strict=True):
         if value is None:
             raise TypeError(f"{manifold!r}: `{name}` must be a tensor, array or list; got None.")
-        parts = keras.tree.flatten(value) if isinstance(value, list | tuple) else [value]
-        for part in parts:
-            dtype = dtype_of(part) if hasattr(part, "dtype") else "int32"
+        for part in leaves(value):
+            if not hasattr(part, "dtype"):
+                continue
+            dtype, is_tensor = dtype_of(part), not isinstance(part, (np.ndarray, np.generic))
             if "complex" in dtype:
                 require_float(dtype, f"{manifold!r}: `{name}`")
+            if is_tensor:
+                tensors.insert(len(tensors) if kind == "n" else 0, part)
             if "float" in dtype and kind != "n":
-                is_tensor = not isinstance(part, np.ndarray | np.generic)
-                candidates.append((is_tensor, dtype == "float64", dtype == "float32", dtype, name))
-    *_, dtype, name = max(candidates, default=(keras.config.floatx(), "floatx"))
-    if dtype != "float32":
+                dtypes.append((is_tensor, dtype == "float64", dtype == "float32", dtype, name))
+    *_, dtype, name = max(dtypes) if dtypes else (keras.config.floatx(), "floatx")
+    if not is_usable_float(dtype):
         require_float(dtype, f"{manifold!r}: `{name}`")
-    given = map(unrounded, values.values())
-    return [native.read(as_tensor(value, working_dtype(dtype))) for value in given], dtype
+    like = first_tensor(tensors)
+    converted = []
+    for value, kind in zip(map(unrounded, values.values()), takes, strict=True):
+        stays = kind != "n" and ops.is_tensor(value)
+        converted.append(as_tensor(value, working_dtype(dtype), None if stays else like))
+    return [native.read(tensor) for tensor in converted], dtype
 
 
 def shape_of(tensor: Tensor) -> Shape:
     """The shape of a tensor, with None for each size that is not known yet."""
-    return static_shape(tensor.shape)
+    # PyTorch's compiler keeps a size symbolic only as long as nothing converts or hashes it.
+    return static_shape(tensor.shape) if native.compiles else tuple(tensor.shape)
 
 
 def static_shape(sizes: Iterable[Any]) -> Shape:
@@ -197,6 +235,8 @@ def as_static_shape(shape_or_tensor: Any) -> Shape:
     """The shape of a tensor or of nested lists. A list of integers is itself the shape."""
     if hasattr(shape_or_tensor, "shape"):
         return shape_of(shape_or_tensor)
+    if isinstance(shape_or_tensor, tuple) and all(type(size) is int for size in shape_or_tensor):
+        return shape_or_tensor
     if np.iterable(shape_or_tensor) and all(
         size is None or isinstance(size, int | np.integer) for size in shape_or_tensor
     ):
@@ -206,6 +246,9 @@ def as_static_shape(shape_or_tensor: Any) -> Shape:
 
 def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> None:
     """Raise unless all points have one valid shape and all batches broadcast."""
+    sizes = list(shapes.values())
+    if _are_alike(sizes, takes) and manifold.check_shape(sizes[0]):
+        return
     ndims = manifold.ndims
     points, batches = [], []
     for (name, shape), kind in zip(shapes.items(), takes, strict=True):
@@ -218,9 +261,9 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
                 f"{manifold!r}: `{name}` has shape {shape}, but needs at least {own_axes} axes."
             )
         batches.append(shape[: max(len(shape) - own_axes, 0)])
-    if _disagree(points, ignore={None}):
+    if _disagree(points, broadcasts=False):
         rule = f"the last {ndims} axes hold one point, and must be equal"
-    elif _disagree(batches, ignore={None, 1}):
+    elif _disagree(batches, broadcasts=True):
         rule = "the batch axes must broadcast"
     else:
         return
@@ -230,7 +273,7 @@ def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> N
 
 def _own_axes(kind: str, ndims: int) -> int:
     """How many of the last axes of an argument are not batch axes."""
-    return {"p": ndims, "t": ndims + 1, "n": ndims, "v": 1, "c": 1, "m": 2}[kind]
+    return ndims if kind in "pn" else {"t": ndims + 1, "v": 1, "c": 1, "m": 2}[kind]
 
 
 def _require_dim(manifold: Any, x_shape: Shape, c_shape: Shape) -> None:
@@ -242,10 +285,18 @@ def _require_dim(manifold: Any, x_shape: Shape, c_shape: Shape) -> None:
         )
 
 
-def _disagree(shapes: Sequence[Shape], ignore: set[int | None]) -> bool:
-    """Whether an axis, counted from the end, has two different sizes outside `ignore`."""
-    axes = itertools.zip_longest(*map(reversed, shapes))
-    return any(len(set(sizes) - ignore) > 1 for sizes in axes)
+def _are_alike(shapes: Sequence[Shape], takes: str) -> bool:
+    """Whether all the arguments are points or tangents of one known shape, as most often."""
+    return not takes.strip("p") and None not in shapes[0] and shapes[1:] == shapes[:-1]
+
+
+def _disagree(shapes: Sequence[Shape], broadcasts: bool) -> bool:
+    """Whether an axis, counted from the end, has two known sizes that do not fit."""
+    for first, second in itertools.combinations(shapes, 2):
+        for a, b in zip(first[::-1], second[::-1], strict=False):
+            if not (a is None or b is None or (broadcasts and (a == 1 or b == 1)) or a == b):
+                return True
+    return False
 
 
 def _covers(shape: Shape, other: Shape) -> bool:

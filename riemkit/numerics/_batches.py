@@ -6,8 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 
-from riemkit.backend import Tensor, ops
-from riemkit.backend.dtypes import dtype_of
+from riemkit.backend import Tensor, native, ops
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -21,7 +20,7 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
 
 def prepend_zero(vectors: Tensor) -> Tensor:
     """Each of a batch of vectors, which may be empty, with a 0 before its first entry."""
-    zero = ops.zeros((*ops.shape(vectors)[:-1], 1), dtype_of(vectors))
+    zero = native.full((*ops.shape(vectors)[:-1], 1), 0, vectors)
     return ops.concatenate([zero, vectors], axis=-1)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant
 from riemkit.numerics._scalar import nonzero
 
 # From two batches of points to a number for each pair, such as a manifold's `dist`.
@@ -77,14 +77,14 @@ def _recomputed(
     *leading, m = ops.shape(table)
     point = tuple(xs.shape)[-ndims:]
     per_row = (m + _SEGMENT - 1) // _SEGMENT
-    padding = ops.full((*leading, per_row * _SEGMENT - m), math.inf, dtype_of(table))
+    padding = native.full((*leading, per_row * _SEGMENT - m), math.inf, table)
     segments = ops.reshape(ops.concatenate([table, padding], axis=-1), (-1, _SEGMENT))
 
     def for_rows(numbers: Tensor) -> Tensor:
         return ops.reshape(ops.broadcast_to(numbers, (*leading, 1)), (-1, 1))
 
     def numbered(shape: Any) -> Tensor:
-        return ops.reshape(ops.arange(math.prod(shape), dtype="int32"), (*shape, 1))
+        return ops.reshape(native.arange(math.prod(shape), table), (*shape, 1))
 
     x_of_row = for_rows(numbered(ops.shape(xs)[:-ndims]))
     first_y_of_row = for_rows(numbered((*ops.shape(ys)[: -ndims - 1], 1)) * m)
@@ -93,10 +93,10 @@ def _recomputed(
     least = ops.reshape(ops.min(segments, axis=-1), (math.prod(leading), per_row))
     ids, count = _true_places(ops.reshape(~(least > bound), (-1,)))
     size = max(1, min(_CHUNK // math.prod(point), _chunk_size(count, math.prod(leading), per_row)))
-    columns = ops.arange(_SEGMENT, dtype="int32")
+    columns = native.arange(_SEGMENT, table)
 
     def chunk(start: Tensor, segments: Tensor) -> tuple[Tensor, Tensor]:
-        places = start + ops.arange(size, dtype="int32")
+        places = start + native.arange(size, table)
         own = _take(ids, ops.minimum(places, count - 1))
         row, first_column = own // per_row, own % per_row * _SEGMENT
         x = _take(xs, _take(x_of_row, row)[:, 0])
@@ -106,7 +106,7 @@ def _recomputed(
         def one_pair(to_do: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             column = ops.max(ops.where(to_do, columns, 0), axis=-1)
             y = _take(ys, first_y + ops.minimum(first_column + column, m - 1))
-            zeros = ops.zeros((size,), dtype_of(values))
+            zeros = native.full((size,), 0, values)
             lengths = _if(ops.any(ops.not_equal(x, y)), lambda _: exact(x, y, *others), zeros)
             chosen = to_do & ops.equal(columns, column[:, None])
             return to_do & ~chosen, ops.where(chosen, lengths[:, None], values)
@@ -120,7 +120,7 @@ def _recomputed(
 
     # A spare segment takes the last chunk's surplus: only XLA drops a write outside the table.
     spare = ops.shape(segments)[0]
-    state = ops.zeros((), "int32"), ops.pad(segments, ((0, 1), (0, 0)))
+    state = native.full((), 0, table, "int32"), ops.pad(segments, ((0, 1), (0, 0)))
     segments = _while(lambda start, _: start < count, chunk, state)[1][:-1]
     padded = ops.reshape(segments, (*leading, per_row * _SEGMENT))
     return ops.reshape(padded[..., :m], ops.shape(table))
@@ -134,9 +134,7 @@ def _take(table: Tensor, ids: Tensor) -> Tensor:
 def _true_places(flags: Tensor) -> tuple[Tensor, Tensor]:
     """A vector as long as `flags` that starts with the places of the true ones, and their count."""
     size, counts = ops.shape(flags)[0], ops.cumsum(ops.cast(flags, "int32"), axis=0)
-    places = native.sum_rows(
-        ops.arange(size, dtype="int32"), ops.where(flags, counts - 1, -1), size
-    )
+    places = native.sum_rows(native.arange(size, flags), ops.where(flags, counts - 1, -1), size)
     return places, ops.max(counts, initial=0)
 
 

@@ -45,7 +45,7 @@ def identity(a: Tensor) -> Tensor:
     """The identity with as many columns as `a`."""
     n = a.shape[-1]
     # A small one is quicker to trace as a constant; a large one would bloat the graph.
-    return constant(np.eye(n), a) if n <= 64 else ops.eye(n, dtype=dtype_of(a))
+    return constant(np.eye(n), a) if n <= 64 else native.eye(n, n, a)
 
 
 def diagonal(a: Tensor) -> Tensor:

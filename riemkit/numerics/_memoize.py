@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+from riemkit.backend import native
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 _results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
@@ -34,9 +36,9 @@ def memoized(function: F) -> F:
 
     @functools.wraps(function)
     def once(*args: Any) -> Any:
-        results, key = _results.get(), (function, *map(id, args))
-        if results is None:
+        if native.is_tracing_python() or (results := _results.get()) is None:
             return function(*args)
+        key = function, *map(id, args)
         if key not in results:
             results[key] = function(*args), args  # Held, so that their ids are not used again.
         return results[key][0]

@@ -1,7 +1,7 @@
 """The PyTorch backend: steps run eagerly, as `torch.compile` needs a C++ compiler at run time."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
+from riemkit.backend._torch import _autocast, ops
+from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
 from riemkit.backend._torch._parameters import Tag, extend_torch
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend.keras_internals import backing, is_inferring_shapes
@@ -42,12 +44,7 @@ class Native(Backend):
         extend_torch()
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        # Of the operations that riemkit uses, `torch.autocast` narrows only this one.
-        device = a.device.type
-        if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-            return a @ b
-        with torch.autocast(device, enabled=False):
-            return a @ b
+        return _autocast.matmul(a, b)
 
     def transpose(self, a: Tensor) -> Tensor:
         # `torch.autograd.functional` cannot vectorise the `swapaxes` that Keras calls.
@@ -123,14 +120,54 @@ class Native(Backend):
         (gradient,) = torch.autograd.grad(value.sum(), x, allow_unused=True, retain_graph=True)
         return value.detach(), gradient
 
+    def repeat(
+        self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
+    ) -> Tensor:
+        return ops.fori_loop(0, max(distinct_values(count), default=0), body, value)
+
+    def full(self, shape: Any, value: float, like: Tensor, dtype: str | None = None) -> Tensor:
+        kind = like.dtype if dtype is None else ops.DTYPES[dtype]
+        return torch.full(shape, value, dtype=kind, device=like.device)
+
+    def eye(self, rows: int, columns: int, like: Tensor) -> Tensor:
+        return torch.eye(rows, columns, dtype=like.dtype, device=like.device)
+
+    def arange(self, size: Any, like: Tensor) -> Tensor:
+        return torch.arange(size, dtype=torch.int32, device=like.device)
+
+    def generic(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        # `torch.vmap` refuses PyTorch's random numbers.
+        return ops.constant(np.random.default_rng(0).uniform(-1, 1, shape), like)
+
+    def noise(self, shape: Any, seed: Any, like: Tensor | None = None) -> Tensor:
+        device = ops.default_device() if like is None else like.device
+        if seed is None:  # `torch.manual_seed` then decides.
+            return torch.randn(shape, dtype=torch.float32, device=device)
+        with keras.device(str(device)):
+            return super().noise(shape, seed)
+
     def cholesky(self, a: Tensor) -> Tensor:
-        factor, failed = torch.linalg.cholesky_ex(a)
-        return torch.where(failed[..., None, None] > 0, torch.nan, factor)
+        return _cholesky(a)
 
     def is_concrete(self, tensor: Tensor) -> bool:
         if torch.compiler.is_compiling() or tensor.is_meta or is_inferring_shapes():
             return False
-        return torch.func.debug_unwrap(tensor).ndim == tensor.ndim  # `torch.vmap` hides an axis.
+        return not is_vmapped(tensor)
+
+    def is_cheap_to_read(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and self.is_concrete(tensor)  # A read would stall an accelerator.
+
+    def is_tracing_python(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def shared_dtype(self, values: Sequence[Any]) -> str | None:
+        for value in values:
+            if not isinstance(value, torch.Tensor) or value.dtype != values[0].dtype:
+                return None
+        dtype = values[0].dtype
+        return (
+            "float32" if dtype == torch.float32 else "float64" if dtype == torch.float64 else None
+        )
 
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         @torch.no_grad()
@@ -232,6 +269,12 @@ class Native(Backend):
 
     def padded_length(self, length: Any) -> Any:
         return length
+
+
+@_autocast.unnarrowed
+def _cholesky(a: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(a)
+    return torch.where(failed[..., None, None] > 0, torch.nan, factor)
 
 
 def _require_recordable(change: Tensor) -> None:

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import torch
 
+from riemkit.backend._torch import _autocast, _control_flow
 from riemkit.backend._types import Tensor
 
 Axes = int | Sequence[int] | None
@@ -35,8 +36,8 @@ zeros_like, ones_like, is_tensor = torch.zeros_like, torch.ones_like, torch.is_t
 reshape, broadcast_to = torch.reshape, torch.broadcast_to
 moveaxis, swapaxes, expand_dims = torch.movedim, torch.transpose, torch.unsqueeze
 stack, concatenate = torch.stack, torch.cat
-inv, solve, det = torch.linalg.inv, torch.linalg.solve, torch.linalg.det
-qr, eigh = torch.linalg.qr, torch.linalg.eigh
+det, eigh = torch.linalg.det, torch.linalg.eigh  # These are never differentiated.
+inv, solve, qr = map(_autocast.unnarrowed, (torch.linalg.inv, torch.linalg.solve, torch.linalg.qr))
 
 # New tensors, which are on Keras's device
 
@@ -77,10 +78,20 @@ def convert_to_tensor(x: Any, dtype: str | None = None, sparse: bool | None = No
 array, convert_to_numpy = keras.ops.array, keras.ops.convert_to_numpy
 
 
+def moved(x: Tensor | np.ndarray | float, dtype: str, like: Tensor) -> Tensor:
+    """A tensor, array or number in `dtype`, on the device of `like`."""
+    if isinstance(x, torch.Tensor):
+        return x.to(like.device, DTYPES[dtype])
+    if isinstance(x, float):
+        return torch.full((), x, dtype=DTYPES[dtype], device=like.device)
+    return torch.as_tensor(x.copy(), device=like.device)  # It may be read-only, or reversed.
+
+
 def constant(value: Any, like: Tensor) -> Tensor:
     """A number or array in the dtype of `like`, and on its device."""
-    if isinstance(value, np.ndarray | list | tuple):
-        return torch.tensor(value, dtype=like.dtype, device=like.device)
+    if isinstance(value, (np.ndarray, list, tuple)):
+        make = torch.as_tensor if torch.compiler.is_compiling() else torch.tensor
+        return make(value, dtype=like.dtype, device=like.device)
     return torch.full((), value, dtype=like.dtype, device=like.device)  # No copy from the host.
 
 
@@ -91,7 +102,26 @@ def cast(x: Tensor | float, dtype: str) -> Tensor:
 
 
 def view(x: Tensor, dtype: str) -> Tensor:
+    if _VMAP_LACKS_VIEW and not torch.compiler.is_compiling() and _control_flow.is_vmapped(x):
+        return _View.apply(x, dtype)
     return x.view(DTYPES[dtype])
+
+
+_VMAP_LACKS_VIEW = torch.__version__ < "2.13"
+
+
+class _View(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, dtype: str) -> Tensor:
+        return x.view(DTYPES[dtype]).clone()
+
+    @staticmethod
+    def setup_context(*_: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(_info: Any, axes: tuple[int, None], x: Tensor, dtype: str) -> tuple[Tensor, int]:
+        return view(x, dtype), axes[0]
 
 
 def shape(x: Tensor) -> tuple[int, ...]:
@@ -199,20 +229,12 @@ def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
 
 
 def solve_triangular(a: Tensor, b: Tensor, lower: bool) -> Tensor:
-    return torch.linalg.solve_triangular(a, b, upper=not lower)
+    return _autocast.unnarrowed(torch.linalg.solve_triangular)(a, b, upper=not lower)
 
 
 # Control flow
 
-
-def cond(condition: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    return if_true() if condition else if_false()
-
-
-def while_loop(condition: Callable[..., Tensor], body: Callable[..., Any], state: Any) -> Any:
-    while condition(*state):
-        state = body(*state)
-    return state
+cond, while_loop = _control_flow.cond, _control_flow.while_loop
 
 
 def fori_loop(start: int, stop: int, body: Callable[[int, Any], Any], state: Any) -> Any:

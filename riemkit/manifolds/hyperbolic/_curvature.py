@@ -1,6 +1,7 @@
 """A negative curvature, which is a number, or a tensor that broadcasts over the batch."""
 
 import dataclasses
+import math
 import numbers
 from typing import Any, Self
 
@@ -29,32 +30,36 @@ class Curved(Manifold):
             given = given.item()
         if isinstance(given, numbers.Real):
             object.__setattr__(self, "curvature", float(given))
-            values = np.array(self.curvature)
-        elif isinstance(given, np.ndarray) or ops.is_tensor(given) or native.is_variable(given):
-            if not isinstance(given, np.ndarray):
-                require_float(dtype_of(given), "`curvature`")
-                given = native.read(given)
-                if not native.is_concrete(given):
-                    return
-            values = ops.convert_to_numpy(given)
+            is_valid = -math.inf < self.curvature < 0
+        elif isinstance(given, np.ndarray):
+            is_valid = np.all(np.isfinite(given) & (given < 0))
+        elif ops.is_tensor(given) or native.is_variable(given):
+            require_float(dtype_of(given), "`curvature`")
+            given = native.read(given)
+            if not native.is_cheap_to_read(given):
+                return
+            is_valid = ops.all((given < 0) & (given > -math.inf))
         else:
             raise TypeError(
                 f"`curvature` must be a negative number, tensor or variable; got {given!r}."
             )
-        if not np.all(np.isfinite(values) & (values < 0)):
-            raise ValueError(f"`curvature` must be negative and finite; got {values}.")
+        if not is_valid:
+            shown = ops.convert_to_numpy(given) if ops.is_tensor(given) else given
+            raise ValueError(f"`curvature` must be negative and finite; got {shown}.")
 
     @property
     def has_tensor_parameters(self) -> bool:
         return not isinstance(self.curvature, float)
 
-    def _bind(self, arguments: Named, takes: str) -> tuple[Self, list[Tensor]]:
+    def _bind(
+        self, tensors: list[Tensor], names: list[str], takes: str
+    ) -> tuple[Self, list[Tensor]]:
         if not self.has_tensor_parameters or self._bound_c is not None:
-            return super()._bind(arguments, takes)
-        c = self._broadcast_c(arguments, takes)
+            return super()._bind(tensors, names, takes)
+        c = self._broadcast_c(dict(zip(names, tensors, strict=True)), takes)
         bound = self._copy_with(_bound_c=c, _validates=not self.is_builtin)
         zero = ops.zeros_like(c)
-        pairs = zip(arguments.values(), takes, strict=True)
+        pairs = zip(tensors, takes, strict=True)
         return bound, [tensor + zero if kind in "pt" else tensor for tensor, kind in pairs]
 
     def _pairwise_directly(self, xs: Tensor, ys: Tensor) -> Tensor:
@@ -66,7 +71,7 @@ class Curved(Manifold):
         """`c` with the axes of a point or table; NaN where training has changed its sign."""
         own_axes = 2 if "t" in takes else 1
         points = [x for x, kind in zip(arguments.values(), takes, strict=True) if kind in "pt"]
-        c = -native.read(as_tensor(self.curvature, dtype_of(points[0])))
+        c = -native.read(as_tensor(self.curvature, dtype_of(points[0]), points[0]))
         batch_axes = max(len(x.shape) for x in points) - own_axes
         for _ in range(own_axes):  # It may have been given with those axes already.
             if len(c.shape) > batch_axes and c.shape[-1] == 1:

@@ -141,7 +141,7 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         """Parallel transport of `v` from the origin to `y`."""
         return self._from_origin(_spatial(y), _spatial(v))
 
-    @validated("pp", gives_point=True)
+    @validated("pp", gives_point=True, reads_all=True)
     def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
         """x ⊕ y: the image of `y` under the boost that takes the origin to `x`."""
         return self._point(self._add(_spatial(x), _spatial(y)))
@@ -334,7 +334,7 @@ class _HyperboloidKernel(FusedKernel):
             tau = ops.sqrt(nan_where(c * t * t > 2 * tau2, tau2))  # A wrong time swamps |s|².
             along = c * row_dot(x, g) + g0 * (root * tau - c * t)
             time_term = g0 * root / tau
-            rest = (g + time_term * x) * ops.cast(ops.arange(x.shape[-1]) > 0, "float32")
+            rest = (g + time_term * x) * ops.cast(native.arange(x.shape[-1], x) > 0, "float32")
             found = tau, along, g0, along - time_term, row_dot(rest, rest)
             if v is None:
                 return *found, *[ops.zeros_like(t)] * 3

@@ -139,7 +139,7 @@ class Poincare(Hyperbolic):
         """Parallel transport of `v` from the origin to `y`."""
         return self._gap(y) * v
 
-    @validated("pp", gives_point=True)
+    @validated("pp", gives_point=True, reads_all=True)
     def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
         """x ⊕ y: the image of `y` under the translation that takes the origin to `x`."""
         return self._add(x, self._gap(x), y, self._gap(y))

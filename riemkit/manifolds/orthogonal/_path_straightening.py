@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant
 from riemkit.manifolds.orthogonal._frames import stiefel_tangent
 from riemkit.manifolds.orthogonal._stiefel_geodesic import row_weights
 from riemkit.numerics._matrix import matmul, reorthonormalize, skew, sym, tmatmul, transpose
@@ -25,7 +25,7 @@ _SHORT_CHORD = 1.5  # Up to this chord, the first path is good enough.
 def initial_velocity(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
     """A velocity from `[I; 0]` to about `[I; 0] + target`, and a bound on their distance."""
     size, p = target.shape[-2:]
-    eye, is_canonical = ops.eye(size, dtype=dtype_of(target)), metric == "canonical"
+    eye, is_canonical = native.eye(size, size, target), metric == "canonical"
     end = eye[:, :p] + target
     # The rotation nearest to I that takes start to end. The free columns are halved, so that it
     # is among them that a reflection is undone.
@@ -49,7 +49,7 @@ def _initial_path(generator: Tensor, p: int) -> Tensor:
     """Frames along the rotation, with fixed noise so that descent does not stop at a saddle."""
     size, times = generator.shape[-1], np.linspace(0, 1, _SEGMENTS + 1)[:, None, None]
     path = RealSchur.of(generator[..., None, :, :]).expm1(constant(times, generator))[..., :p]
-    path = path + ops.eye(size, p, dtype=dtype_of(path))
+    path = path + native.eye(size, p, path)
     noise = np.random.default_rng(0).standard_normal((size, p)) * times * (1 - times)
     return reorthonormalize(
         reorthonormalize(path + stiefel_tangent(path, constant(noise / math.sqrt(size) / 2, path)))
@@ -69,6 +69,7 @@ def _straighten(path: Tensor, is_canonical: bool) -> Tensor:
         step = stiefel_tangent(nodes, 0.875 * step + force / 2)
         return rounds + 1, reorthonormalize(nodes + step), step
 
-    start = ops.zeros((), "int32"), path[..., 1:-1, :, :], ops.zeros_like(path[..., 1:-1, :, :])
+    inside = path[..., 1:-1, :, :]
+    start = native.full((), 0, path, "int32"), inside, ops.zeros_like(inside)
     nodes = ops.while_loop(lambda rounds, *_: rounds < _DESCENT_STEPS, descend, start)[1]
     return ops.concatenate([path[..., :1, :, :], nodes], axis=-3)

@@ -5,7 +5,7 @@ import math
 
 import keras
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._sphere import Sphere
@@ -129,7 +129,7 @@ class Stiefel(Frames):
         overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
         rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
         rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
-        start, end = ops.eye(2 * p, p, dtype=dtype_of(xs)), ops.concatenate([overlap, rest], -2)
+        start, end = native.eye(2 * p, p, xs), ops.concatenate([overlap, rest], -2)
         bound = constant(CANCELLED * p, xs)
         return refined_sqrt(self.dist2(start, end), bound, self.dist, xs, ys, 2)
 

@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from riemkit.backend import Tensor, ops
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend import Tensor, native, ops
+from riemkit.backend.dtypes import constant
 from riemkit.numerics._matrix import congruence, matmul, skew, tmatmul, transpose
 from riemkit.numerics._scalar import sinc
 from riemkit.numerics.linalg._krylov import conjugate_gradient
@@ -110,7 +110,7 @@ class Geodesic(NamedTuple):
 
 
 def _start(z: Tensor) -> Tensor:
-    return ops.eye(*z.shape[-2:], dtype=dtype_of(z))
+    return native.eye(z.shape[-2], z.shape[-1], z)
 
 
 def _top(z: Tensor) -> Tensor:

@@ -8,8 +8,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import keras
-
 from riemkit.backend import Function, Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds.orthogonal._frames import stiefel_tangent
@@ -147,8 +145,7 @@ def _basis(x: Tensor, y: Tensor) -> Tensor:
 
     rest = across(across(y - x))
     if n < 2 * p:
-        generic = keras.random.uniform((n, n - p), -1.0, 1.0, dtype="float32", seed=0)
-        rest = across(ops.cast(generic, dtype_of(x)))
+        rest = across(native.generic((n, n - p), x))
     rest = across(normalize(rest, 2, default=rest))
     return ops.concatenate([x, polar_factor(ops.concatenate([x, rest], axis=-1))[..., p:]], -1)
 
@@ -184,7 +181,7 @@ def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
     guess, longest = initial_velocity(target, metric)
     is_near = chord < 0.25
     guess = ops.where(is_near, tangent(target), guess)
-    start = ops.zeros((), "int32"), 0 * guess, guess, 0 * chord + constant(1e9, chord)
+    start = native.full((), 0, chord, "int32"), 0 * guess, guess, 0 * chord + constant(1e9, chord)
     _, z, _, error = ops.while_loop(is_unfinished, improve, start)
     is_shortest = is_near | (dot(z, z * weights, 2) <= longest * longest)
     found = ((error <= accepted_error) | ops.equal(chord, 0)) & is_shortest

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import keras
 import numpy as np
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._barzilai_borwein import inverse_short_step
@@ -93,7 +93,7 @@ def karcher_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Tens
         return iteration + 1, is_active & (goes_on | (is_first & state.is_wide)), state
 
     _, ran_out, last = ops.while_loop(
-        is_unfinished, iterate, (ops.zeros((), "int32"), zero < 1, first)
+        is_unfinished, iterate, (native.full((), 0, zero, "int32"), zero < 1, first)
     )
     fraction = ops.where(ran_out, constant(math.sqrt(eps), start), constant(_NOISE, start))
     allowed = fraction * ops.sqrt(last.cost) + manifold._mean_resolution(last.mean)

@@ -150,7 +150,7 @@ def batch_axis(axis: Any, rank: int, ndims: int) -> int | None:
 
 def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:
     """`weights` with the axes of `batch`, and at most 1. In a trace, a bad one becomes NaN."""
-    weights = native.read(as_tensor(weights, dtype_of(batch)))
+    weights = native.read(as_tensor(weights, dtype_of(batch), batch))
     given, wanted = shape_of(weights), shape_of(batch)
     if len(given) == 1:
         weights = weights[(*[None] * axis, ..., *[None] * (len(wanted) - axis - 1))]

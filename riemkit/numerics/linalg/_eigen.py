@@ -84,7 +84,7 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
 def _jacobi(a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
     """Refine nearly right eigenvectors by Jacobi rotations. Returns the eigenvalues and them."""
     n = a.shape[-1]
-    eye, index = identity(a), ops.arange(n, dtype="int32")
+    eye, index = identity(a), native.arange(n, a)
     tolerance2 = dot(a, a, 2) * (2 + math.sqrt(n)) ** 2 * epsilon(dtype_of(a)) ** 2
 
     def is_unfinished(rounds: Tensor, a: Tensor, _: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ def _jacobi(a: Tensor, basis: Tensor) -> tuple[Tensor, Tensor]:
 
         return rounds + 1, turn(transpose(turn(a))), turn(basis)
 
-    start = ops.zeros((), "int32"), sym(congruence(transpose(basis), a)), basis
+    start = native.full((), 0, a, "int32"), sym(congruence(transpose(basis), a)), basis
     _, a, basis = ops.while_loop(is_unfinished, rotate, start)
     values = diagonal(a)
     is_after = (transpose(values) > values) | (

@@ -38,7 +38,7 @@ def funcm(x: Spectrum, f: Elementwise, df: Elementwise) -> Tensor:
 
 def _on_row(function: Elementwise, row: Tensor) -> Tensor:
     t = row[..., 0, :]
-    return (as_tensor(function(t), dtype_of(t)) + 0 * t)[..., None, :]
+    return (as_tensor(function(t), dtype_of(t), t) + 0 * t)[..., None, :]
 
 
 def _derivative(function: Elementwise, row: Tensor) -> Tensor | None:
@@ -48,7 +48,7 @@ def _derivative(function: Elementwise, row: Tensor) -> Tensor | None:
         images = function(t)
         if not (ops.is_tensor(images) or isinstance(images, int | float)):
             raise TypeError  # NumPy has cut the trace, which would make the derivative 0.
-        return ops.sum(as_tensor(images, dtype_of(t)) + 0 * t)
+        return ops.sum(as_tensor(images, dtype_of(t), t) + 0 * t)
 
     try:
         return native.gradient(total, row[..., 0, :])[..., None, :]

@@ -1,6 +1,6 @@
 """The orthogonal complement of a frame, as an operator that is never formed as a matrix."""
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import total
@@ -40,7 +40,7 @@ def _pivot_signs(a: Tensor) -> Tensor:
 
     def eliminate(k: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         rest, signs = state
-        axis = ops.cast(ops.equal(ops.arange(size, dtype="int32"), k), dtype_of(a))[None]
+        axis = ops.cast(ops.equal(native.arange(size, a), k), dtype_of(a))[None]
         column = total(rest * axis)
         row = ops.sum(rest * transpose(axis), axis=-2, keepdims=True)
         entry = total(row * axis)

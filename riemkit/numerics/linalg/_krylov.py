@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import keras
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.numerics._norms import dot, range_scale
 from riemkit.numerics._scalar import nonzero
 
@@ -109,7 +109,7 @@ def conjugate_gradient(
         new = keras.tree.map_structure(functools.partial(ops.where, is_active), new, old)
         return iteration + 1, is_active & goes_on & (new.residual2 > enough), new
 
-    start = ops.zeros((), "int32"), first.residual2 > enough, first
+    start = native.full((), 0, b, "int32"), first.residual2 > enough, first
     last = ops.while_loop(is_unfinished, iterate, start)[2]
     return (last.z + 0 * b) / scale  # A right-hand side that is not finite gives NaN.
 

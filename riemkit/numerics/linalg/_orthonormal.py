@@ -7,8 +7,6 @@ and form an `n x n` matrix on TensorFlow.
 import math
 from collections.abc import Callable
 
-import keras
-
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
@@ -60,19 +58,18 @@ def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
         q = (q - matmul(q, (gram * shrink - eye) / 2)) * ops.sqrt(shrink)
         return q, rounds + 1, ops.any(defect2 > tolerance2)
 
-    start = normalize(a, 2, default=ops.eye(n, p, dtype=dtype) / math.sqrt(p)) * math.sqrt(p)
+    start = normalize(a, 2, default=native.eye(n, p, a) / math.sqrt(p)) * math.sqrt(p)
     return ops.while_loop(
         lambda _, rounds, unfinished: unfinished & (rounds < 4 * max_growth_steps),
         iterate,
-        (start, ops.zeros((), "int32"), ops.ones((), "bool")),
+        (start, native.full((), 0, a, "int32"), native.full((), True, a, "bool")),
     )[0]
 
 
 def _fill_null_space(q: Tensor) -> Tensor:
     """Map the null space of a partial isometry to fixed generic directions outside its range."""
     n, p = q.shape[-2:]
-    generic = keras.random.uniform((n, p), -1.0, 1.0, dtype="float32", seed=0) / math.sqrt(n * p)
-    fill = matmul(ops.cast(generic, dtype_of(q)), identity(q) - tmatmul(q, q))
+    fill = matmul(native.generic((n, p), q) / math.sqrt(n * p), identity(q) - tmatmul(q, q))
     return q + fill - matmul(q, tmatmul(q, fill))
 
 

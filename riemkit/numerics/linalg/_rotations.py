@@ -113,7 +113,7 @@ def _quaternion(cos: Tensor, sin: Tensor) -> Tensor:
     others = ops.concatenate([axis[..., None], 2 * cos + (1 - trace) * identity(cos)], axis=-1)
     outer = ops.concatenate([first, others], axis=-2)
     largest = ops.argmax(ops.cast(diagonal(outer), "float32"), axis=-1)[..., None]
-    pick = ops.cast(ops.equal(largest, ops.arange(4, dtype="int32")), dtype_of(cos))
+    pick = ops.cast(ops.equal(largest, native.arange(4, cos)), dtype_of(cos))
     row = matmul(pick, outer)[..., 0, :]
     return normalize(ops.where(row[..., :1] < 0, -row, row), default=row)
 

@@ -67,7 +67,8 @@ def _balance(a: Tensor) -> Tensor:
         step = step * ops.log1p(spread) / nonzero(spread, ops.equal(spread, 0))
         return rounds + 1, ops.where(is_done(old), old, _unit_rows(y * ops.exp(step)))
 
-    y = ops.while_loop(is_unfinished, improve, (ops.zeros((), "int32"), _unit_rows(a)))[1]
+    start = native.full((), 0, a, "int32"), _unit_rows(a)
+    y = ops.while_loop(is_unfinished, improve, start)[1]
     return ops.where(is_done(y), y, _round_to_marginals(y))
 
 
