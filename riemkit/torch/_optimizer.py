@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import keras
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -92,16 +93,17 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
 
     def _plan(self, moved: list[Tracked]) -> Iterator[Callable[[], None]]:
         """The calls that make up a step. It adds the parameters for the core to `moved`."""
-        first = 0
+        indices = itertools.count()
         for given in self.param_groups:
             group = checked(given, self.defaults)
             rule = self._rule(group)
             plain: dict[bool, list[Tensor]] = {}
-            batches: dict[tuple[bool, int, torch.device], dict[int, Tracked]] = {}
-            for position, param in enumerate(group["params"]):
+            batches: dict[tuple[bool, int, torch.device], dict[Tracked, int]] = {}
+            names = itertools.chain(group.get("param_names", ()), itertools.repeat(None))
+            for param, name, index in zip(group["params"], names, indices, strict=False):
                 if (grad := param.grad) is None:
                     continue
-                tracked = self._track(param, group, first, position)
+                tracked = self._track(param, name or index)
                 is_plain = tracked.manifold is None and group["max_step_norm"] is None
                 if is_plain and self._namesake_takes(group, grad):
                     plain.setdefault(grad.is_sparse, []).append(param)
@@ -109,32 +111,28 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
                 self._require_core_can_step(group, tracked)
                 state = self.state[param]
                 is_starting = tracked.prepare(rule, self._keys, state)
-                batch = batches.setdefault((is_starting, state["step"], param.device), {})
-                batch[tracked.index] = tracked
+                batches.setdefault((is_starting, state["step"], param.device), {})[tracked] = index
                 moved.append(tracked)
             for is_sparse, params in plain.items():
                 options = group | {"fused": False} if is_sparse else group
                 yield functools.partial(self._plain_step, options, params)
-            for (is_starting, count, _), batch in batches.items():
+            for (is_starting, count, device), batch in batches.items():
                 used = self._starting_rule(group) if is_starting else rule
-                yield functools.partial(self._core_step, group, used, count, batch)
-            first += len(group["params"])
+                yield functools.partial(self._core_step, group, used, count, device, batch)
 
-    def _track(self, param: Tensor, group: Group, first: int, position: int) -> Tracked:
-        """The record of the parameter at `position` in a group whose indices start at `first`."""
+    def _track(self, param: Tensor, name: str | int) -> Tracked:
+        """The record of a parameter. If its manifold has changed, its state is dropped."""
         old, manifold = self._tracked.get(param), tagged_manifold(param)
         if old is not None and old.signature == (manifold, param.shape, param.dtype):
             return old
-        index = first + position
-        name = repr(group["param_names"][position]) if "param_names" in group else str(index)
         if old is not None and old.manifold != manifold and (state := self.state.get(param)):
             warnings.warn(
-                f"Parameter {name} was assigned to {manifold!r} after {type(self).__name__} had "
+                f"Parameter {name!r} was assigned to {manifold!r} after {type(self).__name__} had "
                 "trained it, so its state starts again.",
                 stacklevel=2,
             )
             self.state[param] = {key: state[key] for key in state.keys() & {"skipped"}}
-        self._tracked[param] = Tracked(param, index, name, manifold)
+        self._tracked[param] = Tracked(param, repr(name), manifold)
         return self._tracked[param]
 
     def _require_core_can_step(self, group: Group, tracked: Tracked) -> None:
@@ -154,16 +152,18 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
         with torch.set_grad_enabled(group["differentiable"]):
             self._namesake_step(group, params, [param.grad for param in params])
 
-    def _core_step(self, group: Group, rule: Rule, count: int, batch: dict[int, Tracked]) -> None:
-        """Update parameters on one device, which have all taken `count` steps."""
+    def _core_step(
+        self, group: Group, rule: Rule, count: int, device: torch.device, batch: dict[Tracked, int]
+    ) -> None:
+        """Update parameters, given with their indices, that have all taken `count` steps."""
         keys, decay, period = self._keys, group["weight_decay"], group["stabilize"]
         is_penalty = not (rule.couples_weight_decay or group.get("decoupled_weight_decay"))
         shrinks = not (is_penalty or rule.couples_weight_decay) and updates.is_set(decay)
         stabilizes = period is not None and (count + 1) % period == 0
         moves_all = stabilizes or bool(rule.slot_names(PointSlot))
-        names, states = list(rule.slots()), {i: self.state[t.param] for i, t in batch.items()}
+        names, states = list(rule.slots()), {i: self.state[t.param] for t, i in batch.items()}
         specs, points, grads, slots = {}, {}, {}, {}
-        for i, tracked in batch.items():
+        for tracked, i in batch.items():
             # The core shrinks only plain parameters.
             is_flat = shrinks and tracked.manifold == _EUCLIDEAN
             specs[i] = tracked.as_plain() if is_flat else tracked.spec
@@ -180,14 +180,15 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
             max_step_norm=group["max_step_norm"],
             stabilize=1 if stabilizes else None,
         )
-        first = next(iter(batch))  # The core counts skipped points for the whole batch.
+        first = min(states)  # The core counts skipped points for the whole batch.
         before: updates.State = {
             "count": torch.full((), count, dtype=torch.int32, device="cpu"),
-            "skipped": _skipped(states[first], points[first].device),
+            "skipped": _skipped(states[first], device),
             "slots": slots,
         }
-        points, after = updates.step(rule, specs, points, grads, before, hyper, donate=True)
-        for i, tracked in batch.items():
+        with keras.device(str(device)):  # For the tensors that the core makes.
+            points, after = updates.step(rule, specs, points, grads, before, hyper, donate=True)
+        for tracked, i in batch.items():
             tracked.finish(states[i], keys, points[i], after["slots"][i])
         states[first]["skipped"] = after["skipped"]
 

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import keras
 import torch
 
 from riemkit import updates
 from riemkit.backend import SparseRows, Tensor, native
 from riemkit.manifolds import Manifold
-from riemkit.updates import MasterStep, ParameterSpec, Rule, ScalarSlot, Slots, TangentSlot
+from riemkit.updates import MasterStep, ParameterSpec, Rule, ScalarSlot, Slot, Slots, TangentSlot
 from riemkit.variable._projection import project_all
 from riemkit.variable._tags import confining_manifold, is_table
 
@@ -20,12 +21,11 @@ class Tracked:
     """What an optimizer knows about a parameter, while its manifold, shape and dtype stay the same.
 
     Attributes:
-        index: Its position among all the parameters of the optimizer.
         dtype: The type of its state in the update core.
     """
 
-    def __init__(self, param: Tensor, index: int, name: str, manifold: Manifold | None) -> None:
-        self.param, self.index, self.manifold = param, index, manifold
+    def __init__(self, param: Tensor, name: str, manifold: Manifold | None) -> None:
+        self.param, self.manifold = param, manifold
         self.signature = manifold, param.shape, param.dtype
         self.dtype = torch.promote_types(param.dtype, torch.float32)
         self._has_master = updates.needs_master(str(param.dtype).removeprefix("torch."))
@@ -59,18 +59,20 @@ class Tracked:
         # A Python number, as parameters are batched by it. `torch.optim.SGD` stores none.
         state["step"] = int(state.get("step", len(missing) < len(slots)))
         if missing:
-            new = updates.init(rule, {0: self.spec}, {0: param.detach()})["slots"][0]
-            state.update({keys[name]: new[name].to(param.device) for name in missing})
-        if self._has_master and "master" not in state:
-            state["master"] = torch.zeros_like(param, dtype=self.dtype)
-        elif self._has_master and not self._is_placed(state["master"]):
-            state["master"] = state["master"].to(param.device, self.dtype)
+            with keras.device(str(param.device)):
+                new = updates.init(rule, {0: self.spec}, {0: param.detach()})["slots"][0]
+            state.update({keys[name]: new[name] for name in missing})
+        if self._has_master:
+            master = state.get("master")
+            if master is None or master.shape != param.shape:
+                master = torch.zeros_like(param, dtype=self.dtype)  # The step fills it.
+            state["master"] = master.to(param.device, self.dtype)
         return bool(missing)
 
     def _is_placed(self, value: Tensor) -> bool:
         return value.dtype is self.dtype and value.device == self.param.device
 
-    def _converted(self, key: str, value: Tensor, slot: Any, shape: tuple[int, ...]) -> Tensor:
+    def _converted(self, key: str, value: Tensor, slot: Slot, shape: tuple[int, ...]) -> Tensor:
         """A slot that was loaded, or that was made before the parameter was moved or cast."""
         value = value.to_dense().to(self.param.device, self.dtype)
         if value.shape == shape:
@@ -89,8 +91,11 @@ class Tracked:
         """Put a value that the optimizer did not write on the manifold, with its `tangents`."""
         if (manifold := confining_manifold(self.param)) is None:
             return
+        version = self.param._version
         project_all([(self.param, manifold)])
-        if self._written is not None:  # Otherwise they were loaded, and must resume bit for bit.
+        # A checkpoint must resume bit for bit. One of `torch.optim` does not count in integers.
+        is_resuming = self._written is None and isinstance(state.get("step"), int)
+        if not is_resuming or self.param._version != version:
             x = self.param.detach().to(self.dtype)
             state.update({key: manifold.proju(x, state[key]) for key in state.keys() & tangents})
 
@@ -152,6 +157,6 @@ class Tracked:
 
 
 def _repeats(first: Tensor, value: Tensor) -> bool:
-    """Whether `value` is `first`, broadcast."""
+    """Whether `value` is `first`, broadcast, to rounding."""
     is_broadcast = all(n in (1, m) for n, m in zip(first.shape, value.shape, strict=True))
-    return is_broadcast and bool((first == value).all())
+    return is_broadcast and torch.allclose(first, value, rtol=1e-3, atol=0)
