@@ -4,9 +4,7 @@ The step moves the master, and the weight is its rounding. A point of the weight
 rounding of its master has been assigned since, and replaces it. So a master may start as zeros.
 """
 
-from keras import ops
-
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import every
