@@ -1,5 +1,6 @@
 """The base class: it sends plain parameters to `torch.optim`, and the others to the update core."""
 
+import contextlib
 import functools
 import itertools
 import warnings
@@ -15,7 +16,7 @@ from riemkit.backend import Tensor
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.manifolds import Euclidean
 from riemkit.torch._options import Group, checked, require_compatible
-from riemkit.torch._parameter import State, Tracked
+from riemkit.torch._parameter import Tracked
 from riemkit.updates import Hyperparameters, PointSlot, Rule
 from riemkit.variable._tags import tagged_manifold
 from riemkit.variable._torch_optimizers import RiemannianMarker
@@ -85,7 +86,7 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
     def _update(self) -> None:
         moved: list[Tracked] = []
         calls = list(self._plan(moved))  # Whatever is refused is refused here, before any update.
-        with uninterrupted():
+        with uninterrupted() if moved else contextlib.nullcontext():
             for call in calls:
                 call()
             for tracked in moved:  # Last, as the views of one buffer share a version counter.
@@ -125,6 +126,11 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
         old, manifold = self._tracked.get(param), tagged_manifold(param)
         if old is not None and old.signature == (manifold, param.shape, param.dtype):
             return old
+        if manifold is None and _is_on_manifold_of_geoopt(param):
+            raise TypeError(
+                f"Parameter {name!r} is on a manifold of geoopt, and would leave it here. "
+                "Make it a torch.nn.Parameter, and call riemkit.assign_to_manifold."
+            )
         if old is not None and old.manifold != manifold and (state := self.state.get(param)):
             warnings.warn(
                 f"Parameter {name!r} was assigned to {manifold!r} after {type(self).__name__} had "
@@ -183,7 +189,7 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
         first = min(states)  # The core counts skipped points for the whole batch.
         before: updates.State = {
             "count": torch.full((), count, dtype=torch.int32, device="cpu"),
-            "skipped": _skipped(states[first], device),
+            "skipped": states[first]["skipped"].to(device),
             "slots": slots,
         }
         with keras.device(str(device)):  # For the tensors that the core makes.
@@ -262,7 +268,6 @@ def _params(groups: list[Group]) -> Iterator[Any]:
     return itertools.chain.from_iterable(group["params"] for group in groups)
 
 
-def _skipped(state: State, device: torch.device) -> Tensor:
-    if "skipped" in state:
-        return state["skipped"].to(device)
-    return torch.zeros((), dtype=torch.int64, device=device)
+def _is_on_manifold_of_geoopt(param: Tensor) -> bool:
+    kind = type(getattr(param, "manifold", None))
+    return kind.__module__.startswith("geoopt.") and kind.__name__ != "Euclidean"

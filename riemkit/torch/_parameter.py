@@ -58,6 +58,8 @@ class Tracked:
             self._project([keys[name] for name in rule.slot_names(TangentSlot)], state)
         # A Python number, as parameters are batched by it. `torch.optim.SGD` stores none.
         state["step"] = int(state.get("step", len(missing) < len(slots)))
+        if "skipped" not in state:
+            state["skipped"] = torch.zeros((), dtype=torch.int64, device=param.device)
         if missing:
             with keras.device(str(param.device)):
                 new = updates.init(rule, {0: self.spec}, {0: param.detach()})["slots"][0]

@@ -101,3 +101,9 @@ def test_adam_resumes_from_geoopts_checkpoint(ours, theirs, tolerance):
     for optimizer in (original, ported):
         run(optimizer, range(3, 6))
     assert_near([p.data for p in copies], [p.data for p in params], tolerance)
+
+
+def test_a_parameter_that_was_not_ported_is_refused():
+    param = geoopt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=geoopt.Sphere())
+    with pytest.raises(TypeError, match="assign_to_manifold"):
+        run(riemkit.torch.RiemannianAdam([param]), [0])
