@@ -110,7 +110,7 @@ def riemkit_column(page):
     """The code in each table's column that is headed "riemkit"."""
     for table in re.findall(r"(?:^\|.*\n)+", read(page), re.MULTILINE):
         header, _, *rows = (line.strip("|\n").split("|") for line in table.splitlines())
-        if header == [" Keras 2 ", " Keras 3 "]:
+        if header[0] in (" Keras 2 ", " model "):
             continue
         column = header.index(" riemkit ")
         for row in rows:
@@ -186,7 +186,7 @@ def test_a_peers_name_does_not_pass_for_ours():
         "Lorentz()",
         "Poincare(c=1)",
         "Sphere().exp0(u)",
-        "eps=0",
+        "keepdim=True",
         "Result.point",
     ]:
         assert not exists(code), code

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor, Variable, native
+from riemkit.backend import Tensor, Variable, native, ops
 from riemkit.backend.dtypes import as_tensor, require_float
 from riemkit.backend.keras_internals import (
     in_stateless_scope,

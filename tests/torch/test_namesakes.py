@@ -93,6 +93,17 @@ def test_a_momentum_that_starts_at_zero_and_pauses(manifold):
     assert_near(params_of(ours), params_of(theirs))
 
 
+@pytest.mark.parametrize(("name", "option"), [("RMSprop", "momentum"), ("Adam", "amsgrad")])
+def test_an_option_may_add_state_late_where_the_namesake_fails(name, option):
+    plain, flat = parameter(noise(3)), parameter(noise(3), Euclidean())
+    optimizer = riemannian(name)([plain, flat], lr=0.1)
+    for t in range(4):
+        optimizer.param_groups[0][option] = 0.5 * (t > 1)
+        plain.grad = flat.grad = noise(3, seed=t)
+        optimizer.step()
+    assert_near(plain, flat)
+
+
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_each_parameter_counts_its_own_steps(name):
     ours, theirs = pair(name, FULL[name], Euclidean())

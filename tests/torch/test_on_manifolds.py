@@ -90,8 +90,9 @@ def test_a_plain_table_is_lazy_where_the_namesake_refuses_it(name):
         optimizer.step()
     assert_near(table[[1, 4]], part)
     assert_equal(table[[0, 2]], noise(6, 3)[[0, 2]])
-    run(optimizer, [0])  # The same state serves a dense gradient.
-    assert optimizer.state[table].get("step", 5) >= 4
+    table.grad = table.grad.to_dense()  # The namesake goes on from the same state.
+    optimizer.step()
+    assert_near(table[[1, 4]], part)
 
 
 @every_optimizer
@@ -128,14 +129,15 @@ def test_a_dense_gradient_of_a_manifold_embedding_leaves_other_rows_alone():
 
 
 class Outputs(TorchDispatchMode):
-    """Records the size of each tensor that an operation allocates."""
+    """Records each operation, and the size of each tensor that it allocates."""
 
     def __init__(self):
         super().__init__()
-        self.sizes = []
+        self.functions, self.sizes = set(), []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
+        self.functions.add(function)
         is_dense = isinstance(result, torch.Tensor) and not result.is_sparse
         if is_dense and not (function.is_view or function._schema.is_mutable):
             self.sizes.append(result.numel())
@@ -152,6 +154,17 @@ def test_the_cost_of_a_sparse_step_follows_the_batch(manifold, dtype):
     with Outputs() as outputs:
         optimizer.step()
     assert max(outputs.sizes) < 100
+
+
+@every_optimizer
+def test_the_front_end_neither_reads_a_tensor_nor_copies_one_from_the_host(name, monkeypatch):
+    optimizer = make(name, [parameter(noise(3, 4), Sphere())], stabilize=2, weight_decay=0.1)
+    run(optimizer, [0])
+    monkeypatch.setattr(riemkit.updates, "step", lambda *args, donate: (args[2], args[4]))
+    with Outputs() as outputs:
+        optimizer.step()
+    aten = torch.ops.aten
+    assert not outputs.functions & {aten._local_scalar_dense.default, aten.lift_fresh.default}
 
 
 @every_optimizer
