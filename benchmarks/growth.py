@@ -1,4 +1,4 @@
-"""How the time and memory of an Adam step grow with a Poincaré table. It was run with 23 GB."""
+"""How the time and memory of building a table, and of an Adam step, grow. It needs 23 GB."""
 
 import argparse
 import multiprocessing
@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from contestants import BATCH, Problem, with_riemkit
 from timing import heading, race
 
 from riemkit.layers import ManifoldEmbedding
-from riemkit.manifolds import Poincare
+from riemkit.manifolds import Hyperboloid, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam
 
 WIDTH = 64
@@ -47,6 +48,32 @@ def in_fit(rows: int, jit_compile: bool) -> None:
     )
 
 
+def megabytes(field: str) -> float:
+    """An entry of Linux's account of this process, such as its peak memory, `VmHWM`."""
+    lines = Path("/proc/self/status").read_text(encoding="utf-8").splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def building(rows: int, manifold: Any, initializer: str | None) -> None:
+    """The peak memory and CPU time of building a table: Keras's own if `manifold` is None."""
+    if manifold is None:
+        layer = keras.layers.Embedding(rows, WIDTH, initializer)
+    else:
+        layer = ManifoldEmbedding(rows, WIDTH, manifold, embeddings_initializer=initializer)
+    keras.ops.ones(1)  # Starts the backend.
+    before, start = megabytes("VmRSS"), time.process_time()
+    layer.build()
+    keras.ops.convert_to_numpy(layer.embeddings.value[-1])  # Waits for JAX.
+    seconds, tables = (
+        time.process_time() - start,
+        (megabytes("VmHWM") - before) * 1e6 / (4 * rows * WIDTH),
+    )
+    name = "keras.layers.Embedding" if manifold is None else type(manifold).__name__
+    print(
+        f"  {name:24}{initializer or 'default':10}{tables:6.2f} tables{seconds:7.2f} s", flush=True
+    )
+
+
 def apart(function: Callable[..., None], *args: Any) -> None:
     """Run in a process of its own, as compiled functions hold on to their tables."""
     sys.stdout.flush()
@@ -57,16 +84,27 @@ def apart(function: Callable[..., None], *args: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the largest table")
-    largest = max(parser.parse_args().rows, 100_000)
+    parser.add_argument("--building", action="store_true", help="measure only that")
+    arguments = parser.parse_args()
+    largest = max(arguments.rows, 100_000)
     sizes = [largest // 100, largest // 10, largest]
     heading()
+    if sys.platform == "linux":
+        print(f"\nBuilding {sizes[1]:,} rows: peak memory and CPU time")
+        apart(building, sizes[1], None, "uniform")
+        for manifold in (Sphere(), Poincare(), Hyperboloid()):
+            for initializer in (None, "uniform"):
+                apart(building, sizes[1], manifold, initializer)
+    if arguments.building:
+        return
     apart(compare, "Dense", [largest // 100, largest // 30, largest // 10], None)
     apart(compare, f"Sparse, {BATCH:,} rows", sizes, BATCH)
-    if keras.backend.backend() == "tensorflow":
-        for jit_compile in (False, True):
-            print(f"\nfit on batches of {BATCH:,} ids, jit_compile={jit_compile}")
-            for rows in sizes:
-                apart(in_fit, rows, jit_compile)
+    for jit_compile in {"tensorflow": [False, True], "torch": [False]}.get(
+        keras.backend.backend(), []
+    ):
+        print(f"\nfit on batches of {BATCH:,} ids, jit_compile={jit_compile}")
+        for rows in sizes:
+            apart(in_fit, rows, jit_compile)
 
 
 if __name__ == "__main__":

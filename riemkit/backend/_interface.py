@@ -211,6 +211,10 @@ class Backend(abc.ABC):
     def compile_constant(self, function: F) -> F:
         """Compile a pure `function` that nobody differentiates, for arguments of one shape."""
 
+    def compile_once(self, function: F) -> F:
+        """`compile_constant` for a `function` that draws random numbers, and is called once."""
+        return self.compile_constant(function)
+
     def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """`function`, for arguments like `args`, as a graph and the data that it reads now.
 
@@ -283,6 +287,25 @@ class Backend(abc.ABC):
         """The tensor that a variable holds; any other tensor as it is."""
         return value.value if isinstance(value, keras.Variable) else value
 
+    # PyTorch's modules and optimizers
+
+    def extend_layers(
+        self, is_ours: Callable[[keras.Layer], bool], prepare: Callable[[keras.Layer], bool]
+    ) -> None:
+        """Make the layers for which `is_ours` holds behave as a `torch.nn.Module` should.
+
+        `prepare` gets each that joins a module. It builds what needs no input, and returns whether
+        there are weights left to build.
+        """
+        return None
+
+    def watch_steps(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        """Have these called around each step of a `torch.optim.Optimizer` with tagged parameters.
+
+        They get the optimizer and a list of those parameters.
+        """
+        return None
+
     # Rows of a table. Ids are int32, and the table's length stands for "no row".
 
     @abc.abstractmethod
@@ -292,6 +315,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def as_rows(self, gradient: Any) -> SparseRows | None:
         """The backend's own sparse gradient as rows, or None for anything else."""
+
+    def for_keras_optimizer(self, gradient: Any) -> Any:
+        """`gradient`, made dense if Keras's own optimizers cannot take it as it is."""
+        return gradient
 
     @abc.abstractmethod
     def row_ids(self, ids: Tensor, count: int) -> Tensor:
@@ -322,6 +349,10 @@ class Backend(abc.ABC):
         if not keras.backend.standardize_dtype(ids.dtype).startswith("uint"):
             filler = ops.where(ops.equal(ids, -1), zero, filler)[point_axes]
         return ops.where((places < count)[point_axes], rows, filler)
+
+    def sparse_lookups(self) -> contextlib.AbstractContextManager[Any]:
+        """A context in which `lookup` has a sparse gradient on PyTorch, as it has on TensorFlow."""
+        return contextlib.nullcontext()
 
     def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
         """`table[ids]` for ids inside the table."""

@@ -71,6 +71,13 @@ def backing(variable: Variable) -> Any:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
+def set_backing(variable: keras.Variable, value: Tensor) -> None:
+    """Make `value` what holds `variable`, which takes its dtype if that is a float type."""
+    variable._value = value
+    if keras.backend.is_float_dtype(variable._dtype):
+        variable._dtype = dtype_of(value)
+
+
 def is_deferred(variable: Variable) -> bool:
     """Whether Keras made `variable` while inferring shapes, and has yet to give it a value."""
     return backing(variable) is None
@@ -136,6 +143,13 @@ def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
 
 _SWAP = keras.callbacks.SwapEMAWeights
 _WITH_LORA = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding, BaseConv)
+TORCH_PARAMETERS = "_torch_params"  # On PyTorch, the submodule that holds a layer's weights.
+
+
+def _on_torch(*names: str) -> list[tuple[Any, str]]:
+    return [(keras.Layer, name) for name in names if keras.backend.backend() == "torch"]
+
+
 # The functions that `wrap` can wrap, by what they do.
 WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
     "add_weight": [(keras.Layer, "add_weight")],
@@ -159,6 +173,13 @@ WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
     "finalize_averages": [(keras.optimizers.Optimizer, "finalize_variable_values")],
     "swap_averages": [(_SWAP, "_tf_swap_variables"), (_SWAP, "_backend_swap_variables")],
     "keep_averages": [(_SWAP, "_tf_finalize_ema_values"), (_SWAP, "_backend_finalize_ema_values")],
+    "list_parameters": _on_torch("_track_variables"),
+    "change_parameters": _on_torch("_post_track_variable", "_post_untrack_variable"),
+    "load_state_dict": _on_torch("_load_from_state_dict"),
+    "convert_module": _on_torch("_apply"),
+    "set_mode": _on_torch("train"),
+    "reduce_layer": _on_torch("__reduce__"),
+    "call_layer": _on_torch("__call__"),
 }
 
 
@@ -185,6 +206,16 @@ def set_embedding_table(layer: keras.layers.Embedding, table: Variable) -> None:
 def is_inferring_shapes() -> bool:
     """Whether Keras is running a layer only for its shapes. On PyTorch the data may be all ones."""
     return symbolic_scope.in_symbolic_scope()
+
+
+def in_layer_call() -> bool:
+    """Whether a Keras layer is running, which hands its `training` on to those that it calls."""
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+def takes_training(layer: keras.Layer) -> bool:
+    """Whether the `call` of `layer` has the argument `training`."""
+    return layer._call_has_training_arg
 
 
 def holds_layer(layer: keras.Layer, kind: type | tuple[type, ...]) -> bool:

@@ -1,6 +1,6 @@
 """Keras layers whose weights, inputs or outputs lie on manifolds."""
 
-from riemkit.layers import _model_inputs
+from riemkit.layers import _model_inputs, _torch_modules
 from riemkit.layers._batch_norm import ManifoldBatchNorm, SPDBatchNorm
 from riemkit.layers._covariance import Covariance
 from riemkit.layers._embedding import ManifoldEmbedding
@@ -10,6 +10,7 @@ from riemkit.layers._pooling import FrechetPooling
 from riemkit.layers._prototypes import ManifoldPrototypes
 from riemkit.layers._spd import BiMap, LogEig, ReEig
 
+_torch_modules.extend_layers()  # First, as a model's call wraps a layer's.
 _model_inputs.extend_models()
 
 __all__ = [

@@ -10,7 +10,6 @@ from keras import ops
 from riemkit._config import config_of, constructor_arguments, is_builtin_class
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float, working_dtype
-from riemkit.backend.keras_internals import Computed
 from riemkit.layers._masks import full_mask
 from riemkit.layers._precision import is_rounded_by_policy, unrounded
 from riemkit.manifolds import Manifold
@@ -19,6 +18,7 @@ from riemkit.numerics._batches import masked
 from riemkit.numerics._norms import every
 from riemkit.numerics._refusal import refuse_where
 from riemkit.variable import ManifoldInitializer, OnManifold
+from riemkit.variable._initializer import Projected
 
 InputShape: TypeAlias = Sequence[int | None]
 ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
@@ -28,6 +28,7 @@ class GeometricLayer(keras.layers.Layer):
     """A layer that stores and computes in float32 or float64, whatever the dtype policy."""
 
     _needs_32_bits = False  # Whether its input is points that 16 bits do not hold.
+    _has_weights = True  # Whether `build` may add any.
 
     def __init__(self, *args: Any, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(*args, dtype=self._full_precision(dtype), **kwargs)
@@ -92,11 +93,7 @@ class GeometricLayer(keras.layers.Layer):
     ) -> Variable:
         """A weight that starts on `manifold`: at random, or nearest to what `initializer` gives."""
         initializer = initializer or ManifoldInitializer(manifold)
-
-        @Computed
-        def projected(shape: tuple[int, ...], dtype: str) -> Tensor:
-            return manifold.ensure_on_manifold(as_tensor(initializer(shape, dtype=dtype), dtype))
-
+        projected = Projected(manifold, initializer)
         options |= {"initializer": projected, "constraint": OnManifold(manifold)}
         with native.outside_trace():
             return super().add_weight(**options)

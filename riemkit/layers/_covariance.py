@@ -38,6 +38,8 @@ class Covariance(GeometricLayer):
         2.0
     """
 
+    _has_weights = False
+
     def __init__(self, shrinkage: float = 0.01, *, center: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.shrinkage = checked_fraction("shrinkage", shrinkage)

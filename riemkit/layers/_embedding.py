@@ -1,6 +1,5 @@
 """An embedding table on a manifold."""
 
-import functools
 import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -11,12 +10,13 @@ from keras import ops
 
 from riemkit._config import config_of
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, epsilon, is_integer, require_float
-from riemkit.backend.keras_internals import Computed, set_embedding_table
+from riemkit.backend.dtypes import dtype_of, epsilon, is_integer, require_float
+from riemkit.backend.keras_internals import set_embedding_table
 from riemkit.layers._precision import unrounded
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable import ManifoldInitializer, OnManifold
+from riemkit.variable._initializer import Projected
 from riemkit.variable._tags import mark_table
 
 
@@ -37,6 +37,8 @@ class ManifoldEmbedding(keras.layers.Embedding):
         embeddings_initializer: Its values are projected on the manifold. By default the table
             starts at `manifold.random`.
         weights: A table to start from, which is projected likewise.
+        sparse: On PyTorch, whether the table's gradient is sparse in a training loop of your own,
+            as with `torch.nn.Embedding`. `fit` needs no such option.
 
     The other arguments are those of `keras.layers.Embedding`, except that constraints, LoRA and
     quantization would leave the manifold and are refused.
@@ -56,6 +58,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         *,
         embeddings_initializer: Any = None,
         weights: Any = None,
+        sparse: bool = False,
         **kwargs: Any,
     ) -> None:
         manifold = Euclidean() if manifold is None else as_manifold(manifold)
@@ -67,7 +70,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         if embeddings_initializer is None:
             embeddings_initializer = ManifoldInitializer(manifold)
         super().__init__(input_dim, row_shape[-1], embeddings_initializer, **kwargs)
-        self.manifold = manifold
+        self.manifold, self.sparse = manifold, bool(sparse)
         self.output_dim = row_shape[0] if isinstance(output_dim, numbers.Integral) else row_shape
         self._row_shape = row_shape
         manifold.require_shape(
@@ -80,11 +83,14 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def build(self, input_shape: Any = None) -> None:
         if self.built:
             return
+        # `weights` are set in this way too, because Keras discards assignments as it infers shapes.
+        given = self._given_table
+        initializer = self.embeddings_initializer if given is None else lambda *_, **__: given
         with native.outside_trace():
             table = self.add_weight(
                 name="embeddings",
                 shape=(self.input_dim, *self._row_shape),
-                initializer=Computed(functools.partial(self._initial_table, self._given_table)),
+                initializer=Projected(self.manifold, initializer),
                 regularizer=self.embeddings_regularizer,
                 constraint=OnManifold(self.manifold),
                 autocast=False,
@@ -108,16 +114,16 @@ class ManifoldEmbedding(keras.layers.Embedding):
 
     def call(self, inputs: Tensor) -> Tensor:
         if "int" in dtype_of(inputs):
-            return native.lookup(self.embeddings, inputs)
+            return self._rows(inputs)
         if dtype_of(inputs) == "bool":
-            return native.lookup(self.embeddings, ops.cast(inputs, "int32"))
+            return self._rows(ops.cast(inputs, "int32"))
         if hasattr(inputs, "flat_values"):
             return inputs.with_flat_values(self.call(inputs.flat_values))
         is_id = ops.equal(ops.floor(inputs), inputs) & (
             ops.abs(inputs) < _exact_below(dtype_of(inputs))
         )
         ids = ops.where(is_id, inputs, -2 * ops.ones_like(inputs))
-        return native.lookup(self.embeddings, ops.cast(ids, "int32"))
+        return self._rows(ops.cast(ids, "int32"))
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*input_shape, *self._row_shape)
@@ -140,7 +146,15 @@ class ManifoldEmbedding(keras.layers.Embedding):
         raise NotImplementedError(_refusal("quantization", self.manifold))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | config_of(self, ["manifold"])
+        return super().get_config() | config_of(
+            self, ["manifold", "sparse"] if self.sparse else ["manifold"]
+        )
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        if not self.sparse:
+            return native.lookup(self.embeddings, ids)
+        with native.sparse_lookups():
+            return native.lookup(self.embeddings, ids)
 
     def _require_rows(self, ids: np.ndarray, dtype: str) -> None:
         """Raise unless each of `ids`, which a tensor of `dtype` held, is a row's or is −1."""
@@ -162,12 +176,6 @@ class ManifoldEmbedding(keras.layers.Embedding):
                 f"id must be a whole number from 0 to {self.input_dim - 1}, or -1 for padding. "
                 "Correct the id, or raise `input_dim`."
             )
-
-    def _initial_table(self, table: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
-        # `weights` are set here too, because Keras discards assignments while it infers shapes.
-        if table is None:
-            table = self.embeddings_initializer(shape, dtype=dtype)
-        return self.manifold.ensure_on_manifold(as_tensor(table, dtype))
 
     def _checked_table(self, weights: Any) -> Any:
         shape = (self.input_dim, *self._row_shape)

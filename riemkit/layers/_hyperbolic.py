@@ -56,6 +56,8 @@ class ExpMap0(HyperbolicLayer):
         (4, 3)
     """
 
+    _has_weights = False
+
     _needs_32_bits = False  # It takes features.
 
     def build(self, input_shape: InputShape) -> None:
@@ -85,6 +87,8 @@ class LogMap0(HyperbolicLayer):
         >>> round(float(LogMap0(Poincare())(ops.array([[0.5]]))[0, 0]), 4)
         0.5493
     """
+
+    _has_weights = False
 
     def build(self, input_shape: InputShape) -> None:
         """Check the input's shape. There are no weights."""

@@ -130,6 +130,10 @@ class OrthogonalConv2D(Orthogonal, keras.layers.Conv2D):
             self._refuse(tuple(input_shape), f"(batch, {axes}), with a known number of channels")
         super().build(input_shape)
 
+    def convolution_op(self, inputs: Tensor, kernel: Tensor) -> Tensor:
+        """As in Keras, also for a kernel that PyTorch's `half()` has rounded."""
+        return super().convolution_op(inputs, self._floats(kernel))
+
 
 @keras.saving.register_keras_serializable(package="riemkit")
 class OrthogonalRNNCell(Orthogonal, keras.layers.SimpleRNNCell):

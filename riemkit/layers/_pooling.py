@@ -31,6 +31,8 @@ class FrechetPooling(ManifoldLayer):
         0.5
     """
 
+    _has_weights = False
+
     def __init__(self, manifold: ManifoldOrConfig, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(manifold, **kwargs)
         require_mean(self.manifold, type(self).__name__)

@@ -100,6 +100,8 @@ class ReEig(MatrixLayer):
         0.5
     """
 
+    _has_weights = False
+
     def __init__(self, epsilon: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.epsilon = None if epsilon is None else checked_positive("epsilon", epsilon)
@@ -135,6 +137,8 @@ class LogEig(MatrixLayer):
         >>> round(float(LogEig()(100 * keras.ops.eye(2)[None])[0, 0, 0]), 4)
         4.6052
     """
+
+    _has_weights = False
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The logarithm of the symmetric part of each matrix."""

@@ -99,12 +99,6 @@ class LossScaleOptimizer(LossScaleInternals):
         grads = _without_padding(grads, self.inner_optimizer._trained())
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
-    def check_finite(self, grads: Sequence[Any]) -> Tensor:
-        """Whether all the gradients are finite on every replica, as one boolean."""
-        rows = [as_rows(grad) for grad in grads]
-        values = [grad if r is None else r.values for grad, r in zip(grads, rows, strict=True)]
-        return super().check_finite(values)
-
     def _divided(self, gradient: Tensor | SparseRows) -> Tensor | SparseRows:
         if isinstance(gradient, SparseRows):
             return SparseRows(gradient.indices, self._divided(gradient.values))
@@ -128,8 +122,13 @@ copyreg.pickle(keras.optimizers.LossScaleOptimizer, _reduce)
 
 
 def _finite_on_all_replicas(original: Any, scaler: Any, grads: Sequence[Any]) -> Tensor:
-    """Keras's scaler heeds only the first replica, and lets another's overflow into the sum."""
-    finite = original(scaler, grads)
+    """Keras's scaler heeds only the first replica, and lets another's overflow into the sum.
+
+    Nor can it check a sparse tensor of PyTorch's.
+    """
+    rows = [as_rows(grad) for grad in grads]
+    values = [grad if r is None else r.values for grad, r in zip(grads, rows, strict=True)]
+    finite = original(scaler, values)
     is_ours = isinstance(scaler.inner_optimizer, RiemannianOptimizer)
     return native.replicas.all(finite) if is_ours else finite
 

@@ -2,7 +2,8 @@
 
 `lr_multipliers` and exclusions from weight decay go by names, and Keras gives the layers of a
 subclassed model new automatic names whenever it rebuilds one. So such a model is saved with the
-names that it had. And `fit` must trace its step again when an option has changed.
+names that it had. And `fit` must trace its step again when an option has changed. On
+PyTorch it gives tables sparse gradients, which only a Riemannian optimizer takes.
 """
 
 import re
@@ -28,8 +29,7 @@ def extend_keras() -> None:
     """Make Keras models do what this module describes."""
     extend_layer_configs(KEY, _record_names, _restore_names)
     wrap("compile_from_config", _compile_from_config)
-    if native.compiles:
-        wrap("make_train_function", _make_train_function)
+    wrap("make_train_function", _make_train_function if native.compiles else _with_sparse_lookups)
 
 
 def _riemannian(optimizer: Any) -> list[RiemannianOptimizer]:
@@ -126,4 +126,25 @@ def _make_train_function(
         return (step or model.train_function)(*args, **kwargs)
 
     traced, model.train_function = settings(), train_function
+    return result
+
+
+def _with_sparse_lookups(
+    original: Callable[..., Any], model: keras.Model, force: bool = False
+) -> Any:
+    """Have tables get sparse gradients, unless a user's own code may expect dense ones."""
+    previous = model.train_function
+    result, step = original(model, force), model.train_function
+    optimizers = _riemannian(getattr(model, "optimizer", None))
+    is_standard = getattr(model.train_step, "__func__", None) is keras.Model.train_step and all(
+        type(each).apply is RiemannianOptimizer.apply for each in optimizers
+    )
+    if step is previous or not (optimizers and is_standard):
+        return result
+
+    def train_function(*args: Any, **kwargs: Any) -> Any:
+        with native.sparse_lookups():
+            return step(*args, **kwargs)
+
+    model.train_function = train_function
     return result

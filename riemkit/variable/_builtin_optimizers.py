@@ -17,7 +17,13 @@ from riemkit.manifolds import Manifold
 from riemkit.variable._averages import Optimizer, replace_averages, swap_averages, write_averages
 from riemkit.variable._guards import Original
 from riemkit.variable._projection import project_unchecked, unchecked_assignments
-from riemkit.variable._tags import assigned_manifold, confining_manifold, described, tagged_manifold
+from riemkit.variable._tags import (
+    assigned_manifold,
+    confining_manifold,
+    described,
+    is_table,
+    tagged_manifold,
+)
 
 # For a model, the assigned manifolds by the ids of its weights, when its training step was made.
 _traced: weakref.WeakKeyDictionary[keras.Model, dict[int, Manifold]] = weakref.WeakKeyDictionary()
@@ -50,6 +56,8 @@ def _apply(
 ) -> Any:
     given = None if trainable_variables is None else list(trainable_variables)
     variables = trained_variables(optimizer) if given is None else given
+    if any(map(is_table, variables)):
+        grads = list(map(native.for_keras_optimizer, grads))
     confined = [v for v in variables if _is_confined(v)]
     for variable in confined:
         if (dtype := stored_dtype(variable)) in ("float16", "bfloat16"):

@@ -13,7 +13,8 @@ import keras
 
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.keras_internals import kernels, marks_of, wrap
-from riemkit.variable._initializer import ManifoldInitializer
+from riemkit.variable._initializer import ManifoldInitializer, Projected
+from riemkit.variable._large_tables import is_large
 from riemkit.variable._projection import (
     can_project,
     checks,
@@ -49,6 +50,7 @@ def extend_keras() -> None:
     wrap("assign", _assign)
     wrap("set_weights", _set_weights)
     wrap("load_model", _load_model)
+    wrap("load_state_dict", _load_state_dict)
     wrap("write_back_state", _write_back_state)
     wrap("enable_lora", _enable_lora)
     wrap("load_with_lora", _load_with_lora)
@@ -94,9 +96,12 @@ def _add_weight(original: Original, /, *args: Any, **kwargs: Any) -> Variable:
     weight = original(*args, **kwargs)
     mark_constructed(weight)
     # The points of a `ManifoldInitializer` are taken as they are, until training checks them.
-    if is_unchecked(weight) and not isinstance(kwargs.get("initializer"), ManifoldInitializer):
-        manifold = weight.constraint.manifold
-        if manifold.check_shape(tuple(weight.shape)) and can_project(weight):
+    initializer = kwargs.get("initializer")
+    if is_unchecked(weight) and not isinstance(initializer, ManifoldInitializer):
+        manifold, shape = weight.constraint.manifold, tuple(weight.shape)
+        if isinstance(initializer, Projected) and is_large(manifold, shape):
+            return weight  # Likewise, as a second pass would take longer than making it.
+        if manifold.check_shape(shape) and can_project(weight):
             project_all([(weight, manifold)])
     return weight
 
@@ -132,6 +137,13 @@ def _load_model(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """A loaded model gives the outputs that it gave, even with a weight that was not projected."""
     with unchecked_assignments("before training"):
         return original(*args, **kwargs)
+
+
+def _load_state_dict(original: Original, layer: keras.Layer, /, *args: Any) -> None:
+    """PyTorch's loading, too, stores values as they are."""
+    for weight in filter(confining_manifold, layer.weights):
+        mark_unchecked(weight, is_float(weight))
+    original(layer, *args)
 
 
 def _write_back_state(original: Original, model: keras.Model) -> None:

@@ -1,15 +1,19 @@
-"""A Keras initializer that draws random points of a manifold."""
+"""A Keras initializer that draws random points of a manifold, and projection of any other."""
 
+import copy
 import numbers
 import random
 from typing import Any
 
 import keras
+import numpy as np
 
 from riemkit._config import config_of
 from riemkit.backend import Tensor
+from riemkit.backend.dtypes import as_tensor, require_float
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
+from riemkit.variable._large_tables import drawn, is_large, mapped
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -17,7 +21,8 @@ class ManifoldInitializer(keras.initializers.Initializer):
     """Initialize a weight with random points of a manifold, from `manifold.random`.
 
     As with Keras's initializers, one instance gives the same values each time, and
-    `keras.utils.set_random_seed` decides them if there is no `seed`.
+    `keras.utils.set_random_seed` decides them if there is no `seed`. A table of 2²³ numbers or more
+    is drawn in chunks, each with a seed of its own.
 
     Args:
         manifold: A manifold or its serialized config.
@@ -36,7 +41,50 @@ class ManifoldInitializer(keras.initializers.Initializer):
         self._seed = random.randrange(2**30) if self.seed is None else self.seed
 
     def __call__(self, shape: Any, dtype: Any = None) -> Tensor:
-        return self.manifold.random(shape, dtype=dtype, seed=self._seed)
+        def draw(shape: Any, seed: Any) -> Tensor:
+            return self.manifold.random(shape, dtype=dtype, seed=seed)
+
+        if isinstance(shape, int) or not is_large(self.manifold, tuple(shape)):
+            return draw(shape, self._seed)
+        dtype = require_float(dtype or keras.config.floatx(), f"{self.manifold!r}: `dtype`")
+        return drawn(draw, tuple(shape), dtype, self._seed)
 
     def get_config(self) -> dict[str, Any]:
         return config_of(self, ["manifold", "seed"])
+
+
+# Keras's initializers whose entries do not depend on each other or on the shape.
+_ENTRYWISE = (
+    keras.initializers.RandomUniform,
+    keras.initializers.RandomNormal,
+    keras.initializers.TruncatedNormal,
+    keras.initializers.Zeros,
+    keras.initializers.Ones,
+    keras.initializers.Constant,
+)
+
+
+class Projected(keras.initializers.Initializer):
+    """The values of `initializer`, with the points that are off `manifold` projected."""
+
+    def __init__(self, manifold: Manifold, initializer: Any) -> None:
+        self.manifold, self.initializer = manifold, initializer
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Tensor:
+        manifold, initializer = self.manifold, self.initializer
+        shape = tuple(shape)
+        if not is_large(manifold, shape):
+            return manifold.ensure_on_manifold(as_tensor(initializer(shape, dtype=dtype), dtype))
+        if type(initializer) is ManifoldInitializer and initializer.manifold == manifold:
+            return initializer(shape, dtype=dtype)
+        seed, value = getattr(initializer, "seed", 0), getattr(initializer, "value", 0)
+        if not (type(initializer) in _ENTRYWISE and isinstance(seed, int) and np.isscalar(value)):
+            table = as_tensor(initializer(shape, dtype=dtype), dtype)
+            return mapped(manifold.ensure_on_manifold, table, dtype)
+
+        def draw(shape: tuple[int, ...], generator: Any) -> Tensor:
+            reseeded = copy.copy(initializer)
+            reseeded.seed = generator
+            return manifold.ensure_on_manifold(reseeded(shape, dtype=dtype))
+
+        return drawn(draw, shape, dtype, seed)

@@ -19,6 +19,7 @@ from riemkit.manifolds import Manifold
 from riemkit.numerics._norms import every
 from riemkit.numerics._refusal import refuse_where
 from riemkit.updates import shapes_agree
+from riemkit.variable._large_tables import holds_for_all, is_large
 from riemkit.variable._tags import confining_manifold, described, is_unchecked, mark_unchecked
 
 When = Literal["now", "before training", "never"]
@@ -89,6 +90,14 @@ def on_manifold_of(var: Variable, value: Any) -> Any:
 def _projected(var: Variable, manifold: Manifold, value: Any) -> Tensor | None:
     """`value` moved onto `manifold`, or None if it is known to be on it."""
     x = native.read(as_tensor(value, require_float(stored_dtype(var), described(var))))
+    if value is var:
+        x = ops.stop_gradient(x)
+
+    def is_point(rows: Tensor) -> Tensor:
+        return manifold.check_each_point(rows) & every(ops.isfinite(rows), manifold.ndims)
+
+    if is_large(manifold, tuple(x.shape)) and native.is_concrete(x) and holds_for_all(is_point, x):
+        return None
     subject = described(var) if value is var else f"The value for {described(var)}"
     x = refuse_where(
         ~every(ops.isfinite(x), manifold.ndims),

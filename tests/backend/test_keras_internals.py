@@ -179,13 +179,20 @@ def test_the_layers_and_paths_of_a_model():
     assert w.path == "a/b"
 
 
+OF_MODULES = {"list_parameters", "change_parameters", "load_state_dict", "convert_module"}
+OF_MODULES |= {"set_mode", "reduce_layer", "call_layer"}
+
+
 def test_each_wrapped_function_is_still_there():
     for action, targets in WRAPPABLE.items():
-        assert targets or (action == "write_back_state" and not hasattr(keras.Model, "state_sync"))
+        is_absent = action == "write_back_state" and not hasattr(keras.Model, "state_sync")
+        is_absent |= action in OF_MODULES and not hasattr(keras.Layer, "state_dict")
+        assert targets or is_absent
+        homes = ("keras.src", "torch.nn") if action in OF_MODULES else "keras.src"
         for owner, name in targets:
             function = getattr(owner, name)
             function = getattr(function, "fset", function)
-            assert function.__wrapped__.__module__.startswith("keras.src"), (owner, name)
+            assert function.__wrapped__.__module__.startswith(homes), (owner, name)
 
 
 def test_keras_has_no_other_layer_with_lora():

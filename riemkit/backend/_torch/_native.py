@@ -1,5 +1,6 @@
 """The PyTorch backend: steps run eagerly, as `torch.compile` needs a C++ compiler at run time."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._torch import _autocast, ops
 from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
-from riemkit.backend._torch._parameters import Tag, extend_torch
+from riemkit.backend._torch._modules import extend_layers
+from riemkit.backend._torch._parameters import Tag, extend_torch, watch_steps
+from riemkit.backend._torch._sparse import SparseLookup, sparse_lookups, wants_sparse
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend.keras_internals import backing, is_inferring_shapes
 
@@ -212,6 +215,14 @@ class Native(Backend):
     def has_value(self, variable: Variable) -> bool:
         return not backing(variable).is_meta
 
+    def extend_layers(
+        self, is_ours: Callable[[keras.Layer], bool], prepare: Callable[[keras.Layer], bool]
+    ) -> None:
+        extend_layers(is_ours, prepare)
+
+    def watch_steps(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        watch_steps(before, after)
+
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         return False  # It may be on another device, and converting costs little beside a step.
 
@@ -222,6 +233,9 @@ class Native(Backend):
             gradient = gradient.to_dense().to_sparse(1)
         gradient = gradient.coalesce()
         return SparseRows(gradient.indices()[0], gradient.values())
+
+    def for_keras_optimizer(self, gradient: Any) -> Any:
+        return gradient.to_dense() if isinstance(gradient, torch.Tensor) else gradient
 
     def row_ids(self, ids: Tensor, count: int) -> Tensor:
         ids = ids.long()
@@ -235,7 +249,13 @@ class Native(Backend):
         sums = rows.new_zeros((size + 1, *rows.shape[1:]))
         return sums.index_add_(0, positions + 1, rows)[1:]
 
+    def sparse_lookups(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if torch.compiler.is_compiling() else sparse_lookups()
+
     def take_rows(self, table: Tensor | Variable, ids: Tensor) -> Tensor:
+        is_lookup = isinstance(table, keras.Variable) and self.is_concrete(ids)
+        if is_lookup and wants_sparse(table.value):
+            return SparseLookup.apply(table.value, ids.long())
         return super().take_rows(self.read(table), ids)
 
     def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:

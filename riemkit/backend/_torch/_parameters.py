@@ -9,6 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from riemkit.backend import require_backend
 from riemkit.backend.keras_internals import marks_of
@@ -32,6 +36,18 @@ def extend_torch() -> None:
     parameter.__deepcopy__ = _copying_marks(parameter.__deepcopy__)
     module._apply = _keeping_marks(module._apply)  # `to`, `double`, `to_empty` and their like.
     module._load_from_state_dict = _keeping_marks(module._load_from_state_dict)
+
+
+def watch_steps(before: Callable[..., None], after: Callable[..., None]) -> None:
+    """As `Backend.watch_steps`."""
+
+    def hook(action: Callable[..., None], optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        groups = optimizer.param_groups
+        if tagged := [p for g in groups for p in g["params"] if hasattr(p, "_riemkit_tag")]:
+            action(optimizer, tagged)
+
+    register_optimizer_step_pre_hook(functools.partial(hook, torch.compiler.disable(before)))
+    register_optimizer_step_post_hook(functools.partial(hook, torch.compiler.disable(after)))
 
 
 def _copying_marks(deepcopy: Callable[..., Any]) -> Callable[..., Any]:
