@@ -181,7 +181,8 @@ class Native(Xla):
         return a.astype(dtype)
 
     def _compiles_for_cpu(self) -> bool:
-        return jax.default_backend() == "cpu" and keras.distribution.distribution() is None
+        is_sharded = keras.distribution.distribution() or jax.sharding.get_abstract_mesh().size > 1
+        return jax.default_backend() == "cpu" and not is_sharded
 
 
 def _donatable(variable: Variable) -> Tensor:

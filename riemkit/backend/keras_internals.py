@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
+from keras.src.backend import config
 from keras.src.backend.common import (
     autocast_scope,
     global_state,
@@ -64,6 +65,22 @@ def discarding_assignments() -> Iterator[None]:
         if scope.original_scope is not None:
             scope.state_mapping.update(scope.original_scope.state_mapping)
         yield
+
+
+@contextlib.contextmanager
+def keeping_64_bits() -> Iterator[None]:
+    """A scope in which `keras.ops` leaves float64 as it is, for users of `jax_enable_x64`.
+
+    `keras.config.set_x64_mode` would also change or warn of JAX's own flags.
+    """
+    if keras.config.x64_mode() != "off":
+        yield
+        return
+    config._X64_MODE = "explicit_x64"
+    try:
+        yield
+    finally:
+        config._X64_MODE = "off"
 
 
 def backing(variable: Variable) -> Any:

@@ -1,0 +1,93 @@
+"""Find the leaves of a parameter tree that the argument `manifolds` puts on a manifold."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import optax
+from jax.tree_util import GetAttrKey, KeyPath, keystr
+
+from riemkit.backend.dtypes import dtype_of
+from riemkit.manifolds import Manifold
+from riemkit.manifolds.protocol import as_manifold
+from riemkit.updates import ParameterSpec
+
+PyTree: TypeAlias = Any
+Specs: TypeAlias = dict[int, ParameterSpec]  # By the position in `jax.tree.leaves(params)`.
+
+
+def find_specs(params: PyTree, manifolds: PyTree) -> Specs:
+    """A checked description of each leaf that is on a manifold."""
+    specs = {}
+    for index, (path, leaf, manifold) in enumerate(_walk(params, manifolds, ())):
+        if manifold is None:
+            continue
+        name = f"params{keystr(path)}"
+        if not isinstance(manifold, Manifold):
+            raise TypeError(
+                f"`manifolds` must give a Manifold object, such as Poincare(), or None for {name}; "
+                f"got {manifold!r}."
+            )
+        leaf = jax.typeof(leaf)
+        as_manifold(manifold).require_shape(leaf.shape, name)
+        if not jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating):
+            raise ValueError(f"{manifold!r}: {name} must have a real float type; got {leaf.dtype}.")
+        specs[index] = ParameterSpec(leaf.shape, dtype_of(leaf), manifold, name)
+    return specs
+
+
+def is_function(manifolds: PyTree) -> bool:
+    """Whether `manifolds` is a function of a path. A tree may be callable too, as in Equinox."""
+    return callable(manifolds) and _is_leaf(manifolds) and not isinstance(manifolds, type)
+
+
+def keep_leaves(tree: PyTree, leaves: Mapping[int, Any]) -> PyTree:
+    """A tree like `tree` that has `leaves` at their positions, and is masked elsewhere."""
+    structure = jax.tree.structure(tree)
+    positions = range(structure.num_leaves)
+    return structure.unflatten(leaves.get(i, optax.MaskedNode()) for i in positions)
+
+
+def _walk(node: PyTree, prefix: PyTree, path: KeyPath) -> Iterator[tuple[KeyPath, Any, Any]]:
+    """The path, value and manifold of each leaf.
+
+    Keys are matched by name, so that a dict also serves for a `FrozenDict` or an `nnx.State`.
+    """
+    node, prefix = _unboxed(node), _unboxed(prefix)
+    if _is_leaf(node):
+        yield path, node, prefix(path) if is_function(prefix) else prefix
+    elif jax.tree.leaves(node):  # What Optax has masked has no leaves, and needs no manifold.
+        children = _children(node)
+        parts = dict.fromkeys(map(_name, children), prefix)
+        if prefix is not None and not _is_leaf(prefix):
+            given = {_name(key): part for key, part in _children(prefix).items()}
+            needed = {_name(key) for key, child in children.items() if jax.tree.leaves(child)}
+            if not needed <= given.keys() <= parts.keys():
+                raise ValueError(
+                    f"manifolds{keystr(path)} has the keys {list(given)}, but params{keystr(path)} "
+                    f"has {list(parts)}. Give each of these a manifold, or None if it is plain."
+                )
+            parts = given
+        for key, child in children.items():
+            yield from _walk(child, parts.get(_name(key)), (*path, key))
+
+
+def _unboxed(node: PyTree) -> PyTree:
+    """The array in a box such as `nnx.Param`, which Flax has around it in `init` but not later."""
+    if not _is_leaf(node) and list(children := _children(node)) == [GetAttrKey("value")]:
+        (value,) = children.values()
+        return value if value is None or _is_leaf(value) else node
+    return node
+
+
+def _children(node: PyTree) -> dict[Any, PyTree]:
+    pairs = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    return {key: child for (key,), child in pairs}
+
+
+def _is_leaf(node: PyTree) -> bool:
+    return jax.tree_util.all_leaves([node])
+
+
+def _name(key: Any) -> str:
+    return keystr((key,), simple=True)
