@@ -2,17 +2,14 @@
 
 import contextlib
 import contextvars
-import math
 import numbers
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import constant, is_integer
-from riemkit.updates import ROUNDED_ZERO, require_in
+from riemkit.backend.dtypes import is_integer
+from riemkit.updates import require_in
 
 CLIPPING_OPTIONS = ("clipnorm", "global_clipnorm", "clipvalue")
 
@@ -128,18 +125,3 @@ class FixedOnceBuilt(Hyperparameter):
                 "Make a new optimizer."
             )
         return value
-
-
-def checked_rate(rate: Tensor) -> Tensor:
-    """The rate of a step, or 0 for a rounding error below it.
-
-    A rate that is negative or not finite raises, or becomes NaN if the step is being traced.
-    """
-    if not native.is_concrete(rate):
-        is_valid = (rate >= ROUNDED_ZERO) & ops.isfinite(rate)
-        return ops.where(is_valid, ops.where(rate < 0, 0 * rate, rate), constant(math.nan, rate))
-    number = float(rate)
-    if ROUNDED_ZERO <= number < 0:
-        return ops.zeros_like(rate)
-    require_in("[0, inf)", "learning_rate", number)
-    return rate

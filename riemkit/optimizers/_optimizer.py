@@ -11,7 +11,7 @@ from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.backend.keras_internals import assign_unchecked, in_stateless_scope, is_deferred
 from riemkit.optimizers import _multipliers
-from riemkit.optimizers._arguments import CLIPPING_OPTIONS, checked_rate
+from riemkit.optimizers._arguments import CLIPPING_OPTIONS
 from riemkit.optimizers._compiled import CompiledStep, KerasStep, Tree
 from riemkit.optimizers._serialization import SerializableOptimizer
 from riemkit.optimizers._validation import require_variables, summed_gradients, values_by_id
@@ -23,6 +23,7 @@ from riemkit.updates import (
     ScalarSlot,
     Slot,
     Slots,
+    checked_rate,
     needs_master,
 )
 from riemkit.variable._averages import write_averages

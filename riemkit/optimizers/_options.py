@@ -19,10 +19,9 @@ from riemkit.optimizers._arguments import (
     Flag,
     Hyperparameter,
     Period,
-    checked_rate,
 )
 from riemkit.optimizers._snapshot import Snapshot
-from riemkit.updates import require_in
+from riemkit.updates import checked_rate, require_in
 
 Init = TypeVar("Init", bound=Callable[..., None])
 

@@ -13,7 +13,7 @@ Examples:
 
 from riemkit.updates._foreach import foreach
 from riemkit.updates._master_weights import MasterStep, needs_master
-from riemkit.updates._ranges import ROUNDED_ZERO, require_in
+from riemkit.updates._ranges import ROUNDED_ZERO, checked_rate, require_in
 from riemkit.updates._rule import (
     Context,
     PointSlot,
@@ -49,6 +49,7 @@ __all__ = [
     "Slots",
     "State",
     "TangentSlot",
+    "checked_rate",
     "foreach",
     "init",
     "is_set",

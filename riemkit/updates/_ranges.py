@@ -1,12 +1,14 @@
 """Check that an option of an optimizer is in its range."""
 
+import math
 import numbers
 from typing import Any
 
 import numpy as np
 from keras import ops
 
-from riemkit.backend import native
+from riemkit.backend import Tensor, native
+from riemkit.backend.dtypes import constant
 
 ROUNDED_ZERO = -1e-7  # Where a schedule that decays to zero may end.
 
@@ -26,3 +28,18 @@ def require_in(interval: str, name: str, value: Any) -> float:
     if not is_inside:
         raise ValueError(f"`{name}` must be a number in {interval}; got {value!r}.")
     return float(value)
+
+
+def checked_rate(rate: Tensor) -> Tensor:
+    """The rate of a step, or 0 for a rounding error below it.
+
+    A rate that is negative or not finite raises, or becomes NaN if the step is being traced.
+    """
+    if not native.is_concrete(rate):
+        is_valid = (rate >= ROUNDED_ZERO) & ops.isfinite(rate)
+        return ops.where(is_valid, ops.where(rate < 0, 0 * rate, rate), constant(math.nan, rate))
+    number = float(rate)
+    if ROUNDED_ZERO <= number < 0:
+        return ops.zeros_like(rate)
+    require_in("[0, inf)", "learning_rate", number)
+    return rate
