@@ -7,35 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from riemkit import manifolds, updates
+from riemkit import updates
 from riemkit.backend import native
 from riemkit.backend.dtypes import working_dtype
 from riemkit.optax._leaves import Specs
-from riemkit.optax._start import projected, refuse_outside
+from riemkit.optax._repairs import Arrays, project_all, within_reach
 from riemkit.optax._state import MASTER
-from riemkit.updates import (
-    Hyperparameters,
-    MasterStep,
-    ParameterSpec,
-    Rule,
-    Slots,
-    State,
-    TangentSlot,
-    foreach,
-)
-
-Arrays = dict[int, jax.Array]
-
-_START, _END = "<start>", "<end>"
-# The rounding of `x + (y − x)` takes no point off these: they are bounded, or all of space.
-_ALWAYS_REACHED = (
-    manifolds.Euclidean,
-    manifolds.Grassmannian,
-    manifolds.Poincare,
-    manifolds.SpecialOrthogonal,
-    manifolds.Sphere,
-    manifolds.Stiefel,
-)
+from riemkit.updates import Hyperparameters, MasterStep, ParameterSpec, Rule, Slots, State
 
 
 @jax.tree_util.register_static
@@ -90,52 +68,20 @@ def _step(
     hyper = dataclasses.replace(hyper, learning_rate=rate, stabilize=period)
 
     # Not in `init`, which cannot change the parameters, and may see only their shapes.
-    tables = {i: {_START: x} for i, x in params.items()}
-    tables = native.cond(state["count"] == 0, lambda t: foreach(_project, rule, specs, t), tables)
+    points = native.cond(state["count"] == 0, functools.partial(project_all, rule, specs), params)
 
     slots = {i: dict(own) for i, own in state["slots"].items()}
     masters = {
-        i: MasterStep(specs[i].geometry, tables[i][_START], own.pop(MASTER), None)
+        i: MasterStep(specs[i].geometry, points[i], own.pop(MASTER), None)
         for i, own in slots.items()
         if MASTER in own
     }
     specs = {i: dataclasses.replace(s, dtype=working_dtype(s.dtype)) for i, s in specs.items()}
-    starts = {i: masters[i].start if i in masters else tables[i][_START] for i in specs}
+    starts = {i: masters[i].start if i in masters else points[i] for i in specs}
     grads = {i: grads[i].astype(spec.dtype) for i, spec in specs.items()}
     ends, state = updates.step(rule, specs, starts, grads, state | {"slots": slots}, hyper)
 
-    tables = {
-        i: state["slots"][i] | {_START: starts[i], _END: ends[i]}
-        for i, spec in specs.items()
-        if type(spec.manifold) not in _ALWAYS_REACHED
-    }
-    for i, new in foreach(functools.partial(_within_reach, rule), rule, specs, tables).items():
-        ends[i], state["slots"][i] = new.pop(_END), new
+    ends, state["slots"] = within_reach(rule, specs, starts, ends, state["slots"])
     for i, master in masters.items():
         state["slots"][i][MASTER], ends[i] = ends[i], master.weight_after(ends[i])
     return {i: ends[i].astype(s.dtype) - params[i].astype(s.dtype) for i, s in specs.items()}, state
-
-
-def _project(key: int, spec: ParameterSpec, tensors: Slots) -> Slots:
-    return {_START: projected(spec, tensors[_START])}
-
-
-def _within_reach(rule: Rule, key: int, spec: ParameterSpec, tensors: Slots) -> Slots:
-    """The end `y` and the slots of a step from `x`, such that `x + (y − x)` is on the manifold.
-
-    That sum has the rounding error of `x`, which ruins a much smaller `y`: after a long step in
-    from far out on the hyperboloid, say. Such a step stops a sixteenth of the chord short.
-    """
-    manifold, x = spec.geometry, tensors.pop(_START)
-    is_on = manifold.check_each_point
-    is_reached = is_on(x + (tensors[_END] - x))
-
-    def shorten(old: Slots) -> Slots:
-        y = old[_END]
-        z = manifold.projx(y + (x - y) / 16)
-        new = {name: manifold.transp(y, z, old[name]) for name in rule.slot_names(TangentSlot)}
-        is_lost = ~is_reached & is_on(x) & is_on(y)
-        new = {name: jnp.where(is_lost, v, old[name]) for name, v in (new | {_END: z}).items()}
-        return old | new | {_END: refuse_outside(spec, x, new[_END])}
-
-    return native.cond(~jnp.all(is_reached), shorten, tensors)

@@ -11,6 +11,7 @@ Examples:
     [0.8, 0.6]
 """
 
+from riemkit.updates._chunks import rows_per_chunk, update_in_chunks
 from riemkit.updates._foreach import foreach
 from riemkit.updates._master_weights import MasterStep, needs_master
 from riemkit.updates._ranges import ROUNDED_ZERO, checked_rate, require_in
@@ -57,8 +58,10 @@ __all__ = [
     "needs_master",
     "normalized_ids",
     "require_in",
+    "rows_per_chunk",
     "shapes_agree",
     "step",
     "stray_rows",
     "to_dense",
+    "update_in_chunks",
 ]
