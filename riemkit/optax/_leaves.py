@@ -19,7 +19,7 @@ Specs: TypeAlias = dict[int, ParameterSpec]  # By the position in `jax.tree.leav
 def find_specs(params: PyTree, manifolds: PyTree) -> Specs:
     """A checked description of each leaf that is on a manifold."""
     specs = {}
-    for index, (path, leaf, manifold) in enumerate(_walk(params, manifolds, ())):
+    for index, (path, leaf, manifold) in enumerate(_walk(unboxed(params), unboxed(manifolds), ())):
         if manifold is None:
             continue
         name = f"params{keystr(path)}"
@@ -48,12 +48,18 @@ def keep_leaves(tree: PyTree, leaves: Mapping[int, Any]) -> PyTree:
     return structure.unflatten(leaves.get(i, optax.MaskedNode()) for i in positions)
 
 
+def unboxed(tree: PyTree) -> PyTree:
+    """`tree` without boxes such as `nnx.Param`, which Flax gives to `init` but not to `update`."""
+    return jax.tree.map(
+        lambda x: _children(x).popitem()[1] if _is_box(x) else x, tree, is_leaf=_is_box
+    )
+
+
 def _walk(node: PyTree, prefix: PyTree, path: KeyPath) -> Iterator[tuple[KeyPath, Any, Any]]:
     """The path, value and manifold of each leaf.
 
     Keys are matched by name, so that a dict also serves for a `FrozenDict` or an `nnx.State`.
     """
-    node, prefix = _unboxed(node), _unboxed(prefix)
     if _is_leaf(node):
         yield path, node, prefix(path) if is_function(prefix) else prefix
     elif jax.tree.leaves(node):  # What Optax has masked has no leaves, and needs no manifold.
@@ -72,12 +78,10 @@ def _walk(node: PyTree, prefix: PyTree, path: KeyPath) -> Iterator[tuple[KeyPath
             yield from _walk(child, parts.get(_name(key)), (*path, key))
 
 
-def _unboxed(node: PyTree) -> PyTree:
-    """The array in a box such as `nnx.Param`, which Flax has around it in `init` but not later."""
-    if not _is_leaf(node) and list(children := _children(node)) == [GetAttrKey("value")]:
-        (value,) = children.values()
-        return value if value is None or _is_leaf(value) else node
-    return node
+def _is_box(node: PyTree) -> bool:
+    if _is_leaf(node) or list(children := _children(node)) != [GetAttrKey("value")]:
+        return False
+    return all(value is None or _is_leaf(value) for value in children.values())
 
 
 def _children(node: PyTree) -> dict[Any, PyTree]:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from riemkit import updates
-from riemkit.backend.dtypes import working_dtype
-from riemkit.optax._leaves import PyTree, Specs, keep_leaves
+from riemkit.optax._leaves import PyTree, Specs, keep_leaves, unboxed
 from riemkit.updates import Rule, ScalarSlot, Slots, needs_master
 
 MASTER = "master"
@@ -22,9 +21,9 @@ class RiemannianState(NamedTuple):
         count: The number of steps taken.
         skipped_points: How many times a point was left where it was, as its gradient was NaN,
             infinite or too large.
-        slots: The state of the leaves on manifolds, by name. A tangent such as `"momentum"`, and
-            the float32 `"master"` of 16-bit leaves, are trees like the parameters. A number for
-            each point, such as `"velocity"`, is a tuple with an array for each of those leaves.
+        slots: The state of the leaves on manifolds: the rule's, such as `"momentum"`, and the
+            float32 `"master"` of each 16-bit leaf. Each is a tree like the parameters, with
+            `optax.MaskedNode()` for the other leaves.
         plain: The state of the Optax namesake, which updates the other leaves.
     """
 
@@ -41,13 +40,12 @@ def initial_slots(rule: Rule, specs: Specs, params: PyTree) -> dict[str, PyTree]
     initial, slots = updates.init(rule, specs, points)["slots"], {}
     for name, slot in rule.slots().items():
         values = {i: _sharded_like(points[i], initial[i][name]) for i in specs}
-        # Flax would apply a parameter's sharding rule to an array of any shape in its place.
-        is_scalar = isinstance(slot, ScalarSlot)
-        slots[name] = tuple(values.values()) if is_scalar else keep_leaves(params, values)
-    if short := _with_masters(specs):
-        masters = {i: jnp.zeros_like(points[i], working_dtype(specs[i].dtype)) for i in short}
-        slots[MASTER] = keep_leaves(params, masters)
-    return slots
+        # The sharding in a Flax box does not fit an array of another shape.
+        slots[name] = keep_leaves(
+            unboxed(params) if isinstance(slot, ScalarSlot) else params, values
+        )
+    masters = {i: jnp.zeros_like(points[i], "float32") for i in _with_masters(specs)}
+    return slots | {MASTER: keep_leaves(params, masters)}
 
 
 def read_slots(specs: Specs, slots: Mapping[str, PyTree]) -> dict[int, Slots]:

@@ -81,6 +81,9 @@ def _step(
     grads = {i: grads[i].astype(spec.dtype) for i, spec in specs.items()}
     ends, state = updates.step(rule, specs, starts, grads, state | {"slots": slots}, hyper)
 
+    starts |= {
+        i: x for i, x in params.items() if i not in masters
+    }  # The updates are added to these.
     ends, state["slots"] = within_reach(rule, specs, starts, ends, state["slots"])
     for i, master in masters.items():
         state["slots"][i][MASTER], ends[i] = ends[i], master.weight_after(ends[i])

@@ -68,6 +68,7 @@ def riemannian(
                 "A step on a manifold needs the parameters: call `update(grads, state, params)`."
             )
         specs = find_specs(params, manifolds)
+        slots, skipped = read_slots(specs, state.slots), state.skipped_points
         # A gradient of None, or sparse rows, must keep its leaf's position.
         structure = jax.tree.structure(updates if params is None else params)
         leaves, grads = jax.tree.leaves(params), structure.flatten_up_to(updates)
@@ -83,7 +84,6 @@ def riemannian(
         changes = jax.tree.structure(positions).flatten_up_to(plain)
         new = dict(zip(jax.tree.leaves(positions), changes, strict=True))
 
-        slots, skipped = read_slots(specs, state.slots), state.skipped_points
         for own_rule, group in groups(specs, updates):
             before: State = {
                 "count": state.count,

@@ -93,8 +93,9 @@ def test_wrong_calls():
         tx.init(start("int32"))
     with pytest.raises(ValueError, match="needs a `learning_rate`"):
         riemkit.optax.adadelta(manifolds=MANIFOLDS).init(params)
+    tx = riemkit.optax.sgd(lambda _: -1, manifolds=MANIFOLDS)
     with pytest.raises(ValueError, match="`learning_rate` must be"):
-        riemkit.optax.adam(lambda _: -1, manifolds=MANIFOLDS).update(params, state, params)
+        tx.update(params, tx.init(params), params)
 
 
 def test_a_missing_optax_names_the_extra(monkeypatch):

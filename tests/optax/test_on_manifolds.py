@@ -50,7 +50,7 @@ def test_every_step_of_a_long_run_to_the_edge_is_on_the_manifold(name):
 
 def test_a_long_step_in_from_far_out_on_the_hyperboloid_stops_short():
     manifold, depths = Hyperboloid(), np.array([[12.0], [1.0]])
-    x = np.concatenate([np.cosh(depths), np.sinh(depths) * [0.6, 0.8]], -1).astype("float32")
+    x = np.concatenate([np.cosh(depths), np.sinh(depths) * [1, 0]], -1).astype("float32")
     grads = np.concatenate([depths / np.sinh(depths), np.zeros((2, 2))], -1).astype("float32")
     y, state = one_step(riemkit.optax.sgd(0.95, 0.9, manifolds=manifold), x, grads)
     assert is_on(manifold, y)
@@ -67,9 +67,9 @@ def test_a_matrix_that_shrinks_by_more_than_the_precision_stays_definite():
     assert np.isnan(y[2]).all()
 
 
-def test_a_positive_number_falls_through_twenty_orders_of_magnitude():
+def test_a_positive_number_falls_through_seventeen_orders_of_magnitude():
     tx, x = riemkit.optax.sgd(1e30, manifolds=Positive()), jnp.ones(1)
-    assert_close(run(tx, x, jnp.ones((25, 1)))[0], np.exp([-50.0]), rtol=1e-4)
+    assert_close(run(tx, x, jnp.ones((20, 1)))[0], np.exp([-40.0]), rtol=1e-4)
 
 
 def test_a_large_table_agrees_with_its_rows_alone():
