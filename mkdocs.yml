@@ -20,6 +20,7 @@ nav:
       - Layers: layers.md
       - Optimizers: optimizers.md
       - PyTorch: pytorch.md
+      - JAX, Optax and Flax: jax.md
       - Solvers: solvers.md
       - Several devices and machines: distributed.md
       - Plots: plot.md
@@ -40,6 +41,7 @@ nav:
       - riemkit.layers: reference/layers.md
       - riemkit.optimizers: reference/optimizers.md
       - riemkit.torch: reference/torch.md
+      - riemkit.optax: reference/optax.md
       - riemkit.solvers: reference/solvers.md
       - riemkit.numerics: reference/numerics.md
       - riemkit.plot: reference/plot.md

@@ -24,12 +24,11 @@ from riemkit.updates import (
 Arrays: TypeAlias = dict[int, jax.Array]
 
 _START, _END = "<start>", "<end>"
-# The rounding of `x + (y − x)` takes no point off these: they are bounded, or all of space.
+# A step from anywhere ends on these, and the rounding of `x + (y − x)` takes no point off them.
 _ALWAYS_REACHED = (
     manifolds.Euclidean,
     manifolds.Grassmannian,
     manifolds.Poincare,
-    manifolds.SpecialOrthogonal,
     manifolds.Sphere,
     manifolds.Stiefel,
 )
@@ -61,8 +60,8 @@ def within_reach(
             is_reached = x[..., 0] <= _SHRINK * y[..., 0]
         else:
             is_reached = spec.geometry.check_each_point(x + (y - x))
-        shorten = functools.partial(_by_chunks, functools.partial(_shorten, rule, spec), spec, x)
-        return native.cond(~jnp.all(is_reached), shorten, tensors)
+        whole = functools.partial(_by_chunks, functools.partial(_repaired, rule, spec), spec, x)
+        return native.cond(~jnp.all(is_reached), whole, tensors)
 
     tables = {
         i: slots[i] | {_START: starts[i], _END: ends[i]}
@@ -73,19 +72,26 @@ def within_reach(
     return ends | {i: new.pop(_END) for i, new in tables.items()}, slots | tables
 
 
-def _shorten(rule: Rule, spec: ParameterSpec, x: jax.Array, old: Slots) -> Slots:
+def _repaired(rule: Rule, spec: ParameterSpec, x: jax.Array, old: Slots) -> Slots:
+    """Shorten the steps that rounding would ruin, and project those that start and end off."""
     manifold, y = spec.geometry, old[_END]
     x_is_on, y_is_on, is_reached = manifold.check_each_point(jnp.stack([x, y, x + (y - x)]))
-    is_lost = x_is_on & y_is_on & ~is_reached
+    is_lost = (x_is_on == y_is_on) & ~is_reached
 
-    def move_back(old: Slots) -> Slots:
-        z = manifold.projx(y + (x - y) / _SHRINK)
-        new = {name: manifold.transp(y, z, old[name]) for name in rule.slot_names(TangentSlot)}
+    def move(old: Slots) -> Slots:
+        z = manifold.projx(jnp.where(x_is_on, y + (x - y) / _SHRINK, y))
+        new = {
+            name: jnp.where(y_is_on, manifold.transp(y, z, old[name]), 0)
+            for name in rule.slot_names(TangentSlot)
+        }
         return old | {k: jnp.where(is_lost, v, old[k]) for k, v in (new | {_END: z}).items()}
 
     # Without this `cond`, XLA would copy the whole table for each chunk.
-    new = native.cond(jnp.any(is_lost), move_back, old)
-    return new | {_END: refuse_outside(spec, x, new[_END])}
+    new = native.cond(jnp.any(is_lost), move, old)
+    # A projection may raise a negative entry to just above 0, and the sum must not round it to 0.
+    z, least = new[_END], jnp.finfo(x.dtype).eps * abs(x)
+    z = jnp.where(~x_is_on & (abs(z) < least), jnp.sign(z) * least, z)
+    return new | {_END: refuse_outside(spec, x, z)}
 
 
 def _by_chunks(

@@ -44,15 +44,15 @@ def step(
             for settings, names in zip((rule, hyper), arrays, strict=True)
         ),
     )
-    compiled = functools.partial(_step, static, arrays)
+    compiled = functools.partial(_step, static)
     meshes = (jax.typeof(x).sharding.mesh for x in params.values())
     if (mesh := next((mesh for mesh in meshes if not mesh.empty), None)) is None:
-        return compiled(params, grads, state)
+        return compiled(arrays, params, grads, state)
     if mesh.explicit_axes:  # The geometries' formulas do not declare their results' shardings.
         layout = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, state))
         compiled = jax.sharding.auto_axes(compiled, out_sharding=layout)
     with jax.sharding.use_abstract_mesh(mesh):
-        return compiled(params, grads, state)
+        return compiled(arrays, params, grads, state)
 
 
 @native.compile_constant

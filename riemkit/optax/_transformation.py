@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from riemkit.backend import SparseRows
@@ -136,9 +137,10 @@ def _clipped(update: jax.Array, limit: Any) -> jax.Array:
 
 
 def _gradient(spec: ParameterSpec, grad: Any) -> jax.Array:
-    if isinstance(grad, SparseRows) or getattr(grad, "shape", None) != spec.shape:
+    is_dense = grad is not None and not isinstance(grad, SparseRows)
+    if not is_dense or np.shape(grad) != spec.shape:
         raise ValueError(
             f"The gradient of {spec.name} must be a dense array of the shape {spec.shape}; "
-            f"got {getattr(grad, 'shape', type(grad).__name__)}."
+            f"got {np.shape(grad) if is_dense else type(grad).__name__}."
         )
     return grad

@@ -6,6 +6,7 @@ import inspect
 import keras
 import numpy as np
 import pytest
+from keras.src.backend import config
 from keras.src.models import cloning
 from keras.src.saving import saving_lib, serialization_lib
 
@@ -26,6 +27,7 @@ from riemkit.backend.keras_internals import (
     in_stateless_scope,
     is_deferred,
     is_inferring_shapes,
+    keeping_64_bits,
     map_deferred_value,
     set_embedding_table,
     set_path,
@@ -217,3 +219,10 @@ def test_variables_that_are_pytrees_in_nnx_mode():
     w = Flattening([1.0, 2.0])
     RiemannianSGD(1.0).apply([np.ones(2)], [w])
     assert_close(w.numpy(), [0, 1])
+
+
+def test_keeping_64_bits(monkeypatch):
+    monkeypatch.setattr(config, "_X64_MODE", "off")
+    with keeping_64_bits():
+        assert keras.config.x64_mode() == "explicit_x64"
+    assert keras.config.x64_mode() == "off"

@@ -9,7 +9,7 @@ import pytest
 
 import riemkit.optax
 from riemkit import manifolds
-from riemkit.manifolds import Hyperboloid, Poincare, Positive, SPDLogEuclidean, Sphere
+from riemkit.manifolds import Hyperboloid, Poincare, Positive, Simplex, SPDLogEuclidean, Sphere
 from tests.optax.loops import MANIFOLDS, advance, assert_trees_close, is_on, noise, run, start
 from tests.oracles import BY_NAME
 from tests.support import assert_close, assert_same
@@ -116,6 +116,14 @@ def test_the_first_step_starts_from_the_projection():
     assert_trees_close(riemkit.optax.project(off, MANIFOLDS), params, 1e-6)
     steps = [advance(ADAM, x, ADAM.init(x), grads) for x in (off, params)]
     assert_trees_close(*steps, 1e-6)
+
+
+def test_points_that_are_put_off_the_simplex_return_at_any_step():
+    tx = riemkit.optax.sgd(0.1, 0.9, manifolds=Simplex())
+    x = jnp.array([[-0.5, 0.7, 0.8], [1, 0, 0], [2, 3, 4]])
+    for count in (0, 5):
+        state = tx.init(x)._replace(count=jnp.int32(count))
+        assert is_on(Simplex(), advance(tx, x, state, x)[0])
 
 
 def test_a_start_outside_an_open_set_is_refused():

@@ -165,14 +165,15 @@ def test_sharded_leaves_keep_their_layout(axis_type):
     params = {"table": np.full((8192, 16), 0.1, "float32"), "frame": np.eye(8, 4, dtype="float32")}
     axes = {"table": PartitionSpec("x", None), "frame": PartitionSpec(None, "x")}
     layout = {name: NamedSharding(mesh, axes[name]) for name in axes}
-    tx, grads = riemkit.optax.adam(0.1, manifolds=manifolds), nth(noise(params, 1), 0)
+    tx = optax.inject_hyperparams(riemkit.optax.adam)(0.1, manifolds=manifolds)
+    grads = nth(noise(params, 1), 0)
     sharded, sharded_grads = jax.device_put((params, grads), (layout, layout))
     state = tx.init(sharded)
     step = jax.jit(functools.partial(advance, tx)).lower(sharded, state, sharded_grads).compile()
     assert not [line for line in step.as_text().splitlines() if "[8192,16]" in line and "%" in line]
     new, state = step(sharded, state, sharded_grads)
     for name in params:
-        for array in (new[name], state.slots["momentum"][name]):
+        for array in (new[name], state.inner_state.slots["momentum"][name]):
             assert array.sharding.is_equivalent_to(layout[name], 2)
         assert is_on(manifolds[name], np.array(new[name]))
     assert_trees_close(new, advance(tx, params, tx.init(params), grads)[0], 1e-6)
