@@ -5,6 +5,8 @@ import importlib
 import pkgutil
 import re
 
+import pytest
+
 import riemkit
 from tests.budget import beyond_jax_share, slow_to_compile
 from tests.support import BACKEND, is_available, only_on, run_python
@@ -21,6 +23,12 @@ print(keras.backend.backend(), int(fit(build()).optimizer.iterations))
 """
     result = run_python("-c", script, KERAS_X64_MODE="off")
     assert result.stdout.split() == [BACKEND, "2"], result.stderr
+
+
+@only_on("tensorflow", "jax")
+def test_the_torch_front_end_names_the_backend_that_it_needs():
+    with pytest.raises(ImportError, match="KERAS_BACKEND=torch"):
+        importlib.import_module("riemkit.torch")
 
 
 @beyond_jax_share

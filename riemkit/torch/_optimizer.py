@@ -241,15 +241,10 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
 
         def restore(_: Any) -> None:
             """PyTorch has cast all state to the dtype of its parameter, which may have 16 bits."""
-            for index, param in zip(
-                *map(_params, (loaded["param_groups"], self.param_groups)), strict=True
-            ):
+            indices = _params(loaded["param_groups"])
+            for index, param in zip(indices, _params(self.param_groups), strict=True):
                 for key, value in loaded["state"].get(index, {}).items():
-                    if (
-                        isinstance(value, torch.Tensor)
-                        and value.dtype != param.dtype
-                        and key != "step"
-                    ):
+                    if key != "step" and torch.is_tensor(value) and value.dtype != param.dtype:
                         self.state[param][key] = value.to(param.device)
 
         # As hooks, so that they see what the user's own hooks have made of `state_dict`.

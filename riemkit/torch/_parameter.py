@@ -8,7 +8,7 @@ import keras
 import torch
 
 from riemkit import updates
-from riemkit.backend import SparseRows, Tensor, native
+from riemkit.backend import SparseRows, Tensor
 from riemkit.manifolds import Manifold
 from riemkit.updates import MasterStep, ParameterSpec, Rule, ScalarSlot, Slot, Slots, TangentSlot
 from riemkit.variable._projection import project_all
@@ -138,9 +138,11 @@ class Tracked:
             return None, grad
         if not self.spec.has_rows:
             return None, grad.to_dense()
-        if grad.is_sparse and grad.sparse_dim() == 1 and not coalesced:
-            return grad._indices()[0], grad._values()  # The core sums repeated rows anyway.
-        return tuple(native.as_rows(grad))
+        if not (grad.is_sparse and grad.sparse_dim() == 1):
+            grad = grad.to_dense().to_sparse(1)
+        if coalesced:  # Otherwise the core sums repeated rows.
+            grad = grad.coalesce()
+        return grad._indices()[0], grad._values()
 
     def finish(self, state: State, keys: Mapping[str, str], x: Tensor, slots: Slots) -> None:
         """Store the result of a step."""
