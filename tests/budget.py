@@ -2,8 +2,9 @@
 
 The mathematics is written once, and PyTorch, which compiles nothing, runs every case of it. Each
 new shape and dtype costs TensorFlow a trace and JAX a compilation of every operation, so those two
-take a share. `EVERYTHING=1` gives them all of it, in about twice the time. Of what a backend runs,
-`make test` leaves the tests that are marked `slow` to `make test-slow`.
+take a share. Eager calls cost TensorFlow less, and compiled loops cost JAX less, so a case that
+needs only one of the two goes to that one. `EVERYTHING=1` gives them all of it. Of what a backend
+runs, `make test` leaves the tests that are marked `slow` to `make test-slow`.
 """
 
 import os
@@ -24,7 +25,15 @@ def jax_share(whole, part):
     return share(whole, part) if BACKEND == "jax" else whole
 
 
-beyond_jax_share = pytest.mark.skipif(jax_share(False, True), reason="run it with EVERYTHING=1")
+def tensorflow_share(whole, part):
+    """Where JAX can afford the whole, and only TensorFlow cannot."""
+    return share(whole, part) if BACKEND == "tensorflow" else whole
+
+
+beyond_share, beyond_jax_share, beyond_tensorflow_share = (
+    pytest.mark.skipif(choose(False, True), reason="run it with EVERYTHING=1")
+    for choose in (share, jax_share, tensorflow_share)
+)
 # For what takes seconds to trace and compile, and so is quick on PyTorch.
 slow_to_compile = pytest.mark.slow if BACKEND != "torch" else pytest.mark.skipif(False, reason="")
 

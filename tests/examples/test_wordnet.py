@@ -14,7 +14,7 @@ from hierarchy.training import train
 
 import riemkit
 from tests import oracles
-from tests.budget import share, slow_to_compile
+from tests.budget import beyond_tensorflow_share, share, slow_to_compile
 from tests.support import assert_close, assert_same, only_on, run_python
 
 
@@ -86,6 +86,7 @@ def test_the_demo_reaches_its_targets(tmp_path):
 
 @slow_to_compile
 @pytest.mark.parametrize(("dim", "model"), [*share([(2, "Poincare")], []), (3, "Hyperboloid")])
+@beyond_tensorflow_share
 def test_a_hierarchy_of_ones_own(tmp_path, capsys, dim, model):
     edges, out = tmp_path / "edges.csv", tmp_path / "new" / "out"
     edges.write_text("child;parent\nb;a\nc;a\nd;b\n$x^$;b\nf;g\nh;h\n")

@@ -10,7 +10,7 @@ import pytest
 import riemkit
 from riemkit import layers
 from riemkit.layers._base import GeometricLayer
-from tests.budget import beyond_jax_share, share, slow_to_compile
+from tests.budget import beyond_jax_share, jax_share, share, slow_to_compile
 from tests.layers.networks import NETWORKS, build, fit, samples
 from tests.layers.table import CASES, FOR_THIS_BACKEND
 from tests.support import array, assert_close, assert_same, dtype_of
@@ -85,7 +85,7 @@ def test_a_config_rebuilds_the_layer(case):
 
 
 @slow_to_compile
-@pytest.mark.parametrize("case", FOR_THIS_BACKEND, ids=repr)
+@pytest.mark.parametrize("case", jax_share(FOR_THIS_BACKEND, FOR_THIS_BACKEND[:4]), ids=repr)
 @pytest.mark.parametrize("policy", ["mixed_float16"], indirect=True)
 def test_a_16_bit_input_an_empty_batch_and_a_later_policy_give_float32(case, policy):
     layer, x = case.make(), case.inputs(np.random.default_rng(0)).astype("float16")

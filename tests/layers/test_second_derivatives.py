@@ -7,7 +7,7 @@ import pytest
 
 from riemkit import layers
 from riemkit.manifolds import Poincare
-from tests.budget import all_slow, share
+from tests.budget import all_slow, beyond_jax_share, share
 from tests.derivatives import assert_hessian_is_right, curved_loss, float64_throughout
 from tests.layers.table import FOR_THIS_BACKEND
 from tests.support import tensor
@@ -46,6 +46,7 @@ def test_hessians_equal_differences_of_gradients(case):
 
 
 @pytest.mark.parametrize("case", all_slow(share(WITH_A_MEAN, WITH_A_MEAN[1:2])), ids=repr)
+@beyond_jax_share
 def test_layers_that_take_a_mean_are_right_or_raise(case):
     rng = np.random.default_rng(0)
     with contextlib.suppress(NotImplementedError):

@@ -7,8 +7,8 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds
-from tests.budget import dtypes, share, slow_to_compile
-from tests.oracles import FOR_THIS_BACKEND
+from tests.budget import dtypes, jax_share, share, slow_to_compile
+from tests.oracles import BY_NAME, FOR_THIS_BACKEND
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -59,8 +59,12 @@ def test_the_basis_is_orthonormal_and_spans_the_tangent_space(geometry, dtype):
         assert_close(manifold.from_coordinates(x.astype(dtype), c), u, 100 * eps(dtype))
 
 
+# Reflections, an eigendecomposition, and the loop of the default basis.
+OWN_BASES = [BY_NAME[name] for name in ("Sphere", "SPDBuresWasserstein", "DoublyStochastic")]
+
+
 @slow_to_compile
-@pytest.mark.parametrize("geometry", FOR_THIS_BACKEND, ids=repr)
+@pytest.mark.parametrize("geometry", jax_share(FOR_THIS_BACKEND, OWN_BASES), ids=repr)
 def test_coordinates_broadcast_compile_and_have_derivatives(geometry):
     manifold, rng = geometry.manifold, np.random.default_rng(1)
     x = geometry.points(rng, 1)

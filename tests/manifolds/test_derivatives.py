@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from tests.budget import beyond_jax_share, dtypes, share, slow_except
+from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_except
 from tests.oracles import BY_NAME, FOR_THIS_BACKEND, having
 from tests.support import BACKEND, array, assert_close, eps, gradient, hessian_product, tensor
 
@@ -16,6 +16,14 @@ QUICK_STEPS += [(BY_NAME["Stiefeleuclidean-polar"], "retr")]
 STEPS = [(g, "retr") for g in FOR_THIS_BACKEND] + [(g, "exp") for g in having("exp")]
 every_geometry = pytest.mark.parametrize("geometry", slow_except(FOR_THIS_BACKEND, QUICK), ids=repr)
 with_log = pytest.mark.parametrize("geometry", slow_except(having("log"), QUICK), ids=repr)
+# On JAX the other geometries meet their derivative rules in the steps, `projx` and `log`.
+FEW = [
+    BY_NAME[name] for name in ("Sphere", "Poincare-5.0", "Hyperboloid-5.0", "SPDAffineInvariant")
+]
+few_on_jax, few_with_log, few_with_ptransp = (
+    pytest.mark.parametrize("geometry", slow_except(jax_share(whole, FEW), QUICK), ids=repr)
+    for whole in (FOR_THIS_BACKEND, having("log"), having("ptransp"))
+)
 every_step = pytest.mark.parametrize(
     ("geometry", "method"), slow_except(STEPS, QUICK_STEPS), ids=str
 )
@@ -86,7 +94,7 @@ def test_projx_on_the_manifold_has_the_derivative_proju(geometry, dtype):
     assert_close(geometry.each("rgrad", x, grad), geometry.each("rgrad", x, w), tolerance(dtype))
 
 
-@every_geometry
+@few_on_jax
 def test_projx_has_a_finite_derivative_at_degenerate_input(geometry, dtype):
     _, x, _, _, w = draw(geometry)
     x[0], x[1] = 0, 1
@@ -94,7 +102,7 @@ def test_projx_has_a_finite_derivative_at_degenerate_input(geometry, dtype):
     assert np.isfinite(grad).all()
 
 
-@every_geometry
+@few_on_jax
 def test_norm(geometry, dtype):
     _, x, u, du, _ = draw(geometry)
     x_grad, u_grad = gradient(geometry.manifold.norm, x.astype(dtype), u.astype(dtype))
@@ -105,7 +113,7 @@ def test_norm(geometry, dtype):
     assert_close(per_point(u_grad[1:], du), expected, tolerance(dtype) * geometry.unit)
 
 
-@every_geometry
+@few_on_jax
 def test_the_metric_and_the_gradient_in_the_point(geometry, dtype):
     rng, x, _, dx, w = draw(geometry)
     a, b = rng.standard_normal((2, *x.shape))
@@ -124,7 +132,7 @@ def test_the_metric_and_the_gradient_in_the_point(geometry, dtype):
     assert_close(per_point(grad, dx), expected, tolerance(dtype) * max(1, np.abs(expected).max()))
 
 
-@with_log
+@few_with_log
 def test_distances_vanish_with_zero_gradient(geometry, dtype):
     x = draw(geometry)[1].astype(dtype)
     for method in (geometry.manifold.dist, geometry.manifold.dist2):
@@ -136,7 +144,7 @@ def test_distances_vanish_with_zero_gradient(geometry, dtype):
         assert_close(grad, 0)
 
 
-@with_log
+@few_with_log
 def test_distances_of_unrelated_points(geometry, dtype):
     rng, x, _, dx, _ = draw(geometry)
     y, manifold = geometry.others(rng, x), geometry.manifold
@@ -177,7 +185,7 @@ def test_log_undoes_the_derivative_of_exp(geometry, dtype):
     assert_close(forward[1], expected, tolerance(dtype) * geometry.unit)
 
 
-@pytest.mark.parametrize("geometry", slow_except(having("ptransp"), QUICK), ids=repr)
+@few_with_ptransp
 def test_parallel_transport_in_its_target(geometry, dtype):
     rng, x, u, du, w = draw(geometry)
     v, y = geometry.tangents(rng, x, geometry.unit), geometry.each("exp", x, u)

@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds as m
-from tests.budget import all_slow, share
+from tests.budget import all_slow, jax_share, share, tensorflow_share
 from tests.oracles import DISTINCT_CODE, ONE_OF_EACH
 from tests.support import BACKEND, array, assert_close, compiled, gradient, only_on, tensor
 
@@ -51,7 +51,10 @@ def traced(function):
     return lambda *args: ops.vectorized_map(lambda a: function(*a), [z[None] for z in args])[0]
 
 
-@pytest.mark.parametrize(("manifold", "points"), CASES, ids=IDS)
+NAMED = [pytest.param(*case, id=name) for case, name in zip(CASES, IDS, strict=True)]
+
+
+@pytest.mark.parametrize(("manifold", "points"), jax_share(NAMED, NAMED[:6] + NAMED[-2:]))
 def test_every_method_names_the_point(manifold, points):
     on, zero = points[:1], np.zeros_like(points)
     calls = {
@@ -70,7 +73,7 @@ def test_every_method_names_the_point(manifold, points):
 # Under `torch.vmap` no loop can end on a value, and the factorisations of matrices have such loops.
 TRACED = share(
     [c for c in CASES if BACKEND != "torch" or c[0].ndims < 2 or c[0] == m.Cholesky()],
-    [CASES[i] for i in (0, 1, 2, -2)],
+    [CASES[i] for i in tensorflow_share((0, 1, 2, -2), (0, 1, -2))],
 )
 
 

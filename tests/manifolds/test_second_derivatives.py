@@ -15,7 +15,7 @@ import riemkit
 from riemkit.manifolds import Hyperboloid, Poincare, Sphere
 from riemkit.numerics import sym_expm, sym_funcm, sym_logm, sym_sqrtm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
-from tests.budget import EVERYTHING, all_slow, share, slow_except, slow_to_compile
+from tests.budget import all_slow, share, slow_except, slow_to_compile
 from tests.derivatives import (
     assert_hessian_is_right,
     at_zero,
@@ -144,14 +144,27 @@ REFUSED = list(itertools.product(STIEFELS, ["log", "pairmean"]))
 SUPPORTED = [
     (repr(g), method)
     for g in DISTINCT_CODE
-    for method in share(NEEDS, ["retr", "exp", "log", "dist2"])
+    for method in NEEDS
     if g.has(NEEDS[method]) and (repr(g), method) not in REFUSED
-    # Vector geometries have no derivative rules, and one backend is enough for them.
-    if g.manifold.ndims == 2 or EVERYTHING
+]
+# The other geometries are plain formulas, or are made of these, and one backend is enough for them.
+WITH_RULES = [
+    ("Grassmannian", "dist2"),
+    ("Grassmannian", "log"),
+    ("Stiefeleuclidean-polar", "retr"),
+    ("Stiefeleuclidean-polar", "exp"),
+    ("SpecialOrthogonal", "exp"),
+    ("SpecialOrthogonal", "log"),
+    *itertools.product(["SPDAffineInvariant", "SPDBuresWasserstein"], ["exp", "log", "dist2"]),
+    ("SPDLogEuclidean", "log"),
+    ("SPDLogCholesky", "log"),
+    ("DoublyStochastic", "retr"),
 ]
 
 
-@pytest.mark.parametrize(("name", "method"), slow_except(SUPPORTED, [("Grassmannian", "dist2")]))
+@pytest.mark.parametrize(
+    ("name", "method"), slow_except(share(SUPPORTED, WITH_RULES), WITH_RULES[:1])
+)
 def test_geometries(name, method):
     assert_right(along_curves(BY_NAME[name], method), REVERSE)
 

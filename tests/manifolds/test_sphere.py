@@ -3,8 +3,10 @@ import pytest
 
 from riemkit.manifolds import Sphere
 from tests import oracles
+from tests.budget import dtypes
 from tests.support import array, assert_close, eps, gradient
 
+_dtype = dtypes(jax="float32")
 sphere = Sphere()
 
 

@@ -22,7 +22,7 @@ from riemkit.manifolds import (
     Stiefel,
 )
 from riemkit.manifolds._mixins import Square
-from tests.budget import EVERYTHING, share, slow_except
+from tests.budget import EVERYTHING, jax_share, share, slow_except
 from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND, GEOMETRIES, ONE_OF_EACH, having
 from tests.support import (
     array,
@@ -40,6 +40,9 @@ ELEMENTARY = [g for g in ONE_OF_EACH if not isinstance(g.manifold, Stiefel)]
 # Each new shape is traced or compiled anew.
 on_any_shapes = pytest.mark.parametrize(
     "geometry", slow_except(share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
+)
+few_on_jax = pytest.mark.parametrize(
+    "geometry", slow_except(jax_share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
 )
 
 
@@ -107,7 +110,7 @@ def test_an_empty_batch(geometry):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@pytest.mark.parametrize("geometry", slow_except(DISTINCT_CODE, ELEMENTARY), ids=repr)
+@few_on_jax
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
@@ -154,7 +157,8 @@ def test_compiled_values_and_gradients_equal_eager_ones(geometry):
 @pytest.mark.parametrize(
     ("geometry", "jit_compile"),
     slow_except(
-        [(g, True) for g in DISTINCT_CODE]
+        # The two metrics of Stiefel share the loops of `log`, the slowest of all to compile.
+        [(g, True) for g in DISTINCT_CODE if share(True, repr(g) != "Stiefelcanonical-qr")]
         + [(g, False) for g in share(DISTINCT_CODE, WITH_GRADIENTS)],
         [(BY_NAME["Sphere"], True), (BY_NAME["Grassmannian"], False)],
     ),
@@ -185,7 +189,7 @@ def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
     assert_tables_close(*tables, geometry, dtype)
 
 
-@every_geometry
+@pytest.mark.parametrize("geometry", jax_share(FOR_THIS_BACKEND, ONE_OF_EACH), ids=repr)
 def test_kinds_of_input(geometry):
     x, _, u, _ = draw(geometry, "float32")
     expected = geometry.each("retr", x, u)
@@ -219,7 +223,7 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@pytest.mark.parametrize("geometry", slow_except(DISTINCT_CODE, ELEMENTARY), ids=repr)
+@few_on_jax
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]

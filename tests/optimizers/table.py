@@ -94,7 +94,9 @@ CASES = [
 ]
 BY_NAME = {case.name: case for case in CASES}
 FAMILIES = list({case.family: case for case in CASES}.values())
-CASES_FOR_THIS_BACKEND = share(CASES, [BY_NAME["momentum"], BY_NAME["adam"], *FAMILIES])
+CASES_FOR_THIS_BACKEND = share(
+    CASES, [BY_NAME[name] for name in ("momentum", "adam", "amsgrad", "centered", "lars")]
+)
 # For what the core does around any rule: scalars and one tangent, two tangents, and layerwise.
 FAMILIES_FOR_THIS_BACKEND = share(
     FAMILIES, [BY_NAME[name] for name in ("amsgrad", "centered", "lars")]
@@ -111,7 +113,7 @@ def cases(whole, *quick):
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=repr)
 each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
 backend_cases = cases(CASES_FOR_THIS_BACKEND, "momentum", "amsgrad", "lars")
-backend_families = cases(FAMILIES_FOR_THIS_BACKEND, "amsgrad")
+backend_families = cases(share(FAMILIES, [BY_NAME["amsgrad"]]), "amsgrad")
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
 each_kind_of_state = cases([BY_NAME["amsgrad"], BY_NAME["centered"]], "centered")
 

@@ -14,7 +14,7 @@ from riemkit.backend import native
 from riemkit.manifolds import Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.budget import slow_to_compile
-from tests.optimizers.table import FAMILIES_FOR_THIS_BACKEND, cases, rewinder
+from tests.optimizers.table import backend_families, rewinder
 from tests.support import (
     BACKEND,
     array,
@@ -74,7 +74,7 @@ def assert_all_close(actual, expected):
         assert_close(a, b, 1e-6 * max(1, np.abs(b).max()))
 
 
-@cases(FAMILIES_FOR_THIS_BACKEND, "centered")
+@backend_families
 @slow_to_compile
 def test_every_way_to_run_a_step_gives_the_same_numbers(case):
     (variables, history), optimizer = problem(case), make(case)

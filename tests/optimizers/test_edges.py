@@ -17,7 +17,7 @@ from riemkit.manifolds import (
 )
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import share, slow_except, slow_to_compile
+from tests.budget import beyond_share, beyond_tensorflow_share, share, slow_except, slow_to_compile
 from tests.optimizers.table import BY_NAME, FAMILIES, cases
 from tests.support import array, assert_close, gradient, tensor, variable
 
@@ -55,6 +55,7 @@ def test_adam_settles_at_a_small_probability():
 
 
 @cases(share(FAMILIES, [BY_NAME["amsgrad"]]))
+@beyond_tensorflow_share
 def test_a_rate_that_is_too_high_keeps_the_point_near_its_optimum(case):
     manifolds = [m for m in STARTS if not isinstance(m, Positive | Cholesky)]
     variables = [variable(STARTS[m], m, "float32") for m in manifolds]
@@ -109,6 +110,7 @@ def test_a_positive_weight_trains_alike_in_any_units(size):
 @pytest.mark.parametrize(
     "manifold", slow_except(share(list(STARTS)[:5], [Simplex()]), []), ids=repr
 )
+@beyond_share
 def test_minimize_reaches_a_minimum_near_the_edge(manifold):
     def cost(x):
         return ops.square(ops.log(ops.reshape(x, (-1,))[0] / TARGET))

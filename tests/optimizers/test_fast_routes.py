@@ -11,7 +11,7 @@ from riemkit.manifolds import Hyperboloid, Poincare, SPDAffineInvariant, Sphere,
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD, TangentSlot
 from riemkit.updates import _fused, _update
 from riemkit.variable._tags import mark_table
-from tests import oracles
+from tests import oracles, quick_xla
 from tests.budget import share, slow_except, slow_to_compile
 from tests.optimizers.table import BY_NAME, CASES, cases, slots_of
 from tests.support import (
@@ -297,7 +297,7 @@ def test_a_stateless_step_on_many_matrices_has_a_derivative():
 @only_on("jax")
 @pytest.mark.slow
 def test_float32_under_jax_enable_x64():
-    result = run_python("-m", "tests.optimizers.x64", JAX_ENABLE_X64="1")
+    result = run_python("-m", "tests.optimizers.x64", JAX_ENABLE_X64="1", XLA_FLAGS=quick_xla.FLAGS)
     assert result.returncode == 0, result.stderr
 
 

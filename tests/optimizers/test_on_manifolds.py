@@ -17,6 +17,7 @@ from tests.budget import EVERYTHING, share, slow_except, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES_FOR_THIS_BACKEND,
+    FAMILIES,
     FAMILIES_FOR_THIS_BACKEND,
     RATE,
     backend_cases,
@@ -78,7 +79,7 @@ def fresh(case, dtype="float32"):
     ("case", "dtype"),
     slow_except(
         [(c, "float32") for c in CASES_FOR_THIS_BACKEND]
-        + [(c, "float64") for c in FAMILIES_FOR_THIS_BACKEND],
+        + [(c, "float64") for c in share(FAMILIES, [BY_NAME["amsgrad"]])],
         [(c, "float32") for c in QUICK] + [(BY_NAME["amsgrad"], "float64")],
     ),
     ids=str,

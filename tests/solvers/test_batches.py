@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import all_slow, jax_share, share, slow_to_compile
+from tests.budget import all_slow, beyond_tensorflow_share, jax_share, share, slow_to_compile
 from tests.solvers.problems import METHODS, rotations
 from tests.support import array, assert_close, assert_same, tensor, variable
 
@@ -51,6 +51,7 @@ def test_each_problem_has_its_own_steps_and_its_own_end(method):
 
 
 @pytest.mark.parametrize("method", share(METHODS, all_slow(["cg"])))
+@beyond_tensorflow_share
 def test_a_problem_in_a_batch_takes_the_steps_that_it_takes_alone(method):
     """The last has a wall of NaN before its minimum."""
     goals, x0 = np.float32([[1, 1], [3, 9], [-9, 0]]), np.float32([[0.5, 2]] * 3)

@@ -7,7 +7,14 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import all_slow, share, slow_except
+from tests.budget import (
+    all_slow,
+    beyond_share,
+    beyond_tensorflow_share,
+    share,
+    slow_except,
+    tensorflow_share,
+)
 from tests.oracles import BY_NAME, DISTINCT_CODE
 from tests.solvers import problems
 from tests.solvers.problems import METHODS, PROBLEMS
@@ -17,8 +24,8 @@ FLAT = manifolds.Euclidean(1)
 COMPILED = [
     (problems.affine_subspace, "trust-region", "float64"),
     (problems.pca, "lbfgs", "float32"),
-    (problems.synchronisation, "cg", "float64"),
     (problems.spd_mean, "gradient-descent", "float64"),
+    (problems.synchronisation, "cg", "float64"),
 ]
 
 
@@ -26,7 +33,7 @@ COMPILED = [
     ("make", "method", "dtype"),
     share(
         list(itertools.product(PROBLEMS, METHODS, ["float32", "float64"])),
-        slow_except(COMPILED, COMPILED[:2]),
+        slow_except(tensorflow_share(COMPILED, COMPILED[:3]), COMPILED[:2]),
     ),
 )
 def test_known_minimum(make, method, dtype):
@@ -42,6 +49,7 @@ def test_known_minimum(make, method, dtype):
 
 @pytest.mark.parametrize("method", share(METHODS, all_slow(["cg"])))
 @pytest.mark.parametrize("geometry", share(DISTINCT_CODE, [BY_NAME["Poincare-5.0"]]), ids=repr)
+@beyond_tensorflow_share
 def test_every_geometry_finds_a_given_point(geometry, method):
     rng, dtype = np.random.default_rng(0), "float32" if method == "cg" else "float64"
     x0, goal = geometry.points(rng, 2).astype(dtype)[:, None]
@@ -92,6 +100,7 @@ AWKWARD = {
 
 @pytest.mark.parametrize("method", share(METHODS, all_slow(["lbfgs"])))
 @pytest.mark.parametrize("name", share(AWKWARD, ["tiny cost", "huge x"]))
+@beyond_tensorflow_share
 def test_the_default_tolerance_suits_any_units_in_float32(name, method):
     cost, x0, manifold, expected = AWKWARD[name]
     result = minimize(cost, tensor(x0, "float32"), manifold, method)
@@ -101,6 +110,7 @@ def test_the_default_tolerance_suits_any_units_in_float32(name, method):
 
 
 @pytest.mark.parametrize("method", share(METHODS, all_slow(["gradient-descent"])))
+@beyond_share
 def test_a_large_factor_does_not_excuse_the_gradient_of_a_small_one(method):
     def cost(x):
         return ops.square(x[0][0] - 1e4) + x[1][2] / 128
@@ -114,6 +124,7 @@ POINTS = [manifolds.Sphere(), manifolds.Grassmannian()]
 
 
 @pytest.mark.parametrize("manifold", share(POINTS, all_slow(POINTS[:1])))
+@beyond_tensorflow_share
 def test_a_manifold_of_dimension_zero_has_converged(manifold):
     x0 = problems.frame(np.random.default_rng(0), *[3 if manifold.ndims == 2 else 1] * 2)
     result = minimize(lambda x: 7 * ops.sum(x * x), x0, manifold)
@@ -121,6 +132,7 @@ def test_a_manifold_of_dimension_zero_has_converged(manifold):
 
 
 @pytest.mark.parametrize("method", share(METHODS, all_slow(["trust-region"])))
+@beyond_share
 def test_a_users_manifold_needs_only_its_projections(method):
     class ZeroSum(manifolds.Manifold):
         ndims = 1

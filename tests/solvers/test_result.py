@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import share, slow_to_compile
+from tests.budget import beyond_tensorflow_share, share, slow_to_compile
 from tests.solvers.problems import METHODS, frame
 from tests.support import array, assert_close, assert_same, dtype_of, tensor
 
@@ -108,6 +108,7 @@ HOPELESS = {
 
 @pytest.mark.parametrize("method", share(METHODS, ["lbfgs"]))
 @pytest.mark.parametrize("name", share(HOPELESS, ["NaN downhill"]))
+@beyond_tensorflow_share
 def test_a_hopeless_cost_gives_its_best_point_and_the_reason(name, method):
     cost, reason = HOPELESS[name]
     result = minimize(cost, [1.0, 2.0], FLAT, method, max_iterations=120)

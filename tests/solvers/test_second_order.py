@@ -6,7 +6,7 @@ from keras import ops
 
 from riemkit import manifolds, minimize
 from riemkit.solvers import _compile
-from tests.budget import all_slow, share, slow_to_compile
+from tests.budget import all_slow, beyond_share, beyond_tensorflow_share, share, slow_to_compile
 from tests.solvers import problems
 from tests.solvers.problems import METHODS
 from tests.support import array, assert_close, assert_same, only_on, tensor
@@ -57,6 +57,7 @@ def test_a_saddle_is_never_reported_as_converged():
 
 
 @slow_to_compile
+@beyond_tensorflow_share
 def test_a_batch_leaves_its_saddles_as_each_problem_does_alone():
     together = minimize(quotient(WEIGHTS), STARTS, SPHERE, batched=True)
     assert together.converged.all()
@@ -68,6 +69,7 @@ def test_a_batch_leaves_its_saddles_as_each_problem_does_alone():
 
 
 @slow_to_compile
+@beyond_share
 def test_the_identity_is_left_where_it_is_the_worst_rotation():
     v = tensor([0.0, 0.0, 1.0], "float32")
     start, group = np.eye(3, dtype="float32"), manifolds.SpecialOrthogonal()
@@ -93,6 +95,7 @@ CURVED = {
 
 
 @pytest.mark.parametrize("name", share(CURVED, all_slow(["a user's"])))
+@beyond_tensorflow_share
 def test_a_maximum_is_left_in_any_metric(name):
     cost, start, manifold, least = CURVED[name]
     result = minimize(cost, np.array(start), manifold, "gradient-descent")
@@ -115,6 +118,7 @@ DEGENERATE = {
 
 
 @pytest.mark.parametrize("name", share(DEGENERATE, all_slow(["factorisation"])))
+@beyond_tensorflow_share
 def test_a_degenerate_start_is_left(name):
     cost, start, least = DEGENERATE[name]
     result = minimize(cost, tensor(start, "float32"), FLAT, "cg")
@@ -130,6 +134,7 @@ NOT_ISOLATED = {
 
 
 @pytest.mark.parametrize("name", share(NOT_ISOLATED, all_slow(["ring"])))
+@beyond_share
 def test_a_minimum_that_is_not_isolated_comes_back_unchanged(name):
     (cost, manifold), start = NOT_ISOLATED[name], np.float32([0.48, 0.64, 0.6])
     for tol in (None, 1e-4):
@@ -140,6 +145,7 @@ def test_a_minimum_that_is_not_isolated_comes_back_unchanged(name):
 
 @only_on("tensorflow", "jax")  # They take thousands of evaluations.
 @pytest.mark.slow
+@beyond_tensorflow_share
 def test_an_ill_conditioned_problem_reaches_its_minimum_or_says_that_it_has_not():
     scales = tensor(np.geomspace(1, 1e6, 20), "float32")
     for most in (1000, 10_000):

@@ -6,7 +6,14 @@ import scipy.sparse
 from keras import ops
 
 from riemkit import manifolds, minimize
-from tests.budget import all_slow, share, slow_to_compile
+from tests.budget import (
+    all_slow,
+    beyond_share,
+    beyond_tensorflow_share,
+    share,
+    slow_to_compile,
+    tensorflow_share,
+)
 from tests.solvers.problems import METHODS
 from tests.support import BACKEND, tensor
 
@@ -51,7 +58,10 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("name", share(WRONG, all_slow(["float", "0 at the start"])))
+@slow_to_compile
+@pytest.mark.parametrize(
+    "name", share(WRONG, tensorflow_share(["float", "0 at the start"], ["float"]))
+)
 @pytest.mark.parametrize("tol", [None, 1e-3])
 def test_a_lost_part_is_refused(name, tol):
     with pytest.raises(ValueError, match=REMEDY):
@@ -59,6 +69,7 @@ def test_a_lost_part_is_refused(name, tol):
 
 
 @slow_to_compile
+@beyond_tensorflow_share
 def test_problems_of_a_batch_that_depend_on_each_other_are_refused():
     def cost(x):
         return ops.sum(ops.square(x - 1), axis=-1) + ops.sum(x)
@@ -84,6 +95,7 @@ ROUGH = {
 
 
 @pytest.mark.parametrize("name", share(ROUGH, all_slow(["abs"])))
+@beyond_share
 def test_a_rough_cost_is_not_accused(name):
     for most in (0, 3, 25):
         result = minimize(ROUGH[name], np.float32([1, 2]), FLAT, "gradient-descent", None, most)
@@ -91,6 +103,7 @@ def test_a_rough_cost_is_not_accused(name):
 
 
 @slow_to_compile
+@beyond_tensorflow_share
 def test_a_tiny_start_that_the_cost_adds_to_one_is_not_accused():
     start = np.float32([1e-10, 2e-10])
     result = minimize(lambda x: ops.sum(ops.exp(x) - 1 - x), start, FLAT, "gradient-descent")

@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from riemkit.manifolds import SpecialEuclidean, SpecialOrthogonal
 from tests import oracles
-from tests.budget import dtypes, share
+from tests.budget import dtypes, jax_share, share
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -37,7 +37,7 @@ ANGLES = {
 }
 
 
-@pytest.mark.parametrize("n", share(ANGLES, [3, 5]))
+@pytest.mark.parametrize("n", share(ANGLES, jax_share([3, 5], [5])))
 def test_half_turns_and_repeated_angles_in_one_batch(n, dtype):
     rng, tolerance = np.random.default_rng(0), 10 * n * eps(dtype)
     bases = [np.eye(n), oracle.point(rng, (n, n))]

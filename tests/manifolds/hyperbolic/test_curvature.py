@@ -9,11 +9,11 @@ import riemkit
 from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Hyperboloid, Poincare, Product
 from tests import oracles
-from tests.budget import dtypes, slow_to_compile
+from tests.budget import dtypes, jax_share, slow_to_compile
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
-both_models = pytest.mark.parametrize("model", [Poincare, Hyperboloid])
+both_models = pytest.mark.parametrize("model", jax_share([Poincare, Hyperboloid], [Poincare]))
 CURVATURES = np.array([-0.25, -1.0, -5.0])
 
 

@@ -14,13 +14,13 @@ from riemkit.manifolds import (
 )
 from tests import oracles
 from tests.accuracy import CONDITION
-from tests.budget import dtypes, slow_to_compile
+from tests.budget import dtypes, jax_share, slow_to_compile
 from tests.manifolds.test_derivatives import per_point, slope, tolerance
 from tests.support import array, assert_close, assert_same, compiled, eps, gradient, only_on, tensor
 
 _dtype = dtypes(tensorflow="float64", jax="float32")
 SPD = [g for g in oracles.GEOMETRIES if repr(g).startswith("SPD")]
-every_geometry = pytest.mark.parametrize("geometry", SPD, ids=repr)
+every_geometry = pytest.mark.parametrize("geometry", jax_share(SPD, SPD[:2]), ids=repr)
 
 
 def with_spectra(spectra, seed=0):

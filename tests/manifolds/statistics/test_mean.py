@@ -34,7 +34,7 @@ def pull(manifold, mean, points, weights):
 
 
 @pytest.mark.parametrize(
-    "geometry", share(having("log"), jax_share(OF_NOTE, OF_NOTE[2:])), ids=repr
+    "geometry", share(having("log"), jax_share(OF_NOTE, [BY_NAME["Sphere"]])), ids=repr
 )
 def test_the_mean_is_stationary_and_its_gradient_equals_finite_differences(geometry, dtype):
     rng, manifold = np.random.default_rng(0), geometry.manifold
@@ -63,7 +63,7 @@ def test_the_mean_is_stationary_and_its_gradient_equals_finite_differences(geome
 
 @slow_to_compile
 @pytest.mark.parametrize(
-    "geometry", share(having("log"), [BY_NAME["Sphere"], *OF_NOTE[1:]]), ids=repr
+    "geometry", share(having("log"), [BY_NAME["Sphere"], *jax_share(OF_NOTE[1:], [])]), ids=repr
 )
 def test_equal_points_are_their_own_mean_and_share_its_gradient(geometry, dtype):
     rng, manifold = np.random.default_rng(0), geometry.manifold

@@ -9,11 +9,12 @@ from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor, rotation_factor
 from riemkit.numerics.linalg._spectral import clamp_eigenvalues, inverse_sqrtm
-from tests.budget import share, slow_except
+from tests.budget import dtypes, share, slow_except
 from tests.derivatives import along, gradients
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.support import array, assert_close, compiled, eps, tensor
 
+_dtype = dtypes(tensorflow="float32", jax="float64")
 SCALES = {
     "float32": [1, 1e-30, 1e-26, 1e-19, 1e-13, 2e-12, 1e-6, 1e14, 1e19, 1e30],
     "float64": [1, 1e-290, 1e-160, 1e-98, 1e-95, 1e-26, 1e26, 1e119, 1e160, 1e290],
