@@ -7,7 +7,7 @@ from keras import ops
 import riemkit
 from riemkit import layers
 from riemkit.manifolds import Hyperboloid, Poincare
-from tests.budget import beyond_jax_share, dtypes, share, slow_except
+from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_except
 from tests.layers import formulas
 from tests.layers.table import BALL, CASES, FOR_THIS_BACKEND, ONE_OF_EACH, SHEET, SPD
 from tests.support import BACKEND, array, assert_close, compiled, dtype_of, gradient, tensor
@@ -39,7 +39,9 @@ def test_the_table_has_every_layer():
     assert {repr(c).split("-")[0] for c in ONE_OF_EACH} == {*layers.__all__} - {"ManifoldEmbedding"}
 
 
-@pytest.mark.parametrize("case", slow_except(FOR_THIS_BACKEND, WITHOUT_A_MEAN), ids=repr)
+@pytest.mark.parametrize(
+    "case", slow_except(jax_share(FOR_THIS_BACKEND, WITHOUT_A_MEAN), WITHOUT_A_MEAN), ids=repr
+)
 def test_values_and_gradients_equal_the_formula_and_stay_finite_at_zero(case, dtype):
     rng = np.random.default_rng(0)
     layer, x = case.built(rng, dtype), case.inputs(rng)

@@ -24,9 +24,6 @@ few_on_jax, few_with_log, few_with_ptransp = (
     pytest.mark.parametrize("geometry", slow_except(jax_share(whole, FEW), QUICK), ids=repr)
     for whole in (FOR_THIS_BACKEND, having("log"), having("ptransp"))
 )
-every_step = pytest.mark.parametrize(
-    ("geometry", "method"), slow_except(STEPS, QUICK_STEPS), ids=str
-)
 
 
 def tolerance(dtype):
@@ -51,7 +48,7 @@ def draw(geometry):
     return rng, x, u, geometry.tangents(rng, x, geometry.unit), rng.standard_normal(x.shape)
 
 
-@every_step
+@pytest.mark.parametrize(("geometry", "method"), slow_except(STEPS, QUICK_STEPS), ids=str)
 def test_steps_in_the_tangent(geometry, dtype, method):
     _, x, u, du, w = draw(geometry)
     u = u / 3 if method == "retr" else u
@@ -70,7 +67,9 @@ def test_steps_in_the_tangent(geometry, dtype, method):
 
 
 @beyond_jax_share
-@every_step
+@pytest.mark.parametrize(
+    ("geometry", "method"), share(STEPS, [s for s in STEPS if s in QUICK_STEPS]), ids=str
+)
 def test_steps_in_the_point(geometry, dtype, method):
     _, x, u, dx, w = draw(geometry)
     u, manifold = u / 3, geometry.manifold
@@ -200,7 +199,7 @@ def test_parallel_transport_in_its_target(geometry, dtype):
 
 
 @beyond_jax_share
-@with_log
+@pytest.mark.parametrize("geometry", share(having("log"), FEW), ids=repr)
 def test_dist2_is_smooth_at_coincident_points(geometry, dtype):
     if BACKEND == "jax":  # In Keras's float64 mode, JAX cannot differentiate a slice twice.
         dtype = "float32"

@@ -41,9 +41,6 @@ ELEMENTARY = [g for g in ONE_OF_EACH if not isinstance(g.manifold, Stiefel)]
 on_any_shapes = pytest.mark.parametrize(
     "geometry", slow_except(share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
 )
-few_on_jax = pytest.mark.parametrize(
-    "geometry", slow_except(jax_share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
-)
 
 
 def core_table(geometry, x, y, u, v):
@@ -110,7 +107,9 @@ def test_an_empty_batch(geometry):
         assert tuple(manifold.pairwise_dist(x, args[1]).shape) == (0, 3)
 
 
-@few_on_jax
+@pytest.mark.parametrize(
+    "geometry", slow_except(jax_share(DISTINCT_CODE, ONE_OF_EACH), ELEMENTARY), ids=repr
+)
 def test_a_nan_point_does_not_spread_through_its_batch(geometry):
     args = draw(geometry, "float32")
     clean = {name: array(values)[1:] for name, values in whole_table(geometry, *args).items()}
@@ -223,7 +222,7 @@ def test_float64_without_its_mode_says_what_to_set(monkeypatch):
         Sphere().random((3,), dtype="float64")
 
 
-@few_on_jax
+@on_any_shapes
 def test_symbolic_tensors_make_a_model_that_saves(geometry, tmp_path):
     x, _, u, _ = draw(geometry, "float32")
     inputs = [keras.Input(geometry.shape), keras.Input(geometry.shape)]

@@ -8,7 +8,7 @@ from riemkit.numerics import _scalar
 from riemkit.numerics._divided_differences import log_second_divided_difference
 from riemkit.numerics._matrix import expm
 from riemkit.numerics.linalg._orthonormal import polar_factor, qr_factor
-from tests.budget import slow_to_compile
+from tests.budget import share, slow_to_compile
 from tests.oracles.precise import entrywise, exact
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
@@ -78,7 +78,10 @@ def test_polar_factor_equals_scipy(shape, condition, dtype):
 
 @pytest.mark.parametrize("factor", [polar_factor, qr_factor])
 @pytest.mark.parametrize("n", [3, 6])
-@pytest.mark.parametrize("run", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "run",
+    [*share([pytest.param(lambda f: f, id="eager")], []), pytest.param(compiled, id="compiled")],
+)
 @slow_to_compile
 def test_rank_deficient_matrices_get_orthonormal_factors(factor, n, dtype, run):
     spectra = [[1, 1, 0], [1, 0, 0], [1, 1e-7, 1e-16], [1e10, 1, 1e-10]]

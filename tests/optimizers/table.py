@@ -115,7 +115,7 @@ each_family = pytest.mark.parametrize("case", FAMILIES, ids=repr)
 backend_cases = cases(CASES_FOR_THIS_BACKEND, "momentum", "amsgrad", "lars")
 backend_families = cases(share(FAMILIES, [BY_NAME["amsgrad"]]), "amsgrad")
 # Where the rule itself is not what is tested: scalars and one tangent, and two tangents.
-each_kind_of_state = cases([BY_NAME["amsgrad"], BY_NAME["centered"]], "centered")
+each_kind_of_state = cases([*share([BY_NAME["amsgrad"]], []), BY_NAME["centered"]], "centered")
 
 
 def slots_of(optimizer):

@@ -10,7 +10,7 @@ import riemkit
 from riemkit import optimizers
 from riemkit.manifolds import Stiefel
 from riemkit.optimizers import RiemannianLARS, RiemannianNovoGrad, RiemannianRMSprop, RiemannianSGD
-from tests.budget import share, slow_except, slow_to_compile
+from tests.budget import share, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES,
@@ -38,7 +38,7 @@ def train(optimizer, dtype="float32", prepare=None, steps=20):
 
 
 @every_optimizer
-@pytest.mark.parametrize("dtype", slow_except(["float32", "float64"], ["float32"]))
+@pytest.mark.parametrize("dtype", share(["float32", "float64"], ["float32"]))
 def test_three_variables_share_one_step_count(case, dtype):
     # Keras rounds its hyperparameters to float32 even for float64 variables.
     assert_close(train(case.make(), dtype), train(case.make_stock(), dtype), 1e-5)

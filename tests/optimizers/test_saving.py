@@ -89,7 +89,7 @@ def test_backup_and_restore_in_the_middle_of_an_accumulation_and_an_average(tmp_
 
 
 @pytest.mark.slow
-@each_family
+@pytest.mark.parametrize("case", FAMILIES_FOR_THIS_BACKEND, ids=repr)
 def test_a_copy_of_an_optimizer_alone_keeps_its_state(case):
     first, second = ([variable([0.6, 0.8], Sphere(), "float32")] for _ in range(2))
     optimizer = case.make(use_ema=True)

@@ -7,7 +7,7 @@ from riemkit import SparseRows
 from riemkit.manifolds import Grassmannian, Poincare, Sphere
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests import oracles
-from tests.budget import slow_except, slow_to_compile
+from tests.budget import share, slow_except, slow_to_compile
 from tests.optimizers.table import (
     BY_NAME,
     CASES_FOR_THIS_BACKEND,
@@ -71,7 +71,8 @@ def test_touched_rows_equal_dense_and_the_rest_keep_their_bits(case):
 @pytest.mark.parametrize(
     ("case", "batch"),
     # Few ids, so that most rows are first touched late; no padding; more ids than rows.
-    [(case, 20) for case in FAMILIES] + [(BY_NAME["centered"], 64), (BY_NAME["averaging"], 500)],
+    [(case, 20) for case in share(FAMILIES, [BY_NAME["adagrad"], BY_NAME["nesterov"]])]
+    + [(BY_NAME["centered"], 64), (BY_NAME["averaging"], 500)],
     ids=str,
 )
 @slow_to_compile

@@ -9,7 +9,7 @@ import riemkit
 from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Hyperboloid, Poincare, Product
 from tests import oracles
-from tests.budget import dtypes, jax_share, slow_to_compile
+from tests.budget import beyond_tensorflow_share, dtypes, jax_share, slow_to_compile
 from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -98,6 +98,7 @@ def test_the_rim_is_as_accurate_as_with_a_number():
 
 @both_models
 @slow_to_compile
+@beyond_tensorflow_share
 def test_a_layer_learns_its_curvature(model):
     class Distance(keras.layers.Layer):
         def build(self, shape):

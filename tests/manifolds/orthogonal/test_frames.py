@@ -8,7 +8,7 @@ from scipy.stats import ortho_group
 
 from riemkit.manifolds import Grassmannian, SpecialOrthogonal, Stiefel
 from tests import oracles
-from tests.budget import dtypes, slow_except, slow_to_compile
+from tests.budget import dtypes, share, slow_except, slow_to_compile
 from tests.support import array, assert_close, compiled, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float64", jax="float32")
@@ -38,7 +38,7 @@ def test_long_geodesics_lose_accuracy_only_with_their_length(metric, dtype):
 
 @pytest.mark.parametrize(
     "manifold",
-    slow_except([*(Stiefel(*o) for o in OPTIONS[:4]), grassmannian], [grassmannian]),
+    slow_except([*(Stiefel(*o) for o in OPTIONS[: share(4, 1)]), grassmannian], [grassmannian]),
     ids=repr,
 )
 def test_no_n_by_n_matrix_is_formed(manifold):

@@ -7,7 +7,7 @@ from keras import ops
 
 from riemkit.manifolds import Sphere, Stiefel
 from tests import oracles
-from tests.budget import beyond_jax_share, dtypes, slow_to_compile
+from tests.budget import beyond_share, dtypes, slow_to_compile
 from tests.support import array, assert_close, eps, gradient
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
@@ -46,7 +46,7 @@ def test_unrelated_frames_converge_beside_easy_ones(metric, dtype):
 
 
 @slow_to_compile
-@beyond_jax_share
+@beyond_share
 @both_metrics
 def test_one_column_is_the_sphere_up_to_its_antipode(metric, dtype):
     geometry, stiefel, rng = setting(metric)
@@ -70,7 +70,7 @@ def test_frames_that_no_path_joins_give_nan_and_spare_their_batch(metric, dtype)
 
 
 @slow_to_compile
-@beyond_jax_share
+@beyond_share
 @pytest.mark.parametrize("shape", [(5, 3), (400_000, 2)], ids=str)
 def test_few_spare_rows_and_very_many(shape):
     stiefel = Stiefel()

@@ -5,7 +5,7 @@ import pytest
 
 from riemkit import frechet_mean, layers, manifolds
 from riemkit.manifolds.statistics import _karcher
-from tests.budget import beyond_jax_share, dtypes, share, slow_to_compile
+from tests.budget import beyond_jax_share, beyond_share, dtypes, share, slow_to_compile
 from tests.support import array, assert_close, assert_refused, assert_same, compiled, eps, tensor
 
 dtype = dtypes(tensorflow="float32", jax="float32")
@@ -84,7 +84,7 @@ SYMMETRIC = [
 
 
 @slow_to_compile
-@beyond_jax_share
+@beyond_share
 @pytest.mark.parametrize(("manifold", "points"), share(SYMMETRIC, SYMMETRIC[4:5]))
 def test_no_short_step_lowers_the_cost_of_symmetric_points(manifold, points, dtype):
     mean = manifold.projx(array(frechet_mean(manifold, tensor(points, dtype))).astype("float64"))

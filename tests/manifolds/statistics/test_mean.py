@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 from riemkit import frechet_mean, manifolds
-from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_to_compile
+from tests.budget import beyond_jax_share, beyond_share, dtypes, jax_share, share, slow_to_compile
 from tests.oracles import BY_NAME, having
 from tests.support import (
     BACKEND,
@@ -128,7 +128,7 @@ def test_a_weight_of_zero_and_a_curvature_have_gradients():
     assert_close(gradient(total, np.array(-2.0))[0], difference, 1e-8)
 
 
-@beyond_jax_share
+@beyond_share
 @slow_to_compile
 def test_the_mean_of_subspaces_ignores_their_bases():
     rng, grassmannian = np.random.default_rng(0), BY_NAME["Grassmannian"]
