@@ -179,6 +179,10 @@ class Backend(abc.ABC):
         """`a`, computed once and kept in memory, where a compiler would fuse it with its uses."""
         return a
 
+    def unstack(self, stacks: list[Tensor]) -> list[list[Tensor]]:
+        """The parts of each of `stacks` along the first axis, which they have in common."""
+        return [ops.unstack(stack) for stack in stacks]
+
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose work happens once and now, even while a function is being traced."""
         return contextlib.nullcontext()

@@ -172,6 +172,13 @@ class Native(Xla):
         with jax.enable_x64():
             return super().from_row_dots(function, *tables)
 
+    def _parts(self, stack: Tensor, indices: list[Tensor]) -> list[Tensor]:
+        part = functools.partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+        return [part(stack, index, keepdims=False) for index in indices]
+
+    def _quotient(self, a: Tensor, b: Tensor) -> Tensor:
+        return jax.lax.div(a, b)
+
     def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
         zeros = [terms[0].dtype.type(0)] * len(terms)
         add = functools.partial(jax.tree.map, operator.add)

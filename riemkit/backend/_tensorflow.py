@@ -287,6 +287,13 @@ class Native(Xla):
         length2 = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), axis=-1, keepdims=True)
         return tf.cast(tf.constant(bound, tf.float64) - self.fusion_barrier(length2), x.dtype)
 
+    def _parts(self, stack: Tensor, indices: list[Tensor]) -> list[Tensor]:
+        axis = tf.constant(0)  # `tf.gather` would trace this again for each index.
+        return [tf.raw_ops.GatherV2(params=stack, indices=index, axis=axis) for index in indices]
+
+    def _quotient(self, a: Tensor, b: Tensor) -> Tensor:
+        return tf.truncatediv(a, b)
+
     def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
         count, dtype = len(terms), terms[0].dtype
         add = tf.function(

@@ -14,6 +14,8 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from keras import ops
+
 from riemkit.backend._interface import Backend
 from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Tensor
@@ -25,6 +27,7 @@ _CHUNK = 2**14
 _MANY, _SMALL = 64, 32
 # Multiplications in one product. XLA writes smaller ones out itself; its library wins on larger.
 _UNROLLED = range(28, 1025)
+_LONG_STACK = 5  # A shorter stack takes no more kernels with constant indices.
 
 _is_fusing = contextvars.ContextVar("is_fusing", default=False)
 is_fusing = _is_fusing.get
@@ -58,6 +61,14 @@ class Xla(Backend):
 
     @abc.abstractmethod
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _parts(self, stack: Tensor, indices: list[Tensor]) -> list[Tensor]:
+        """`stack[index]` for each of the traced `indices`, which are in range."""
+
+    @abc.abstractmethod
+    def _quotient(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a // b` for positive integers, as one operation."""
 
     @abc.abstractmethod
     def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
@@ -100,6 +111,19 @@ class Xla(Backend):
         # This one is by 1, in a form that the compiler cannot see through.
         return a / self._as_type(a == a, a.dtype)
 
+    def unstack(self, stacks: list[Tensor]) -> list[list[Tensor]]:
+        stacks, count = list(map(self.fusion_barrier, stacks)), stacks[0].shape[0]
+        if count < _LONG_STACK or not (is_fusing() and self._compiles_for_cpu()):
+            return super().unstack(stacks)
+        # XLA compiles a kernel for each constant index, at about 20 ms, but only one for all that
+        # it cannot work out. As in `fusion_barrier`, a division by 1 keeps them apart.
+        entry = stacks[0][(0,) * len(stacks[0].shape)]
+        one = self._as_type((entry == entry) | (entry != 0), "int32")
+        indices = [one - 1]
+        while len(indices) < count:
+            indices.append(self._quotient(indices[-1] + one, one))
+        return [self._parts(stack, indices) for stack in stacks]
+
     def chunk_size(self) -> int | None:
         return _CHUNK if self._compiles_for_cpu() else None
 
@@ -114,7 +138,8 @@ class Xla(Backend):
         return [self._as_type(result, tables[0].dtype) for result in results]
 
     def _unrolled_matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        terms = (a[..., k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1]))
+        size = a.shape[-1]  # One `split` is much quicker to trace than many slices.
+        terms = map(operator.mul, ops.split(a, size, -1), ops.split(b, size, -2))
         return self.fusion_barrier(functools.reduce(operator.add, terms))
 
     def _are_many_and_small(self, *matrices: Tensor) -> bool:

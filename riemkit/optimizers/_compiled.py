@@ -175,21 +175,28 @@ class KerasStep:
         if not tree["averages"]:
             return tree
 
+        period = self.ema_overwrite_frequency
+        tangents = self.rule.slot_names(TangentSlot) if period else []
+
         def update(_: int, spec: ParameterSpec, old: Slots) -> Slots:
             x, mean = (ops.cast(old[n], working_dtype(spec.dtype)) for n in (_POINT, _AVERAGE))
             mean = ops.where(count > 1, x + (mean - x) * constant(self.ema_momentum, x), x)
-            new = old | {_AVERAGE: spec.geometry.cast_point(spec.geometry.projx(mean), spec.dtype)}
-            if period := self.ema_overwrite_frequency:
+            new = {_AVERAGE: spec.geometry.cast_point(spec.geometry.projx(mean), spec.dtype)}
+            if period:
                 due = ops.equal(count % period, 0)
                 x = new[_POINT] = ops.where(due, new[_AVERAGE], old[_POINT])
-                for name in self.rule.slot_names(TangentSlot) if spec.manifold else []:
+                for name in tangents if spec.manifold else []:
                     new[name] = ops.where(due, spec.geometry.proju(x, old[name]), old[name])
             return new
 
         points, slots, averages = dict(tree["points"]), dict(tree["slots"]), {}
-        old = {i: slots[i] | {_POINT: points[i], _AVERAGE: a} for i, a in tree["averages"].items()}
+        old = {
+            i: {name: slots[i][name] for name in tangents} | {_POINT: points[i], _AVERAGE: average}
+            for i, average in tree["averages"].items()
+        }
         for i, new in foreach(update, self.rule, self.specs, old).items():
-            points[i], averages[i], slots[i] = new.pop(_POINT), new.pop(_AVERAGE), new
+            points[i], averages[i] = new.pop(_POINT, points[i]), new.pop(_AVERAGE)
+            slots[i] = slots[i] | new
         return tree | {"points": points, "slots": slots, "averages": averages}
 
 

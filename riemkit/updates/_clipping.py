@@ -10,11 +10,15 @@ from riemkit.updates._spec import Hyperparameters, Key, ParameterSpec
 
 
 def clip_gradients(
-    grads: dict[Key, Tensor], specs: Mapping[Key, ParameterSpec], hyper: Hyperparameters
+    grads: dict[Key, Tensor],
+    specs: Mapping[Key, ParameterSpec],
+    hyper: Hyperparameters,
+    members: Mapping[Key, list[Key]],
 ) -> dict[Key, Tensor]:
     """The gradients under `clipnorm`, `global_clipnorm` or `clipvalue`.
 
-    Points that the guard will skip stay as they are, and count for nothing in a norm.
+    Points that the guard will skip stay as they are, and count for nothing in a norm. A key of
+    `members` is a stack of parameters, of which each has its own `clipnorm`.
     """
     finite = {
         k: every(ops.isfinite(g), specs[k].geometry.ndims)
@@ -23,7 +27,7 @@ def clip_gradients(
     }
     clean = grads | {k: ops.where(ok, grads[k], constant(0, grads[k])) for k, ok in finite.items()}
     if (limit := hyper.clipnorm) is not None:
-        clean = {k: clip_length(g, scalar_like(limit, g), len(g.shape)) for k, g in clean.items()}
+        clean = {k: _clip_by_norm(g, limit, len(members.get(k, [k]))) for k, g in clean.items()}
     elif (limit := hyper.global_clipnorm) is not None:
         clean = _clip_by_global_norm(clean, limit)
     elif (limit := hyper.clipvalue) is not None:
@@ -36,6 +40,13 @@ def clip_step(step: Tensor, size: Tensor, limit: Scalar) -> Tensor:
     """`step`, whose length at each point is `size`, shortened to at most `limit`."""
     limit = scalar_like(limit, step)
     return ops.where(size > limit, step / size * limit, step)
+
+
+def _clip_by_norm(grad: Tensor, limit: Scalar, count: int) -> Tensor:
+    limit = scalar_like(limit, grad)
+    if count == 1:
+        return clip_length(grad, limit, len(grad.shape))
+    return ops.reshape(clip_length(ops.reshape(grad, (count, -1)), limit), grad.shape)
 
 
 def _clip_by_global_norm(grads: dict[Key, Tensor], limit: Scalar) -> dict[Key, Tensor]:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TypeAlias
 
 from riemkit.backend import Tensor, native, ops
@@ -12,7 +12,8 @@ from riemkit.updates._spec import Key, ParameterSpec
 
 Pointwise: TypeAlias = Callable[[Key, ParameterSpec, Slots], Slots]
 
-_LARGEST = 2**16  # A larger parameter has more to lose by being copied than to gain.
+# A larger parameter has more to lose by being copied than to gain. A plain one gains less.
+_LARGEST, _LARGEST_PLAIN = 2**16, 2**10
 
 
 def foreach(
@@ -22,48 +23,99 @@ def foreach(
 
     `function` must treat each point by itself. For a batch it gets the key of the first member.
     """
-    groups: dict[Hashable, list[Key]] = {}
-    for key in tensors:
-        groups.setdefault(_signature(rule, specs[key]) or key, []).append(key)
+    stacks = Stacks(rule, specs, tensors)
+    specs, tensors = stacks.specs, stacks.join(tensors)
     results: dict[Key, Slots] = {}
-    for first, *others in groups.values():
-        if others:
-            results |= _batched(function, [first, *others], specs, tensors)
+    for first, keys in _grouped(tensors, lambda key: _signature(rule, specs[key])).items():
+        if len(keys) > 1:
+            results |= _concatenated(function, keys, specs, tensors)
         else:
             results[first] = function(first, specs[first], tensors[first])
-    return results
+    return stacks.split(results)
+
+
+class Stacks:
+    """The small parameters among `keys`, with those of one shape and geometry in one stack.
+
+    A stack is a parameter with one batch axis, and has the key of its first member.
+
+    Attributes:
+        members: The keys in each stack.
+        specs: The given ones, with each stack's in place of its first member's.
+    """
+
+    def __init__(self, rule: Rule, specs: Mapping[Key, ParameterSpec], keys: Iterable[Key]) -> None:
+        def signature(key: Key) -> Hashable:
+            shared = _signature(rule, specs[key])
+            return shared and (shared, specs[key].shape)
+
+        self.members = {k: group for k, group in _grouped(keys, signature).items() if group[1:]}
+        self.specs, self._batches = dict(specs), {}
+        for first, group in self.members.items():
+            self._batches[first], point = _split_shape(specs[first])
+            count = len(group) * math.prod(self._batches[first])
+            self.specs[first] = dataclasses.replace(specs[first], shape=(count, *point))
+
+    def join(self, tensors: dict[Key, Slots]) -> dict[Key, Slots]:
+        """`tensors`, with the stacks in place of their members."""
+        joined = dict(tensors)
+        for first, group in self.members.items():
+            parts, rank = [joined.pop(key) for key in group], len(self._batches[first])
+            joined[first] = {
+                name: ops.reshape(ops.stack([p[name] for p in parts]), (-1, *one.shape[rank:]))
+                for name, one in parts[0].items()
+            }
+        return joined
+
+    def split(self, tensors: dict[Key, Slots]) -> dict[Key, Slots]:
+        """The inverse of `join`."""
+        parted = dict(tensors)
+        for first, group in self.members.items():
+            batch, stacks = (len(group), *self._batches[first]), tensors[first]
+            parts = native.unstack(
+                [ops.reshape(s, (*batch, *s.shape[1:])) for s in stacks.values()]
+            )
+            for key, *own in zip(group, *parts, strict=True):
+                parted[key] = dict(zip(stacks, own, strict=True))
+        return parted
 
 
 def _signature(rule: Rule, spec: ParameterSpec) -> Hashable:
     """What the members of a batch have in common, or None for a parameter that stays alone."""
     # A user's rule or manifold may count on seeing one variable as it is.
-    is_pointwise = rule.is_pointwise and spec.manifold and spec.manifold.is_builtin
-    if is_pointwise and 0 < math.prod(spec.shape) <= _LARGEST:
-        return spec.manifold, _split_shape(spec)[1], spec.dtype, spec.rate_factor
+    is_pointwise = rule.is_pointwise and spec.geometry.is_builtin and not spec.is_one_point(rule)
+    if is_pointwise and 0 < math.prod(spec.shape) <= (
+        _LARGEST if spec.manifold else _LARGEST_PLAIN
+    ):
+        decays = spec.decays and not spec.manifold
+        return spec.manifold, _split_shape(spec)[1], spec.dtype, spec.rate_factor, decays
     return None
 
 
-def _batched(
+def _grouped(keys: Iterable[Key], signature: Callable[[Key], Hashable]) -> dict[Key, list[Key]]:
+    """The keys of each signature, under the first of them. A key that has none is alone."""
+    groups: dict[Hashable, list[Key]] = {}
+    for key in keys:
+        groups.setdefault(signature(key) or key, []).append(key)
+    return {group[0]: group for group in groups.values()}
+
+
+def _concatenated(
     function: Pointwise,
     keys: list[Key],
     specs: Mapping[Key, ParameterSpec],
     tensors: dict[Key, Slots],
 ) -> dict[Key, Slots]:
+    """One call of `function` for parameters that differ only in their batch axes."""
     batches, point_shapes = zip(*(_split_shape(specs[key]) for key in keys), strict=True)
     counts = list(map(math.prod, batches))
-    # Equal shapes are stacked, which is one operation to trace in place of one for each.
-    is_even = len(set(batches)) == 1
 
     def join(parts: list[Tensor]) -> Tensor:
         point = tuple(parts[0].shape)[len(batches[0]) :]
-        if is_even:
-            return ops.reshape(ops.stack(parts), (sum(counts), *point))
         return ops.concatenate([ops.reshape(part, (-1, *point)) for part in parts])
 
     def split(whole: Tensor) -> list[Tensor]:
         whole, point = native.fusion_barrier(whole), tuple(whole.shape)[1:]
-        if is_even:
-            return ops.unstack(ops.reshape(whole, (len(keys), *batches[0], *point)))
         parts = ops.split(whole, list(itertools.accumulate(counts))[:-1])
         return [ops.reshape(p, (*batch, *point)) for p, batch in zip(parts, batches, strict=True)]
 

@@ -10,7 +10,7 @@ import keras
 from riemkit.backend import SparseRows, Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, working_dtype
 from riemkit.updates._clipping import clip_gradients
-from riemkit.updates._foreach import foreach
+from riemkit.updates._foreach import Stacks, foreach
 from riemkit.updates._rule import (
     GRADIENT,
     POINT,
@@ -78,7 +78,7 @@ def step(
         hyper: The learning rate and the other shared settings.
         donate: Whether `points` and `state` may be overwritten, which saves a copy on PyTorch.
     """
-    specs, grads, ids, tables = dict(specs), {}, {}, {}
+    specs, ids, tables = dict(specs), {}, {}
     for key, grad in gradients.items():
         spec, is_sparse = specs[key], isinstance(grad, SparseRows)
         _validate(rule, spec, points[key], grad, state["slots"][key])
@@ -89,12 +89,15 @@ def step(
         is_lazy = spec.has_rows and (is_sparse or spec.is_lazy)
         if is_lazy != spec.is_lazy:
             specs[key] = dataclasses.replace(spec, is_lazy=is_lazy)
-        grads[key], tables[key] = grad, {POINT: points[key]} | state["slots"][key]
+        tables[key] = {POINT: points[key], GRADIENT: grad} | state["slots"][key]
+    stacks = Stacks(rule, specs, [key for key in tables if not specs[key].is_lazy])
+    specs, tables = stacks.specs, stacks.join(tables)
+    grads = {key: tensors.pop(GRADIENT) for key, tensors in tables.items()}
     if not donate:
         tables = keras.tree.map_structure(ops.copy, tables)
     limits = hyper.clipnorm, hyper.global_clipnorm, hyper.clipvalue
     if grads and any(limit is not None for limit in limits):
-        grads = clip_gradients(grads, specs, hyper)
+        grads = clip_gradients(grads, specs, hyper, stacks.members)
 
     count, skipped = state["count"] + 1, []
 
@@ -115,6 +118,7 @@ def step(
             ops.equal(count % hyper.stabilize, 0), stabilize, on_manifolds
         )
 
+    tables = stacks.split(tables)
     slots = {key: {name: new[name] for name in rule.slots()} for key, new in tables.items()}
     return points | {key: new[POINT] for key, new in tables.items()}, {
         "count": count,

@@ -1,6 +1,7 @@
 """The ways to run a step give the same numbers, and compile once."""
 
 import contextlib
+import importlib
 import re
 import signal
 
@@ -233,3 +234,37 @@ def test_a_projection_that_needs_a_copy_makes_it_only_when_it_runs(monkeypatch):
     assert "ENTRY" not in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))
     monkeypatch.setattr(type(native), "cond_in_place", type(native).cond)
     assert "ENTRY" in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))
+
+
+def optimized_program(variables, optimizer):
+    """XLA's program for a dense step."""
+    optimizer.build(variables)
+    grads = {i: ops.ones(w.shape, "float32") for i, w in enumerate(variables)}
+    step = optimizer._current_step()
+    if BACKEND == "jax":
+        values = keras.tree.map_structure(native.read, step.variables)
+        jit = importlib.import_module("jax").jit
+        function = jit(step.compiled(grads, in_place=False), donate_argnums=0)
+        return function.lower(values, grads, 0.1).compile().as_text()
+    function = step.compiled(grads, in_place=True)
+    return function.experimental_get_compiler_ir(grads, tensor(0.1, "float32"))("optimized_hlo")
+
+
+@only_on("tensorflow", "jax")
+def test_many_small_variables_share_their_kernels():
+    variables = [variable([1, 0], m, "float32") for m in (Sphere(), None) for _ in range(12)]
+    program = optimized_program(variables, RiemannianAdam(clipnorm=1.0))
+    # Slices at constant places would each be a kernel of their own.
+    assert len(set(re.findall(r"slice=\{.*?\}", program))) <= 2
+    assert len(re.findall(r" r?sqrt\(", program)) < 24
+
+
+@only_on("tensorflow", "jax")
+def test_a_large_sphere_is_read_once_for_all_its_dot_products():
+    w = variable(np.tile(np.eye(64), (32, 1)), Sphere(), "float32")
+    parts = optimized_program([w], RiemannianAdam()).split("\n\n")
+    [entry] = [part for part in parts if part.startswith("ENTRY")]
+    tables = re.findall(r"(%\S+) = f32\[2048,64\]\S* parameter", entry)
+    loops = re.findall(r" (?:fusion|reduce|reduce-window|copy)\((.*?)\)", entry)
+    reads = [sum(name in re.findall(r"%[^,]+", loop) for name in tables) for loop in loops]
+    assert [count for count in reads if count] == [3]

@@ -239,6 +239,40 @@ def test_variables_that_are_batched_move_as_if_alone():
         assert_close(w.value, expected.reshape(w.shape), 1e-13)
 
 
+def test_stacked_variables_keep_their_own_norms_decay_and_averages():
+    rng = np.random.default_rng(0)
+    shapes = [(3,)] * 6 + [(), (), (2, 2)]
+    starts = [rng.standard_normal(shape) for shape in shapes]
+    variables = [variable(start) for start in starts]
+    options = {"weight_decay": 0.5, "clipnorm": 1.5, "use_ema": True, "ema_momentum": 0.75}
+    optimizer = RiemannianSGD(0.25, **options)
+    optimizer.exclude_from_weight_decay([variables[2]])
+    history = [[rng.standard_normal(shape) for shape in shapes] for _ in range(2)]
+    for grads in history:
+        optimizer.apply(grads, variables)
+    ends = [w.numpy() for w in variables]
+    optimizer.finalize_variable_values(variables)
+    for i, w in enumerate(variables):
+        path = [starts[i]]
+        for grads in history:
+            grad = grads[i] / max(1, np.linalg.norm(grads[i]) / 1.5)
+            path.append(path[-1] * (1 if i == 2 else 0.875) - grad / 4)
+        assert_close(ends[i], path[2], 1e-14)
+        assert_close(w.value, 0.75 * path[1] + 0.25 * path[2], 1e-14)
+
+
+@pytest.mark.usefixtures("fused_only")
+def test_the_spheres_kernel_measures_a_gradient_that_is_mostly_normal():
+    rng = np.random.default_rng(0)
+    x = single(oracles.BY_NAME["Sphere"].points(rng, 4, (1000,)))
+    grad = single(1500 * x + rng.standard_normal(x.shape))
+    w, optimizer = variable(x, Sphere(), "float32"), RiemannianAdam(beta_2=0.5)
+    optimizer.apply([grad], [w])
+    tangent = grad - np.sum(x * grad, axis=1, keepdims=True) * x
+    assert_close(slots_of(optimizer)[1][:, 0], np.square(tangent).sum(axis=1) / 2, rtol=16 * EPS)
+    assert_close(np.linalg.norm(single(w.numpy()), axis=1), 1, 2 * EPS)
+
+
 def test_a_geometry_is_worked_out_once_for_all_its_small_variables(monkeypatch):
     shapes, retr = [], Stiefel.retr
     monkeypatch.setattr(Stiefel, "retr", lambda m, x, u: shapes.append(x.shape) or retr(m, x, u))
