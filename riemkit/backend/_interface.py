@@ -27,6 +27,10 @@ class Backend(abc.ABC):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b` at the dtype's full precision, also under autocast or a default of TF32."""
 
+    def result_dtype(self, dtype: str, like: Tensor) -> str:
+        """The type of a result for arguments of `dtype`: the same, but no 16 bits in autocast."""
+        return dtype
+
     def transpose(self, a: Tensor) -> Tensor:
         """The transpose of each matrix."""
         return ops.swapaxes(a, -1, -2)

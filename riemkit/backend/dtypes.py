@@ -78,7 +78,7 @@ def as_tensor(value: Any, dtype: str, like: Tensor | None = None) -> Tensor:
     if not ops.is_tensor(value):
         if isinstance(value, (list, tuple)) and (inside := first_tensor(value)) is not None:
             return ops.stack([as_tensor(z, dtype, inside if like is None else like) for z in value])
-        if not (IS_TORCH and like is not None and isinstance(value, float)):
+        if not (IS_TORCH and like is not None and type(value) in (int, float)):
             value = np.asarray(value, dtype)
     if IS_TORCH and like is not None:
         return ops.moved(value, dtype, like)

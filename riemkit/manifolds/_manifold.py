@@ -16,6 +16,7 @@ from riemkit.backend.dtypes import (
     dtype_of,
     epsilon,
     first_tensor,
+    is_usable_float,
     require_float,
     working_dtype,
 )
@@ -233,9 +234,12 @@ class Manifold(Value, abc.ABC):
         """
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
         self.require_shape(static_shape(shape), "the result of `random(shape)`")
-        dtype = require_float(dtype or keras.config.floatx(), f"{self!r}: `dtype`")
+        dtype = dtype or keras.config.floatx()
+        if not (isinstance(dtype, str) and is_usable_float(dtype)):
+            dtype = require_float(dtype, f"{self!r}: `dtype`")
         # Drawn in float32: Keras cannot draw float64 on JAX, and a seed means the same in both.
-        noise = native.noise(shape, seed, first_tensor(self.array_parameters()))
+        like = first_tensor(self.array_parameters()) if self.has_tensor_parameters else None
+        noise = native.noise(shape, seed, like)
         points = self.unchecked()._from_noise(ops.cast(noise, working_dtype(dtype)))
         return self.cast_point(points, dtype)
 
@@ -373,7 +377,9 @@ class Manifold(Value, abc.ABC):
         is_on = self.check_each_point(x)
         if native.is_concrete(is_on) and ops.all(is_on):
             return ops.copy(x)  # Optimizers write in place, and `x` may be the user's.
-        return ops.where(is_on, x, self.projx(x))
+        if dtype_of(projected := self.projx(x)) != dtype_of(x):  # Under autocast.
+            projected = self.cast_point(projected, dtype_of(x))
+        return ops.where(is_on, x, projected)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         """`x` in a dtype that may be narrower, rounded so that it stays inside an open set."""

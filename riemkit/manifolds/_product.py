@@ -75,7 +75,8 @@ class Product(Composite):
             self, dict(zip(names, map(shape_of, flat), strict=True)), "v" * len(flat)
         )
         zero = broadcast(*(ops.zeros_like(part[..., :1]) for part in flat))[0]
-        return ops.cast(ops.concatenate([part + zero for part in flat], axis=-1), dtype)
+        joined = ops.concatenate([part + zero for part in flat], axis=-1)
+        return ops.cast(joined, native.result_dtype(dtype, joined))
 
     def check_shape(self, shape_or_tensor: Any) -> bool:
         """Whether the last axis has the size of all the factors together."""

@@ -17,6 +17,7 @@ from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import (
     as_tensor,
     dtype_of,
+    epsilon,
     first_tensor,
     is_usable_float,
     leaves,
@@ -64,14 +65,17 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
                     inspect.signature(method).bind(manifold, *args, **kwargs)  # It raises.
                 args = (*args, *[kwargs.pop(name) for name in names[len(args) :]])
             given: Sequence[Any] = args[:count]
-            if (dtype := native.shared_dtype(given)) is None:
+            dtype = coarsest = native.shared_dtype(given)
+            if dtype is None:
                 if is_symbolic(args):
                     return record(manifold, method.__name__, *args, **kwargs)
                 given, dtype = convert(manifold, dict(zip(names, given, strict=True)), self.takes)
+                coarsest = _coarsest([args[i] for i, _ in points], dtype)
+                dtype = native.result_dtype(dtype, given[0])
             bound, tensors = manifold._bind(
                 self._align(manifold, names, list(given)), names, self.takes
             )
-            off = _points_off(bound, given, points, dtype) if points else None
+            off = _points_off(bound, given, points, coarsest) if points else None
             result = method(bound, *tensors, *args[count:], **kwargs)
             if off:
                 result = self._poison(result, off, tensors, manifold.ndims)
@@ -84,7 +88,8 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
     def _align(self, manifold: Any, names: list[str], tensors: list[Tensor]) -> list[Tensor]:
         """Check the shapes, and return the arguments as the formula wants them."""
         shapes, takes = [shape_of(tensor) for tensor in tensors], self.takes
-        if (place := takes.find("n")) >= 0:
+        if "n" in takes:
+            place = takes.index("n")
             tensors[place] = _with_point_axes(tensors[place], manifold.ndims)
             shapes[place] = shape_of(tensors[place])
         require_compatible(manifold, dict(zip(names, shapes, strict=True)), takes)
@@ -189,6 +194,14 @@ def _points_off(
     return flags
 
 
+def _coarsest(values: list[Any], dtype: str) -> str:
+    """Of `dtype` and the float types of the tensors among `values`, that with the fewest bits."""
+    for value in values:
+        if ops.is_tensor(value) and "float" in (own := dtype_of(value)):
+            dtype = own if epsilon(own) > epsilon(dtype) else dtype
+    return dtype
+
+
 def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Tensor], str]:
     """The values as tensors of one working type, and the float type that results should have.
 
@@ -200,7 +213,7 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
         if value is None:
             raise TypeError(f"{manifold!r}: `{name}` must be a tensor, array or list; got None.")
         for part in leaves(value):
-            if not hasattr(part, "dtype"):
+            if type(part) in (int, float) or not hasattr(part, "dtype"):
                 continue
             dtype, is_tensor = dtype_of(part), not isinstance(part, (np.ndarray, np.generic))
             if "complex" in dtype:

@@ -70,11 +70,7 @@ def test_every_method_names_the_point(manifold, points):
                 getattr(manifold, name)(*args)
 
 
-# Under `torch.vmap` no loop can end on a value, and the factorisations of matrices have such loops.
-TRACED = share(
-    [c for c in CASES if BACKEND != "torch" or c[0].ndims < 2 or c[0] == m.Cholesky()],
-    [CASES[i] for i in tensorflow_share((0, 1, 2, -2), (0, 1, -2))],
-)
+TRACED = share(CASES, [CASES[i] for i in tensorflow_share((0, 1, 2, -2), (0, 1, -2))])
 
 
 @pytest.mark.parametrize(("manifold", "points"), all_slow(TRACED))

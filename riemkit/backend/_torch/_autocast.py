@@ -16,7 +16,7 @@ from riemkit.backend._types import Tensor
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for batches of matrices, with its derivatives, in the dtype of the arguments."""
-    if not _is_on(a):
+    if not is_on(a):
         return a @ b
     if torch.compiler.is_compiling() or (_is_plain(a) and _is_plain(b)):
         return _Product.apply(a, b)
@@ -27,7 +27,7 @@ def unnarrowed(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of float tensors, whose derivatives are PyTorch's own, at full precision."""
 
     def run(*args: Tensor, **options: Any) -> Any:
-        if not _is_on(args[0]):
+        if not is_on(args[0]):
             return function(*args, **options)
         bound = functools.partial(function, **options)
         if not torch.compiler.is_compiling() and all(map(_is_plain, args)):
@@ -51,7 +51,8 @@ def _is_plain(x: Tensor) -> bool:
     return torch.func.debug_unwrap(x) is x and forward_ad.unpack_dual(x).tangent is None
 
 
-def _is_on(x: Tensor) -> bool:
+def is_on(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
     device = "cpu" if x.is_cpu else x.device.type
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 

@@ -49,6 +49,9 @@ class Native(Backend):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return _autocast.matmul(a, b)
 
+    def result_dtype(self, dtype: str, like: Tensor) -> str:
+        return "float32" if "16" in dtype and _autocast.is_on(like) else dtype
+
     def transpose(self, a: Tensor) -> Tensor:
         # `torch.autograd.functional` cannot vectorise the `swapaxes` that Keras calls.
         return a.transpose(-1, -2) if isinstance(a, torch.Tensor) else super().transpose(a)
@@ -146,8 +149,9 @@ class Native(Backend):
         device = ops.default_device() if like is None else like.device
         if seed is None:  # `torch.manual_seed` then decides.
             return torch.randn(shape, dtype=torch.float32, device=device)
-        with keras.device(str(device)):
-            return super().noise(shape, seed)
+        if isinstance(seed, int) and torch.compiler.is_compiling():
+            return _seeded_noise(shape, seed, device)
+        return _keras_noise(shape, seed, device)
 
     def cholesky(self, a: Tensor) -> Tensor:
         return _cholesky(a)
@@ -295,6 +299,18 @@ class Native(Backend):
 def _cholesky(a: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(a)
     return torch.where(failed[..., None, None] > 0, torch.nan, factor)
+
+
+def _keras_noise(shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
+    with keras.device(str(device)):
+        return keras.random.normal(shape, dtype="float32", seed=seed)
+
+
+# The compiler cannot trace a `torch.Generator`, but it can call an operator that uses one.
+_seeded_noise = torch.library.custom_op("riemkit::seeded_noise", _keras_noise, mutates_args=())
+_seeded_noise.register_fake(
+    lambda shape, _seed, device: torch.empty(shape, dtype=torch.float32, device=device)
+)
 
 
 def _require_recordable(change: Tensor) -> None:

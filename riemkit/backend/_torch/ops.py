@@ -82,7 +82,7 @@ def moved(x: Tensor | np.ndarray | float, dtype: str, like: Tensor) -> Tensor:
     """A tensor, array or number in `dtype`, on the device of `like`."""
     if isinstance(x, torch.Tensor):
         return x.to(like.device, DTYPES[dtype])
-    if isinstance(x, float):
+    if not isinstance(x, np.ndarray):
         return torch.full((), x, dtype=DTYPES[dtype], device=like.device)
     return torch.as_tensor(x.copy(), device=like.device)  # It may be read-only, or reversed.
 

@@ -58,6 +58,8 @@ class Curved(Manifold):
             return super()._bind(tensors, names, takes)
         c = self._broadcast_c(dict(zip(names, tensors, strict=True)), takes)
         bound = self._copy_with(_bound_c=c, _validates=not self.is_builtin)
+        if shape_of(c) == (1,):  # One curvature for all adds nothing to the batch.
+            return bound, tensors
         zero = ops.zeros_like(c)
         pairs = zip(tensors, takes, strict=True)
         return bound, [tensor + zero if kind in "pt" else tensor for tensor, kind in pairs]

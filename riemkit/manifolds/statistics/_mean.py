@@ -76,7 +76,8 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
         points = ops.where(
             is_padding, ops.stop_gradient(max_weight_entry(all_weights, points)), points
         )
-    return manifold.cast_point(_weighted_mean(manifold, points, all_weights), dtype)
+    mean = _weighted_mean(manifold, points, all_weights)
+    return manifold.cast_point(mean, native.result_dtype(dtype, mean))
 
 
 def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tensor:

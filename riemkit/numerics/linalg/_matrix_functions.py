@@ -144,4 +144,4 @@ def _of_matrices(name: str, function: Callable[[Spectrum], Tensor], x: Tensor) -
     shape = tuple(x.shape)
     if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
         raise ValueError(f"{name}: `x` has shape {shape}, but needs square matrices, [..., n, n].")
-    return ops.cast(function(Spectrum.of(x)), dtype)
+    return ops.cast(function(Spectrum.of(x)), native.result_dtype(dtype, x))

@@ -98,3 +98,13 @@ def arguments(geometry, name, dtype=torch.float32, count=2):
     """New tensors for a method, with one batch axis."""
     arrays = _arrays(geometry, count)
     return [torch.tensor(arrays[key], dtype=dtype, device="cpu") for key in ARGUMENTS[name].split()]
+
+
+def with_gradients(function, args):
+    """The result of `function`, and the gradient in each argument of a sum of its entries."""
+    args = [x.detach().requires_grad_() for x in args]
+    result = function(*args)
+    if not result.requires_grad:
+        return [result]
+    gradients = torch.autograd.grad(result.sin().sum(), args, materialize_grads=True)
+    return [result.detach(), *gradients]
