@@ -27,7 +27,12 @@ def _argument_names(method: Callable[..., None]) -> tuple[str, ...]:
 
 def config_of(instance: Any, names: Iterable[str]) -> dict[str, Any]:
     """The attributes `names` of `instance`, with Keras objects, functions and arrays serialized."""
-    return {name: keras.tree.map_structure(_serialize, getattr(instance, name)) for name in names}
+    return {name: _serialize_tree(getattr(instance, name)) for name in names}
+
+
+def _serialize_tree(value: Any) -> Any:
+    is_leaf = isinstance(value, (str, float, int))  # An eager step compares manifolds by config.
+    return value if is_leaf else keras.tree.map_structure(_serialize, value)
 
 
 def _serialize(value: Any) -> Any:

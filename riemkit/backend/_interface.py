@@ -3,10 +3,12 @@
 import abc
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 
 from riemkit.backend._ops import ops
 from riemkit.backend._replicas import Replicas
@@ -30,6 +32,13 @@ class Backend(abc.ABC):
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         """The type of a result for arguments of `dtype`: the same, but no 16 bits in autocast."""
         return dtype
+    def subtract_product(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
+        """`c − factor · a @ b`."""
+        return c - self.matmul(a, b if factor == 1 else factor * b)
+
+    def lerp(self, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+        """`a + (b − a) · weight`."""
+        return a + (b - a) * weight
 
     def transpose(self, a: Tensor) -> Tensor:
         """The transpose of each matrix."""
@@ -255,6 +264,33 @@ class Backend(abc.ABC):
         """`cond` for a `state` of large tables, which `function` alone reads."""
         return self.cond(condition, function, state)
 
+    # Shortcuts for eager code, where every operation has a cost. A formula asks whether its data
+    # is ordinary, and then leaves out a guard that would change nothing.
+
+    def can_branch_on(self, x: Tensor) -> bool:
+        """Whether shortcuts pay, and Python can read `x` without waiting for a device."""
+        return False
+
+    def is_known(self, condition: Tensor) -> bool:
+        """True only if `condition` holds everywhere, and Python `can_branch_on` it."""
+        return False
+
+    def is_known_between(self, x: Tensor, low: float, high: float) -> bool:
+        """`is_known` for `low <= x <= high`."""
+        return False
+
+    def has_quick_float64(self, x: Tensor) -> bool:
+        """Whether to work on the float32 `x` in float64, in place of compensated arithmetic."""
+        return False
+
+    def batch_last(self, matrices: Tensor) -> Tensor:
+        """The same matrices, perhaps with the batch innermost in memory, for quicker products."""
+        return matrices
+
+    def batch_first(self, x: Tensor) -> Tensor:
+        """The inverse of `batch_last`."""
+        return x
+
     # Random numbers
 
     @abc.abstractmethod
@@ -371,21 +407,38 @@ class Backend(abc.ABC):
         """`table` with the distinct rows `ids` replaced. May reuse the memory of `table`."""
 
     @abc.abstractmethod
-    def chunk_size(self) -> int | None:
-        """How many numbers of a table to update at a time, or None for all of them."""
+    def chunk_size(self, like: Tensor) -> int | None:
+        """How many numbers of a table such as `like` to update at a time; None for all."""
 
     def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
         """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
         corner = [start] + [ops.zeros_like(start)] * (len(table.shape) - 1)
         return ops.slice_update(table, corner, rows)
 
-    def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
+    def map_rows(self, function: Callable[..., Any], *tables: Any, out: Any = None) -> Any:
         """`function(*tables)`, with no intermediate as large as a table.
 
         Arguments and results are pytrees of tensors with equally many rows, which are independent.
-        A single result may reuse the memory of `out`.
+        A tuple of results may reuse the memory of the tuple `out`.
         """
         return function(*tables)
+
+    def combine(self, terms: Sequence[tuple[Tensor, Tensor]], start: Tensor = None) -> Tensor:
+        """`start` plus each table of `terms` times its factors, one for each row. No derivative."""
+        products = [factors * rows for factors, rows in terms]
+        return functools.reduce(operator.add, products if start is None else [start, *products])
+
+    def with_first_column(self, rows: Tensor, first: Tensor | None) -> Tensor:
+        """Finite `rows` with `first`, or 0, as their first column. May reuse their memory."""
+        # A `where` here is not vectorised.
+        is_first = constant(np.arange(rows.shape[-1]) == 0, rows)
+        rest = rows * (1 - is_first)
+        return rest if first is None else rest + first * is_first
+
+    def row_dot(self, a: Tensor, b: Tensor) -> Tensor:
+        """The dot product of each row, with its axis kept. No derivative."""
+        # XLA's sums are slow if fused with their consumers.
+        return self.fusion_barrier(ops.sum(a * b, axis=-1, keepdims=True))
 
     @abc.abstractmethod
     def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:

@@ -124,7 +124,7 @@ class Xla(Backend):
             indices.append(self._quotient(indices[-1] + one, one))
         return [self._parts(stack, indices) for stack in stacks]
 
-    def chunk_size(self) -> int | None:
+    def chunk_size(self, like: Tensor) -> int | None:
         return _CHUNK if self._compiles_for_cpu() else None
 
     def from_row_dots(self, function: Callable[..., Any], *tables: Tensor) -> list[Tensor] | None:

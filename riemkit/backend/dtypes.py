@@ -9,6 +9,8 @@ import numpy as np
 from riemkit.backend._ops import IS_TORCH, ops
 from riemkit.backend._types import Tensor
 
+_MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+
 
 def dtype_of(value: Any) -> str:
     """The name of the dtype of a tensor, variable or array."""
@@ -24,7 +26,7 @@ def working_dtype(dtype: str) -> str:
 
 def epsilon(dtype: str) -> float:
     """The distance from 1 to the next larger number of a float type."""
-    return 2.0**-7 if dtype == "bfloat16" else float(np.finfo(dtype).eps)
+    return 2.0 ** -_MANTISSA_BITS[dtype]
 
 
 def constant(value: Any, like: Tensor) -> Tensor:

@@ -12,12 +12,9 @@ gives NaN, and the caller takes the manifold's own methods.
 """
 
 import abc
-import functools
-import operator
 from typing import NamedTuple
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.numerics._norms import dot
 from riemkit.numerics._scalar import nan_where
 
 _SHORTEST = 1e-13  # A square may underflow, so no vector counts as shorter than this.
@@ -47,8 +44,7 @@ class LinearCombination(NamedTuple):
     def of(self, x: Tensor, g: Tensor, v: Tensor | None) -> Tensor:
         """The combination of these rows. It is for the caller to write `first` into it."""
         pairs = (self.x, x), (self.g, g), (self.v, v)
-        terms = (factor * row for factor, row in pairs if not (factor is None or row is None))
-        return functools.reduce(operator.add, terms)
+        return native.combine([(f, rows) for f, rows in pairs if not (f is None or rows is None)])
 
 
 class FusedKernel(abc.ABC):
@@ -101,5 +97,5 @@ class FusedKernel(abc.ABC):
 
 
 def row_dot(a: Tensor, b: Tensor | None) -> Tensor:
-    """The dot product of each row. XLA's sums are slow if fused with their consumers."""
-    return ops.zeros_like(a[..., :1]) if b is None else native.fusion_barrier(dot(a, b))
+    """The dot product of each row, which is 0 without `b`."""
+    return ops.zeros_like(a[..., :1]) if b is None else native.row_dot(a, b)

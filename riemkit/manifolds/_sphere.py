@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients, row_dot
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.numerics._arc import Arc
@@ -112,7 +112,9 @@ class Sphere(Manifold):
 
 def _axis(x: Tensor, index: int) -> Tensor:
     size = x.shape[-1]
-    return constant(np.arange(size) == index % size, x)
+    if native.compiles:  # A constant is quicker to trace. Eager code would copy it from the host.
+        return constant(np.arange(size) == index % size, x)
+    return ops.cast(native.arange(size, x) == index % size, dtype_of(x))
 
 
 def _reflect(x: Tensor, u: Tensor) -> Tensor:
@@ -128,7 +130,7 @@ class _SphereKernel(FusedKernel):
     def __init__(self, x: Tensor, g: Tensor, v: Tensor | None) -> None:
         def products(x: Tensor, g: Tensor, v: Tensor | None) -> tuple[Tensor, ...]:
             xg = row_dot(x, g)
-            r = g - xg * x  # Near an optimum, |g|² − (x·g)² would cancel.
+            r = native.combine([(-xg, x)], g)  # Near an optimum, |g|² − (x·g)² would cancel.
             return (
                 row_dot(x, x),
                 xg,

@@ -13,7 +13,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.numerics._compensated import power_of_two, split_mantissa
 from riemkit.numerics._derivatives import straight_through
@@ -24,6 +24,11 @@ from riemkit.numerics._pairwise import CANCELLED
 
 def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
     """1 − c|x|², with about 11 more correct bits than the plain sum in float32."""
+    if dtype_of(x) == "float32" and native.has_quick_float64(x):
+        wide = ops.cast(x, "float64")
+        length2 = dot(wide, wide)
+        scaled = length2 if isinstance(c, float) and c == 1 else c * length2
+        return ops.cast(constant(1, wide) - scaled, "float32")
     grid = _grid(x, c, level=1)
     head, tail = _split(x, grid)
     exact, rest = dot(head, head), dot(tail, x + head)

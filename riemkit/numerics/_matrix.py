@@ -8,7 +8,7 @@ import numpy as np
 
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
-from riemkit.numerics._norms import dot, every, length
+from riemkit.numerics._norms import dot, every, is_known_finite, length
 
 matmul, transpose = native.matmul, native.transpose
 
@@ -45,7 +45,7 @@ def identity(a: Tensor) -> Tensor:
     """The identity with as many columns as `a`."""
     n = a.shape[-1]
     # A small one is quicker to trace as a constant; a large one would bloat the graph.
-    return constant(np.eye(n), a) if n <= 64 else native.eye(n, n, a)
+    return constant(np.eye(n), a) if n <= 64 and native.compiles else native.eye(n, n, a)
 
 
 def diagonal(a: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def finite_or_identity(a: Tensor) -> Tensor:
     Some backends' factorisations raise on NaN, and would take the rest of the batch with it. The
     caller's other factors carry the NaN on.
     """
-    return ops.where(every(ops.isfinite(a), 2), a, identity(a))
+    return a if is_known_finite(a) else ops.where(every(ops.isfinite(a), 2), a, identity(a))
 
 
 def is_reflection(q: Tensor) -> Tensor:

@@ -4,9 +4,13 @@ import math
 
 import numpy as np
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._scalar import nonzero, safe_sqrt
+
+_EXPONENT = {"float16": 16, "float32": 128, "float64": 1024}  # Of the first power of 2 to overflow.
+# The squared lengths that need no scaling.
+_ORDINARY = {name: (2.0 ** (-e * 20 // 32), 2.0 ** (e * 25 // 32)) for name, e in _EXPONENT.items()}
 
 
 def last_axes(ndims: int) -> tuple[int, ...]:
@@ -40,14 +44,19 @@ def some(condition: Tensor, ndims: int = 1) -> Tensor:
     return ops.any(condition, axis=last_axes(ndims), keepdims=True) if ndims else condition
 
 
+def is_known_finite(*tensors: Tensor) -> bool:
+    """True only if all entries are finite, and eager code can see that at little cost."""
+    can_see = native.can_branch_on(tensors[0])
+    return can_see and math.isfinite(sum(ops.stop_gradient(u).sum().item() for u in tensors))
+
+
 def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
     """A power of two that brings `u` to where its squares neither overflow nor underflow.
 
     It is 1 for all but extreme lengths (below 1e-12 or above 1e15 in float32). It is no more
     extreme than it must be, as a gradient passes through the inverse of its square.
     """
-    exponent = np.finfo(dtype_of(u)).maxexp
-    low, high = 2.0 ** (-exponent * 20 // 32), 2.0 ** (exponent * 25 // 32)
+    exponent, (low, high) = _EXPONENT[dtype_of(u)], _ORDINARY[dtype_of(u)]
     u = ops.stop_gradient(u)
     length2 = dot(u, u, ndims)
     up = ops.where(length2 < constant(low, u), constant(2.0 ** (exponent // 2), u), constant(1, u))
@@ -56,6 +65,13 @@ def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
 
 def length(u: Tensor, ndims: int = 1) -> Tensor:
     """|u|, accurate over the dtype's whole range, with gradient 0 at 0."""
+    if native.can_branch_on(u):
+        length2, (low, high) = dot(u, u, ndims), _ORDINARY[dtype_of(u)]
+        if native.is_known_between(length2, low, high):
+            return ops.sqrt(length2)
+        is_zero = ops.equal(total(ops.abs(ops.stop_gradient(u)), ndims), 0)  # As for `x − x`.
+        if native.is_known_between(length2 := length2 + is_zero, low, high):
+            return ops.sqrt(length2) * ~is_zero
     scale = range_scale(u, ndims)
     u = u * scale
     return safe_sqrt(dot(u, u, ndims)) / scale
@@ -63,6 +79,10 @@ def length(u: Tensor, ndims: int = 1) -> Tensor:
 
 def normalize(u: Tensor, ndims: int = 1, *, default: Tensor) -> Tensor:
     """u / |u| for every finite `u`, and `default` for 0 or a subnormal length."""
+    if native.can_branch_on(u):
+        length2 = dot(u, u, ndims)
+        if native.is_known_between(length2, *_ORDINARY[dtype_of(u)]):
+            return u * _inverse_root(length2)
     u = u * range_scale(u, ndims)
     length2 = dot(u, u, ndims)
     zero = length2 < constant(np.finfo(dtype_of(u)).tiny, u)
@@ -71,6 +91,10 @@ def normalize(u: Tensor, ndims: int = 1, *, default: Tensor) -> Tensor:
 
 def clip_length(u: Tensor, limit: Tensor, ndims: int = 1, *, slack: float = 0.0) -> Tensor:
     """`u` shortened to `limit` where it is longer by more than the fraction `slack`."""
+    if native.can_branch_on(u):
+        fixed, low, high = ops.stop_gradient(u), *_ORDINARY[dtype_of(u)]
+        if native.is_known_between(limit * limit - dot(fixed, fixed, ndims), low, high * 2**20):
+            return u + 0 * limit  # A new tensor, which has a derivative in `limit`.
     scale = range_scale(u, ndims)
     scaled = u * scale
     length2 = dot(scaled, scaled, ndims)

@@ -92,5 +92,10 @@ def _even(function: Callable[[Tensor], Tensor], t: Tensor, a: int, b: int, divis
 
     The series has the first five derivatives in √t.
     """
-    small = t < epsilon(dtype_of(t)) ** (1 / 3)
-    return ops.where(small, 1 + t * (b * t - a) / divisor, function(ops.sqrt(nonzero(t, small))))
+    limit = epsilon(dtype_of(t)) ** (1 / 3)
+    if native.is_known_between(t, 2 * limit, math.inf):
+        return function(ops.sqrt(t))
+    small, series = t < limit, 1 + t * (b * t - a) / divisor
+    if native.is_known(small):
+        return series
+    return ops.where(small, series, function(ops.sqrt(nonzero(t, small))))

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-import keras
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -188,12 +187,11 @@ class RiemannianOptimizer(torch.optim.Optimizer, RiemannianMarker):
         )
         first = min(states)  # The core counts skipped points for the whole batch.
         before: updates.State = {
-            "count": torch.full((), count, dtype=torch.int32, device="cpu"),
+            "count": count,
             "skipped": states[first]["skipped"].to(device),
             "slots": slots,
         }
-        with keras.device(str(device)):  # For the tensors that the core makes.
-            points, after = updates.step(rule, specs, points, grads, before, hyper, donate=True)
+        points, after = updates.step(rule, specs, points, grads, before, hyper, donate=True)
         for tracked, i in batch.items():
             tracked.finish(states[i], keys, points[i], after["slots"][i])
         states[first]["skipped"] = after["skipped"]

@@ -16,7 +16,7 @@ _MATRICES = 512
 def rows_per_chunk(grad: Tensor) -> int | None:
     """The number of rows to update at a time, or None if chunks would not pay."""
     count, *row_shape = grad.shape
-    numbers = native.chunk_size()
+    numbers = native.chunk_size(grad)
     if numbers is None or count is None:
         return None
     size = max(1, numbers // max(1, math.prod(row_shape)))
@@ -37,8 +37,8 @@ def update_in_chunks(
     the first. It returns the new rows and the number of points that it skipped.
     """
     count, *row_shape = grad.shape
-    zero = ops.zeros((), "int32")
-    offsets = ops.reshape(ops.arange(size, dtype="int32"), [size] + [1] * len(row_shape))
+    zero = native.full((), 0, grad, "int32")
+    offsets = ops.reshape(native.arange(size, grad), [size] + [1] * len(row_shape))
 
     def advance(done: Tensor, tables: Slots, skipped: Tensor) -> tuple[Tensor, Slots, Tensor]:
         start = ops.minimum(done, count - size)  # The last chunk overlaps the one before it.

@@ -11,10 +11,7 @@ import operator
 from collections.abc import Callable
 from typing import NoReturn
 
-import numpy as np
-
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant
 from riemkit.manifolds.protocol import FusedKernel, LinearCombination, TangentCoefficients
 from riemkit.numerics._scalar import nan_where, nonzero, safe_sqrt
 from riemkit.updates._clipping import clip_step
@@ -37,7 +34,7 @@ def can_fuse(rule: Rule, spec: ParameterSpec, grad: Tensor) -> bool:
         and spec.geometry.is_builtin
         and len(rule.slot_names(TangentSlot)) <= 1
         and not rule.slot_names(PointSlot)
-        and native.chunk_size() is not None
+        and native.chunk_size(grad) is not None
     )
 
 
@@ -49,6 +46,7 @@ def fused_update(
     *,
     rate: Tensor,
     count: Tensor,
+    step_number: int | Tensor,
     max_step_norm: Scalar | None,
     fallback: Callable[[Slots], tuple[Slots, Tensor]],
 ) -> tuple[Slots, Tensor]:
@@ -61,8 +59,8 @@ def fused_update(
     if kernel is None:
         return fallback(tables)
     zero = ops.zeros_like(kernel.rr)
-    grad, tangent = ops.unstack(constant(np.eye(2), zero)[(..., *[None] * len(zero.shape))])
-    at = _context(kernel, spec, grad, zero, rate, count)
+    grad, tangent = ops.unstack(native.eye(2, 2, zero)[(..., *[None] * len(zero.shape))])
+    at = _context(kernel, spec, grad, zero, rate, count, step_number)
     old = {name: tables[name] for name in rule.slots() if name != slot}
     step, new = rule.rule(grad, old | ({slot: tangent} if slot else {}), at)
     if max_step_norm is not None:
@@ -76,20 +74,20 @@ def fused_update(
     numbers = [kernel.rr, *change, *carried, *scalars.values()]
     accurate = ops.isfinite(functools.reduce(operator.add, (n for n in numbers if n is not None)))
     touched = None
-    if spec.is_lazy:
+    if spec.is_lazy and not native.is_known(kernel.rr > 0):
         touched = native.map_rows(is_touched, g)
         scalars = {name: ops.where(touched, scalars[name], old[name]) for name in old}
         accurate = accurate | ~touched
 
     def write(tables: Slots) -> Slots:
-        x, v, new = tables[POINT], tables[slot] if slot else None, dict(scalars)
-        if slot:
-            new[slot] = v = native.map_rows(_new_tangent, carried, x, g, v, touched, out=v)
-        return new | {POINT: native.map_rows(_new_point, change, x, g, v, touched, out=x)}
+        x, v = tables[POINT], tables[slot] if slot else None
+        names, out = ([POINT, slot], (x, v)) if slot else ([POINT], (x,))
+        new = native.map_rows(_new_rows, change, carried, x, g, v, touched, out=out)
+        return scalars | dict(zip(names, new, strict=True))
 
     # Not one `cond`: JAX copies a table that both of its branches write.
     is_accurate = ops.all(accurate)
-    written = native.cond(is_accurate, write, tables), ops.zeros((), "int32")
+    written = native.cond(is_accurate, write, tables), native.full((), 0, g, "int32")
     return native.cond(~is_accurate, lambda written: fallback(written[0]), written)
 
 
@@ -100,6 +98,7 @@ def _context(
     zero: Tensor,
     rate: Tensor,
     count: Tensor,
+    step_number: int | Tensor,
 ) -> Context:
     """The context for tangents that are stacks of two coefficients."""
 
@@ -118,6 +117,7 @@ def _context(
     return Context(
         rate=rate,
         count=count,
+        step_number=step_number,
         point=zero,
         weight_decay=ops.zeros_like(rate),
         inner=inner,
@@ -139,17 +139,23 @@ def _in_terms_of(carried: LinearCombination, change: LinearCombination) -> Linea
     return change._replace(x=x, g=change.g - share * carried.g, v=share)
 
 
-def _new_tangent(by: LinearCombination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor) -> Tensor:
-    return _finish_rows(by.of(x, g, v), by, touched, v)
-
-
-def _new_point(by: LinearCombination, x: Tensor, g: Tensor, v: Tensor, touched: Tensor) -> Tensor:
-    return _finish_rows(x + by.of(x, g, v), by, touched, x)
+def _new_rows(
+    change: LinearCombination,
+    carried: LinearCombination,
+    x: Tensor,
+    g: Tensor,
+    v: Tensor | None,
+    touched: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """The new points, and the new tangents if there are any."""
+    if v is not None:
+        v = _finish_rows(carried.of(x, g, v), carried, touched, v)
+    y = _finish_rows(x + change.of(x, g, v), change, touched, x)
+    return (y,) if v is None else (y, v)
 
 
 def _finish_rows(new: Tensor, by: LinearCombination, touched: Tensor | None, old: Tensor) -> Tensor:
     """Put in the first coordinate, if `by` has one, and keep the rows that were not touched."""
     if by.first is not None:
-        is_first = constant(np.arange(new.shape[-1]) == 0, new)
-        new = new * (1 - is_first) + by.first * is_first  # A `where` here is not vectorised.
+        new = native.with_first_column(new, by.first)
     return new if touched is None else ops.where(touched, new, old)

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds import Manifold
 
@@ -50,6 +50,7 @@ class Context:
     Attributes:
         rate: The learning rate, times the variable's multiplier.
         count: The number of this step, from 1, in the dtype of the points.
+        step_number: The same as an integer, or an integer tensor.
         point: The points. With a sparse gradient or a large table, these are some of its rows.
         weight_decay: The optimizer's, or 0 on a manifold and for a variable that is excluded.
         inner: `inner(u, v)`, the inner product of two tangents.
@@ -62,6 +63,7 @@ class Context:
 
     rate: Tensor
     count: Tensor
+    step_number: int | Tensor
     point: Tensor
     weight_decay: Tensor
     inner: Callable[[Tensor, Tensor], Tensor]
@@ -81,6 +83,16 @@ class Context:
     def average(self, old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
         """The next value of a running mean: `decay * old + (1 - decay) * new`."""
         return self.constant(decay) * old + self.constant(1 - decay) * new
+
+    def lerp(self, old: Tensor, new: Tensor, decay: Scalar) -> Tensor:
+        """`average` as `old + (new - old) * (1 - decay)`, which rounds differently."""
+        return native.lerp(old, new, self.constant(1 - decay))
+
+    def bias(self, decay: Scalar) -> Tensor:
+        """`1 − decayᵗ`, the sum of the weights in a running mean that started at zero."""
+        if isinstance(self.step_number, int) and isinstance(decay, float):
+            return self.constant(1 - decay**self.step_number)
+        return 1 - ops.power(self.constant(decay), self.count)
 
 
 class Rule:

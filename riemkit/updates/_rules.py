@@ -91,10 +91,9 @@ class Adam(Rule):
 
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         m, v = state["momentum"], state["velocity"]
-        # Keras's Adam averages in this form, which rounds differently from `at.average`.
-        m = state["momentum"] = m + (grad - m) * at.constant(1 - self.beta_1)
-        v = state["velocity"] = v + (at.norm2(grad) - v) * at.constant(1 - self.beta_2)
-        rate, bias_1, bias_2 = at.rate, _bias(self.beta_1, at), _bias(self.beta_2, at)
+        m = state["momentum"] = at.lerp(m, grad, self.beta_1)
+        v = state["velocity"] = at.lerp(v, at.norm2(grad), self.beta_2)
+        rate, bias_1, bias_2 = at.rate, at.bias(self.beta_1), at.bias(self.beta_2)
         if self.corrects_v == "before_maximum":
             v = v / bias_2
         if self.amsgrad:
@@ -207,11 +206,11 @@ class RMSprop(Rule):
     def rule(self, grad: Tensor, state: Slots, at: Context) -> tuple[Tensor, Slots]:
         v = state["velocity"] = at.average(state["velocity"], at.norm2(grad), self.rho)
         if self.bias_correction:
-            v = v / _bias(self.rho, at)
+            v = v / at.bias(self.rho)
         if self.centered:
             a = state["average_gradient"] = at.average(state["average_gradient"], grad, self.rho)
             if self.bias_correction:
-                a = a / _bias(self.rho, at)
+                a = a / at.bias(self.rho)
             v = ops.relu(v - at.norm2(a))  # Under a steady gradient it rounds to below 0.
         epsilons = (0, self.epsilon) if self.epsilon_outside else (self.epsilon, 0)
         size = _root(v, at, *epsilons)
@@ -313,11 +312,6 @@ def _with_momentum(
         added = d * ops.where(ops.equal(at.count, 1), at.constant(1), at.constant(1 - dampening))
     m = decay * state["momentum"] + added
     return decay * m + d if nesterov else m, state | {"momentum": m}
-
-
-def _bias(decay: Scalar, at: Context) -> Tensor:
-    """`1 − decayᵗ`, the sum of the weights in a running mean that started at zero."""
-    return 1 - ops.power(at.constant(decay), at.count)
 
 
 def _root(v: Tensor, at: Context, inside: Scalar, outside: Scalar) -> Tensor:

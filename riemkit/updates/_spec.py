@@ -87,4 +87,6 @@ class Hyperparameters:
 def shapes_agree(shape: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
     """Whether two shapes are equal as far as they are known."""
     sizes = zip(shape, other, strict=False)
-    return len(shape) == len(other) and all(None in (a, b) or a == b for a, b in sizes)
+    return shape == other or (
+        len(shape) == len(other) and all(None in (a, b) or a == b for a, b in sizes)
+    )

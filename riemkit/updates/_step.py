@@ -32,7 +32,7 @@ class State(TypedDict):
     """All that a step keeps for the next: plain dicts of tensors.
 
     Attributes:
-        count: The number of steps taken.
+        count: The number of steps taken. Eager code may keep it as an integer.
         skipped: How many times the guard has skipped a point.
         slots: The rule's slots, for each parameter.
     """
@@ -49,7 +49,7 @@ def init(rule: Rule, specs: Mapping[Key, ParameterSpec], points: Mapping[Key, Te
         dtype = working_dtype(specs[key].dtype)
         if isinstance(slot, PointSlot):
             return ops.copy(ops.cast(points[key], dtype))
-        zeros = ops.zeros(specs[key].slot_shape(rule, slot), dtype)
+        zeros = native.full(specs[key].slot_shape(rule, slot), 0, points[key], dtype)
         return zeros + scalar_like(slot.initial, zeros) if isinstance(slot, ScalarSlot) else zeros
 
     slots = {k: {name: initial(k, slot) for name, slot in rule.slots().items()} for k in points}
@@ -104,7 +104,8 @@ def step(
     def update(key: Key, spec: ParameterSpec, tensors: Slots) -> Slots:
         grad = tensors.pop(GRADIENT)
         new, number = Update(rule, key, spec, hyper, count).apply(tensors, grad, ids.get(key))
-        skipped.append(number)
+        if ops.is_tensor(number):  # Otherwise it is 0.
+            skipped.append(ops.cast(number, dtype_of(state["skipped"])))
         return new
 
     inputs = {key: tables[key] | {GRADIENT: grad} for key, grad in grads.items()}
@@ -114,15 +115,13 @@ def step(
     on_manifolds = {key: tables[key] for key in grads if specs[key].manifold}
     if is_set(hyper.stabilize) and on_manifolds:
         stabilize = functools.partial(foreach, functools.partial(_stabilize, rule), rule, specs)
-        tables |= native.cond_in_place(
-            ops.equal(count % hyper.stabilize, 0), stabilize, on_manifolds
-        )
+        tables |= native.cond_in_place(count % hyper.stabilize == 0, stabilize, on_manifolds)
 
     tables = stacks.split(tables)
     slots = {key: {name: new[name] for name in rule.slots()} for key, new in tables.items()}
     return points | {key: new[POINT] for key, new in tables.items()}, {
         "count": count,
-        "skipped": state["skipped"] + ops.cast(sum(skipped), dtype_of(state["skipped"])),
+        "skipped": sum(skipped, state["skipped"]),
         "slots": state["slots"] | slots,
     }
 

@@ -10,7 +10,7 @@ from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, working_dtype
 from riemkit.manifolds import Manifold
 from riemkit.numerics._memoize import memoizing
-from riemkit.numerics._norms import dot, length, total
+from riemkit.numerics._norms import dot, is_known_finite, length, total
 from riemkit.updates._chunks import rows_per_chunk, update_in_chunks
 from riemkit.updates._clipping import clip_step
 from riemkit.updates._fused import can_fuse, fused_update
@@ -36,12 +36,12 @@ class Update:
     """
 
     def __init__(
-        self, rule: Rule, key: Key, spec: ParameterSpec, hyper: Hyperparameters, count: Tensor
+        self, rule: Rule, key: Key, spec: ParameterSpec, hyper: Hyperparameters, count: int | Tensor
     ) -> None:
         self.rule, self.key, self.spec, self.hyper = rule, key, spec, hyper
         self.count, self.float_count = count, ops.cast(count, working_dtype(spec.dtype))
         rate = scalar_like(hyper.learning_rate, self.float_count)
-        self.rate = rate * constant(spec.rate_factor, rate)
+        self.rate = rate if spec.rate_factor == 1 else rate * constant(spec.rate_factor, rate)
         decays = spec.decays and spec.manifold is None and is_set(hyper.weight_decay)
         self.decay = hyper.weight_decay if decays else 0
         self.is_one_point = spec.is_one_point(rule)
@@ -72,7 +72,7 @@ class Update:
         def general(rows: Slots) -> tuple[Slots, Tensor]:
             if may_chunk and (size := rows_per_chunk(grad)):
                 return update_in_chunks(update, rows, grad, size)
-            return update(rows, grad, ops.ones((), "bool"), 0)
+            return update(rows, grad, None, 0)
 
         if can_fuse(self.rule, spec, grad):
             rows, skipped = fused_update(
@@ -82,6 +82,7 @@ class Update:
                 grad,
                 rate=self.rate,
                 count=self.float_count,
+                step_number=self.count,
                 max_step_norm=self.hyper.max_step_norm,
                 fallback=general,
             )
@@ -92,30 +93,38 @@ class Update:
         return rows, skipped
 
     def _guarded(
-        self, whole: Tensor, old: Slots, grad: Tensor, mask: Tensor, start: int | Tensor
+        self, whole: Tensor, old: Slots, grad: Tensor, mask: Tensor | None, start: int | Tensor
     ) -> tuple[Slots, Tensor]:
-        """Update the rows in `mask`, except points that are untouched or would not be finite."""
+        """Update the rows in `mask`, or all, except points that are untouched or not finite."""
         spec, seen = self.spec, old
         if spec.is_lazy:
-            mask = mask & is_touched(grad)
+            mask = is_touched(grad) if mask is None else mask & is_touched(grad)
             if self.is_one_point:  # Its norms must not count the rows that pad a batch.
                 seen = old | {
                     n: ops.where(mask, old[n], ops.zeros_like(old[n])) for n in self.by_row
                 }
+        if spec.geometry.ndims == 2 and self.is_pointwise:
+            seen, grad = {n: native.batch_last(t) for n, t in seen.items()}, native.batch_last(grad)
         with memoizing(self.is_pointwise):
             new, grad_norm2 = self._unguarded(whole, seen, grad, start)
+        new = {name: native.batch_first(new[name]) for name in old}
         if not (spec.manifold or spec.is_lazy):
-            return new, ops.zeros((), "int32")
-        skipped = ops.zeros((), "bool")
+            return new, 0
+        guarded = [grad, grad_norm2, *new.values()]
+        if (mask is None or native.is_known(mask)) and is_known_finite(*guarded):
+            return new, 0
+        moves, number = mask, 0
         if spec.manifold:
-            skipped = mask & ~all_finite([grad, grad_norm2, *new.values()], spec.manifold.ndims)
+            skipped = ~all_finite(guarded, spec.manifold.ndims)
             skipped = skipped & ~ops.isnan(self.rate)  # That is how compiled code refuses a step.
-        moves = mask & ~skipped
-        new = {
+            moves, skipped = (
+                (~skipped, skipped) if mask is None else (mask & ~skipped, mask & skipped)
+            )
+            number = ops.cast(ops.sum(ops.cast(skipped, "int32")), "int32")  # JAX may widen a sum.
+        return {
             name: ops.where(moves if name in self.by_row else ops.any(moves), new[name], old[name])
             for name in old
-        }
-        return new, ops.cast(ops.sum(ops.cast(skipped, "int32")), "int32")  # JAX may widen a sum.
+        }, number
 
     def _unguarded(
         self, whole: Tensor, old: Slots, grad: Tensor, start: int | Tensor
@@ -163,6 +172,7 @@ class Update:
         at = Context(
             rate=self.rate,
             count=self.float_count,
+            step_number=self.count,
             point=x,
             weight_decay=scalar_like(self.decay, x),
             inner=lambda u, v: grad_norm2 if u is grad and v is grad else inner(u, v),

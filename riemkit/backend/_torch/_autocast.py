@@ -18,7 +18,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for batches of matrices, with its derivatives, in the dtype of the arguments."""
     if not is_on(a):
         return a @ b
-    if torch.compiler.is_compiling() or (_is_plain(a) and _is_plain(b)):
+    if torch.compiler.is_compiling() or (is_plain(a) and is_plain(b)):
         return _Product.apply(a, b)
     return _in_float64(torch.matmul, a, b)
 
@@ -30,7 +30,7 @@ def unnarrowed(function: Callable[..., Any]) -> Callable[..., Any]:
         if not is_on(args[0]):
             return function(*args, **options)
         bound = functools.partial(function, **options)
-        if not torch.compiler.is_compiling() and all(map(_is_plain, args)):
+        if not torch.compiler.is_compiling() and all(map(is_plain, args)):
             return _Recomputed.apply(bound, *args)
         return _in_float64(bound, *args)
 
@@ -46,7 +46,7 @@ def _in_float64(function: Callable[..., Any], *args: Tensor) -> Any:
     return result.to(dtype) if torch.is_tensor(result) else tuple(x.to(dtype) for x in result)
 
 
-def _is_plain(x: Tensor) -> bool:
+def is_plain(x: Tensor) -> bool:
     """Whether `x` is outside `torch.func` and forward mode, which the classes below lack."""
     return torch.func.debug_unwrap(x) is x and forward_ad.unpack_dual(x).tangent is None
 

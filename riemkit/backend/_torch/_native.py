@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from riemkit.backend._interface import Backend
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._torch import _autocast, ops
 from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
+from riemkit.backend._torch._kernels import Kernels, batch_last_matmul, is_batch_last
 from riemkit.backend._torch._modules import extend_layers
 from riemkit.backend._torch._parameters import Tag, extend_torch, watch_steps
 from riemkit.backend._torch._sparse import SparseLookup, sparse_lookups, wants_sparse
-from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
+from riemkit.backend._types import F, Function, Rule, Tensor, Variable
 from riemkit.backend.keras_internals import backing, is_inferring_shapes
-
-_CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
 
 
 class _Unsharded(Replicas):
@@ -40,17 +38,27 @@ class _Unsharded(Replicas):
             super().assign(variable, value)
 
 
-class Native(Backend):
+class Native(Kernels):
     replicas = _Unsharded()
 
     def __init__(self) -> None:
         extend_torch()
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.ndim == b.ndim and (is_batch_last(a) or is_batch_last(b)):
+            return batch_last_matmul(a, b)
         return _autocast.matmul(a, b)
 
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         return "float32" if "16" in dtype and _autocast.is_on(like) else dtype
+    def subtract_product(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
+        is_alike = c.ndim == a.ndim == b.ndim <= 3 and c.shape[:-2] == a.shape[:-2] == b.shape[:-2]
+        if not is_alike or is_batch_last(a) or _autocast.is_on(a):
+            return super().subtract_product(c, a, b, factor)
+        return (torch.addmm if c.ndim == 2 else torch.baddbmm)(c, a, b, alpha=-factor)
+
+    def lerp(self, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
+        return torch.lerp(a, b, weight)
 
     def transpose(self, a: Tensor) -> Tensor:
         # `torch.autograd.functional` cannot vectorise the `swapaxes` that Keras calls.
@@ -100,6 +108,9 @@ class Native(Backend):
                 return self._with_rules(torch.vmap(function), mapped, linear)(*batches), 0
 
         def differentiable(*args: Tensor) -> Tensor:
+            if all(map(_is_constant, args)):  # `apply` would cost as much as 20 small operations.
+                y = function(*args)
+                return y.clone() if any(y is x for x in args) else y
             _require_recordable(args[0])
             y = Differentiable.apply(*args)
             # The rules keep `y`, and the caller may change its result in place.
@@ -154,7 +165,13 @@ class Native(Backend):
         return _keras_noise(shape, seed, device)
 
     def cholesky(self, a: Tensor) -> Tensor:
-        return _cholesky(a)
+        return _autocast.unnarrowed(self._cholesky)(a)
+
+    def _cholesky(self, a: Tensor) -> Tensor:
+        factor, failed = torch.linalg.cholesky_ex(a)
+        if self.is_known(failed == 0):
+            return factor
+        return torch.where(failed[..., None, None] > 0, torch.nan, factor)
 
     def is_concrete(self, tensor: Tensor) -> bool:
         if torch.compiler.is_compiling() or tensor.is_meta or is_inferring_shapes():
@@ -230,28 +247,8 @@ class Native(Backend):
     def is_dense(self, value: Any, shape: tuple[int, ...], dtype: str) -> bool:
         return False  # It may be on another device, and converting costs little beside a step.
 
-    def as_rows(self, gradient: Any) -> SparseRows | None:
-        if not isinstance(gradient, torch.Tensor) or gradient.layout == torch.strided:
-            return None
-        if not (gradient.is_sparse and gradient.sparse_dim() == 1):
-            gradient = gradient.to_dense().to_sparse(1)
-        gradient = gradient.coalesce()
-        return SparseRows(gradient.indices()[0], gradient.values())
-
     def for_keras_optimizer(self, gradient: Any) -> Any:
         return gradient.to_dense() if isinstance(gradient, torch.Tensor) else gradient
-
-    def row_ids(self, ids: Tensor, count: int) -> Tensor:
-        ids = ids.long()
-        return torch.where((ids >= 0) & (ids < count), ids, count).int()
-
-    def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        return torch.unique(ids, return_inverse=True)
-
-    def sum_rows(self, rows: Tensor, positions: Tensor, size: Any) -> Tensor:
-        # Keras's segment_sum goes through float32 here, and fails on an empty batch.
-        sums = rows.new_zeros((size + 1, *rows.shape[1:]))
-        return sums.index_add_(0, positions + 1, rows)[1:]
 
     def sparse_lookups(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if torch.compiler.is_compiling() else sparse_lookups()
@@ -262,43 +259,17 @@ class Native(Backend):
             return SparseLookup.apply(table.value, ids.long())
         return super().take_rows(self.read(table), ids)
 
-    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-        inside = ids < len(table)
-        return table.index_copy_(0, ids[inside].long(), rows[inside])
 
-    def chunk_size(self) -> int | None:
-        return _CHUNK if keras.ops.zeros(()).is_cpu else None
-
-    def put_chunk(self, table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
-        table[start : start + len(rows)] = rows
-        return table
-
-    def map_rows(self, function: Callable[..., Any], *tables: Any, out: Tensor = None) -> Any:
-        flat = keras.tree.flatten(tables)
-        size = max(1, _CHUNK // max(table[0].numel() for table in flat if table is not None))
-
-        def chunk(start: int) -> Any:
-            rows = [None if table is None else table[start : start + size] for table in flat]
-            return function(*keras.tree.pack_sequence_as(tables, rows))
-
-        results = map(chunk, range(0, max(len(t) for t in flat if t is not None), size))
-        if out is None:
-            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *results)
-        for rows, result in zip(out.split(size), results, strict=True):
-            rows.copy_(result)
-        return out
-
-    def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
-        return (bound - x.double().square().sum(-1, keepdim=True)).to(x.dtype)
-
-    def padded_length(self, length: Any) -> Any:
-        return length
+def _is_legacy_batched(x: Tensor) -> bool:
+    """Whether `x` is under the vmap of `torch.autograd.functional`, which no public call tells."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
 
 
-@_autocast.unnarrowed
-def _cholesky(a: Tensor) -> Tensor:
-    factor, failed = torch.linalg.cholesky_ex(a)
-    return torch.where(failed[..., None, None] > 0, torch.nan, factor)
+def _is_constant(x: Tensor) -> bool:
+    """Whether `x` has values, and nothing is differentiating or batching it."""
+    if torch.compiler.is_compiling() or x.is_meta or x.requires_grad:
+        return False
+    return _autocast.is_plain(x) and not _is_legacy_batched(x)
 
 
 def _keras_noise(shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
@@ -314,12 +285,9 @@ _seeded_noise.register_fake(
 
 
 def _require_recordable(change: Tensor) -> None:
-    """Autograd does not record a custom function under the vmap of `torch.autograd.functional`.
-
-    No public call tells that vmap's tensors from others.
-    """
+    """Autograd does not record a custom function under the vmap of `torch.autograd.functional`."""
     is_recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if is_recording and torch._C._functorch.is_legacy_batchedtensor(change):
+    if is_recording and _is_legacy_batched(change):
         raise NotImplementedError(
             "PyTorch would lose riemkit's second derivatives under `create_graph=True` together "
             "with `vectorize=True` or `is_grads_batched=True`. Drop that, or use torch.func.jacrev."

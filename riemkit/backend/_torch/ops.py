@@ -6,6 +6,7 @@ only where a signature says so. Sums and indices of integers are int64.
 """
 
 import builtins
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ square, sqrt, rsqrt, power, relu = torch.square, torch.sqrt, torch.rsqrt, torch.
 exp, expm1, log, log1p = torch.exp, torch.expm1, torch.log, torch.log1p
 sin, cos, arctan, arctan2 = torch.sin, torch.cos, torch.arctan, torch.arctan2
 sinh, tanh, arcsinh = torch.sinh, torch.tanh, torch.asinh
-isfinite, isinf, isnan = torch.isfinite, torch.isinf, torch.isnan
+isinf, isnan = torch.isinf, torch.isnan
 equal, not_equal, bitwise_and = torch.eq, torch.ne, torch.bitwise_and
 where, clip, copy, stop_gradient = torch.where, torch.clamp, torch.clone, torch.detach
 zeros_like, ones_like, is_tensor = torch.zeros_like, torch.ones_like, torch.is_tensor
@@ -126,6 +127,10 @@ class _View(torch.autograd.Function):
 
 def shape(x: Tensor) -> tuple[int, ...]:
     return tuple(x.shape)
+
+
+def isfinite(x: Tensor) -> Tensor:
+    return x.abs() < math.inf  # Half the passes of `torch.isfinite`.
 
 
 def maximum(a: Tensor, b: Tensor | float) -> Tensor:

@@ -103,6 +103,8 @@ class Hyperbolic(Curved):
 
     def _dist(self, chord: Tensor) -> Tensor:
         """The distance `d` for which `sinh(√c d/2) / √c` is `chord`."""
+        if not (native.compiles or self.has_tensor_parameters) and self.curvature == -1:
+            return 2 * native.asinh(chord)  # In a third of the operations.
         return 2 * chord * asinhc_sqrt(self._c(chord) * chord * chord)
 
     def _dist2(self, chord2: Tensor) -> Tensor:

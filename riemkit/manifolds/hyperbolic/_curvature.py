@@ -103,4 +103,5 @@ class Curved(Manifold):
         return constant((-self.curvature) ** -0.5, like)
 
     def _c_dot(self, u: Tensor, v: Tensor) -> Tensor:
-        return self._c(u) * dot(u, v)
+        is_unit = not self.has_tensor_parameters and self.curvature == -1
+        return dot(u, v) if is_unit else self._c(u) * dot(u, v)

@@ -256,9 +256,10 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         w = self._to_origin(s, u)
         angle2 = self._c_dot(w, w)
         long = angle2 > 1  # On the way back in, cosh · s and sinh · u cancel.
-        angle2 = nonzero(angle2, long)
+        is_short = native.is_known_between(angle2, 0, 1)
+        angle2 = angle2 if is_short else nonzero(angle2, long)
         step = sinhc_sqrt(angle2) * u + angle2 / 2 * ops.square(sinhc_sqrt(angle2 / 4)) * s
-        return ops.where(long, self._add(s, self._exp0(w)), s + step)
+        return s + step if is_short else ops.where(long, self._add(s, self._exp0(w)), s + step)
 
     def _add(self, s: Tensor, z: Tensor) -> Tensor:
         """The boost, by the sum of the two points in the ball, so that only that sum cancels."""
@@ -334,12 +335,12 @@ class _HyperboloidKernel(FusedKernel):
             tau = ops.sqrt(nan_where(c * t * t > 2 * tau2, tau2))  # A wrong time swamps |s|².
             along = c * row_dot(x, g) + g0 * (root * tau - c * t)
             time_term = g0 * root / tau
-            rest = (g + time_term * x) * ops.cast(native.arange(x.shape[-1], x) > 0, "float32")
+            rest = native.with_first_column(native.combine([(time_term, x)], g), None)
             found = tau, along, g0, along - time_term, row_dot(rest, rest)
             if v is None:
                 return *found, *[ops.zeros_like(t)] * 3
             radial = c * (row_dot(x, v) - t * v[..., :1]) / tau2
-            rest = v - radial * x  # Its time is 0 but for rounding.
+            rest = native.combine([(-radial, x)], v)  # Its time is 0 but for rounding.
             rest2 = ops.relu(row_dot(rest, rest) - ops.square(v[..., :1] - radial * t))
             return *found, radial, rest2, row_dot(g, v) + g0 * (radial * tau / root - v[..., :1])
 

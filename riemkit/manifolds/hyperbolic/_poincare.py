@@ -68,6 +68,15 @@ class Poincare(Hyperbolic):
         """`λ |u|`, where `λ` is the conformal factor at `x`."""
         return self._per_point(2 / self._gap(x) * length(u), keepdims)
 
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """`projx(x + u)`."""
+        y = x + u
+        if not self._validates and native.can_branch_on(y):  # `transp` needs this gap anyway.
+            is_fixed, least = not self.has_tensor_parameters, 3 * MARGIN[dtype_of(y)]
+            if is_fixed and native.is_known_between(self._gap(y), least, 1):
+                return y
+        return self.projx(y)
+
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Rescale `v` to keep its length: parallel transport without its rotation."""
         return self._gap(y) / self._gap(x) * v
@@ -162,8 +171,10 @@ class Poincare(Hyperbolic):
     @memoized
     def _gap(self, x: Tensor) -> Tensor:
         """1 − c|x|². A point that has rounded to the rim counts as one rounding inside it."""
-        floor = constant(epsilon(dtype_of(x)) / 2, x)
-        gap = rim_gap(x, self._exact_c(x))
+        gap, least = rim_gap(x, self._exact_c(x)), epsilon(dtype_of(x)) / 2
+        if native.is_known_between(gap, least, 1):
+            return gap
+        floor = constant(least, x)
         return ops.where(gap < floor, floor, gap)
 
     def project_input(self, x: Tensor) -> Tensor:
@@ -201,7 +212,7 @@ class Poincare(Hyperbolic):
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         if not native.is_concrete(x):  # The compiler shares this gap with the formula's.
             return rim_gap(x, self._exact_c(x)) < -2 * rounding
-        return ops.norm(x, axis=-1, keepdims=True) > constant(1 + rounding, x) * self._radius(x)
+        return ops.norm(x, axis=-1, keepdims=True) > (1 + rounding) * self._exact_c(x) ** -0.5
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._circle import planar_mean
-from riemkit.numerics._matrix import expm, identity, matmul, sym, tmatmul, transpose
+from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import every, some
 from riemkit.numerics.linalg._householder import Complement
 from riemkit.numerics.linalg._orthonormal import polar_factor
@@ -53,7 +53,8 @@ class Frames(Manifold):
 
 def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:
     """The nearest change of `x` to `u` that keeps its columns orthonormal."""
-    return u - matmul(x, sym(tmatmul(x, u)))
+    along = tmatmul(x, u)
+    return native.subtract_product(u, x, along + transpose(along), 0.5)
 
 
 def normal_coordinates(x: Tensor, u: Tensor) -> Tensor:

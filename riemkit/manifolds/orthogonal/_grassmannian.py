@@ -6,7 +6,7 @@ import math
 import keras
 import numpy as np
 
-from riemkit.backend import Tensor, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
@@ -50,7 +50,7 @@ class Grassmannian(Frames):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""
-        return u - matmul(x, tmatmul(x, u))
+        return native.subtract_product(u, x, tmatmul(x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""

@@ -116,5 +116,7 @@ def from_factor(new: Tensor, change: Tensor, *, near: Tensor, x: Tensor) -> Tens
     """
     new = clip_length(new, constant(2 * new.shape[-1] * BOUND[dtype_of(x)], x), 2)
     short = 4 * length(new - near, 2) < length(near, 2)
+    if native.is_known(short):
+        return sym(x + matmul(change, transpose(new + near)))
     left, right = ops.where(short, change, new), ops.where(short, new + near, new)
     return sym(ops.where(short, x, ops.zeros_like(x)) + matmul(left, transpose(right)))

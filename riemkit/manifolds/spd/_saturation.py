@@ -8,7 +8,7 @@ from riemkit.manifolds._mixins import ceiling
 from riemkit.numerics._compensated import rounded
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import diagonal, finite_or_identity, identity, sym, transpose
-from riemkit.numerics._norms import clip_length, every, largest, length
+from riemkit.numerics._norms import clip_length, every, is_known_finite, largest, length
 from riemkit.numerics.linalg._eigen import Spectrum
 from riemkit.numerics.linalg._spectral import clamp_eigenvalues
 
@@ -48,6 +48,8 @@ def saturate(x: Tensor, start: Tensor | None = None) -> Tensor:
     if start is not None:
         high = ceiling(largest(diagonal(start)))
     inside = _is_inside(x, (low, high))
+    if native.is_known(inside):
+        return x
     flags = ops.cast(inside, dtype_of(x))
     return ops.where(inside, x, _repair(x, flags, high + ops.zeros_like(flags)))
 
@@ -105,7 +107,8 @@ def is_definite(x: Tensor, margin: float) -> Tensor:
     scales = ops.rsqrt(diagonal(x))
     unit = x * scales * transpose(scales)
     shifted = finite_or_identity(unit) - constant(margin, x) * identity(x)
-    return every(ops.isfinite(unit), 2) & native.is_positive_definite(shifted)
+    has_factor = native.is_positive_definite(shifted)
+    return has_factor if is_known_finite(unit) else every(ops.isfinite(unit), 2) & has_factor
 
 
 def _clamped(x: Tensor, limits: Limits) -> Tensor:

@@ -79,7 +79,9 @@ def _polar_value(a: Tensor) -> Tensor:
     defect = tmatmul(a, a) - identity(a)
 
     def by_series() -> Tensor:
-        return a - matmul(a, defect / 2 - 0.375 * matmul(defect, defect))
+        return native.subtract_product(
+            a, a, native.subtract_product(defect, defect, defect, 0.75), 0.5
+        )
 
     is_near = dot(defect, defect, 2) <= epsilon(dtype_of(a)) ** (2 / 3)
     return ops.cond(ops.all(is_near), by_series, lambda: newton_schulz(a, lambda q: q))
