@@ -32,6 +32,7 @@ class Backend(abc.ABC):
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         """The type of a result for arguments of `dtype`: the same, but no 16 bits in autocast."""
         return dtype
+
     def subtract_product(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
         """`c − factor · a @ b`."""
         return c - self.matmul(a, b if factor == 1 else factor * b)

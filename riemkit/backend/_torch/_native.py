@@ -51,11 +51,13 @@ class Native(Kernels):
 
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         return "float32" if "16" in dtype and _autocast.is_on(like) else dtype
+
     def subtract_product(self, c: Tensor, a: Tensor, b: Tensor, factor: float = 1.0) -> Tensor:
         is_alike = c.ndim == a.ndim == b.ndim <= 3 and c.shape[:-2] == a.shape[:-2] == b.shape[:-2]
-        if not is_alike or is_batch_last(a) or _autocast.is_on(a):
+        if not is_alike or is_batch_last(a) or (torch.is_grad_enabled() and _autocast.is_on(a)):
             return super().subtract_product(c, a, b, factor)
-        return (torch.addmm if c.ndim == 2 else torch.baddbmm)(c, a, b, alpha=-factor)
+        fused = _autocast.unnarrowed(torch.addmm if c.ndim == 2 else torch.baddbmm)
+        return fused(c, a, b, alpha=-factor)
 
     def lerp(self, a: Tensor, b: Tensor, weight: Tensor) -> Tensor:
         return torch.lerp(a, b, weight)
