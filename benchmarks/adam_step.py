@@ -1,68 +1,101 @@
 """Time one whole Adam step beside geoopt's and plain Adam's, and check the targets."""
 
 import argparse
+import importlib
 import json
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import keras
 from choices import BACKENDS, add_choices, chosen_cases, rerun_on
-from contestants import BATCH, Problem, with_geoopt, with_plain_adam, with_riemkit
+from contestants import (
+    BATCH,
+    Problem,
+    with_geoopt,
+    with_plain_adam,
+    with_riemkit,
+    with_riemkit_torch,
+)
 from timing import heading, race
 
 from riemkit import manifolds
 
 
 class Case(NamedTuple):
-    """`peer` is geoopt's fastest matching manifold; `least` and `aim` are speeds against it."""
+    """A problem, with geoopt's fastest manifold for it as `peer`.
+
+    `keras` and `torch` are the least speed against geoopt and the aim, for Keras on TensorFlow and
+    for `riemkit.torch`.
+    """
 
     manifold: str
     shape: tuple[int, ...]
     peer: str
-    least: float
-    aim: float
+    keras: tuple[float, float]
+    torch: tuple[float, float]
     batch: int | None = None
     variables: int = 1
 
 
+TABLE, FRAME, FRAMES, SPD = (
+    (100_000, 64),
+    (1024, 128),
+    "EuclideanStiefel",
+    "SymmetricPositiveDefinite",
+)
 CASES = {
-    "Poincaré 100,000x64": Case("Poincare", (100_000, 64), "PoincareBall", 5, 15),
-    "Sphere 100,000x64": Case("Sphere", (100_000, 64), "Sphere", 5, 12),
-    "Hyperboloid 100,000x64": Case("Hyperboloid", (100_000, 64), "Lorentz", 5, 12),
-    "Stiefel 1024x128": Case("Stiefel", (1024, 128), "EuclideanStiefel", 1.2, 3),
-    "Grassmannian 1024x128": Case("Grassmannian", (1024, 128), "EuclideanStiefel", 1.2, 3),
-    "4,096 Stiefel 16x4": Case("Stiefel", (4096, 16, 4), "EuclideanStiefel", 1.2, 10),
-    "512 SPD 16x16": Case("SPDAffineInvariant", (512, 16, 16), "SymmetricPositiveDefinite", 2, 4),
-    "4,096 rows of 1,000,000x64": Case("Poincare", (10**6, 64), "PoincareBall", 1.5, 5, BATCH),
-    "200 variables, Stiefel 16x4": Case("Stiefel", (16, 4), "EuclideanStiefel", 1, 1, None, 200),
+    "Poincaré 100,000x64": Case("Poincare", TABLE, "PoincareBall", (5, 15), (3, 8)),
+    "Sphere 100,000x64": Case("Sphere", TABLE, "Sphere", (5, 12), (3, 8)),
+    "Hyperboloid 100,000x64": Case("Hyperboloid", TABLE, "Lorentz", (5, 12), (3, 8)),
+    "Stiefel 1024x128": Case("Stiefel", FRAME, FRAMES, (1.2, 3), (1.2, 2)),
+    "Grassmannian 1024x128": Case("Grassmannian", FRAME, FRAMES, (1.2, 3), (1.2, 2)),
+    "4,096 Stiefel 16x4": Case("Stiefel", (4096, 16, 4), FRAMES, (1.2, 10), (1.5, 4)),
+    "512 SPD 16x16": Case("SPDAffineInvariant", (512, 16, 16), SPD, (2, 4), (2, 5)),
+    "4,096 rows of 1,000,000x64": Case(
+        "Poincare", (10**6, 64), "PoincareBall", (1.5, 5), (1.5, 3), BATCH
+    ),
+    "200 variables, Stiefel 16x4": Case("Stiefel", (16, 4), FRAMES, (1, 1), (1, 1), None, 200),
 }
+# For each way in, the seconds of riemkit, geoopt and plain Adam.
+Seconds = dict[str, list[float]]
 
 
-def measure(name: str, rounds: int) -> list[float]:
-    """The seconds of riemkit, geoopt and plain Adam."""
-    case = CASES[name]
+def measure(name: str, rounds: int) -> Seconds:
+    """Keras on the present backend, and that backend's own front end."""
+    case, backend = CASES[name], keras.backend.backend()
     problem = Problem(getattr(manifolds, case.manifold)(), case.shape, case.batch, case.variables)
-    contestants = with_riemkit(problem), with_geoopt(problem, case.peer), with_plain_adam(problem)
-    return race(name, rounds, *contestants)
+    ours = {backend: with_riemkit(problem)}
+    if backend == "torch":
+        ours["riemkit.torch"] = with_riemkit_torch(problem)
+    if backend == "jax" and not case.batch:
+        ours["riemkit.optax"] = importlib.import_module("optax_contestant").with_optax(problem)
+    others = with_geoopt(problem, case.peer), with_plain_adam(problem)
+    *own, peer, floor = race(name, rounds, *ours.values(), *others)
+    return {way: [seconds, peer, floor] for way, seconds in zip(ours, own, strict=True)}
 
 
-def measure_on(backend: str) -> dict[str, list[float]]:
+def measure_on(backend: str) -> dict[str, Seconds]:
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "seconds.json"
         rerun_on(backend, "--json", str(results))
         return json.loads(results.read_text())
 
 
-def summarize(results: dict[str, dict[str, list[float]]]) -> None:
-    print("\nTimes as fast as geoopt (and times the cost of plain Adam). Targets: TensorFlow's.\n")
-    print(f"{'':30}{''.join(f'{backend:>16}' for backend in results)}  least  aim")
-    for name in next(iter(results.values())):
-        case, times = CASES[name], {backend: results[backend][name] for backend in results}
-        cells = (f"{peer / own:.1f} ({own / floor:.1f})" for own, peer, floor in times.values())
-        line = f"{name:30}{''.join(f'{cell:>16}' for cell in cells)}{case.least:7g}{case.aim:5g}"
-        if "tensorflow" in times:
-            speed = times["tensorflow"][1] / times["tensorflow"][0]
-            line += "  MISSED" if speed < case.least else "  short of the aim" * (speed < case.aim)
+def summarize(results: list[dict[str, Seconds]]) -> None:
+    rows = {name: {w: t for run in results for w, t in run[name].items()} for name in results[0]}
+    ways = list(dict.fromkeys(way for row in rows.values() for way in row))
+    print("\nTimes as fast as geoopt (and times the cost of plain Adam)\n")
+    print(f"{'':28}{''.join(f'{way:>15}' for way in ways)}")
+    for name, row in rows.items():
+        speeds = {way: peer / own for way, (own, peer, _) in row.items()}
+        cells = (f"{speeds[w]:.1f} ({row[w][0] / row[w][2]:.1f})" if w in row else "" for w in ways)
+        line = f"{name:28}{''.join(f'{cell:>15}' for cell in cells)}"
+        targets = {"tensorflow": CASES[name].keras, "riemkit.torch": CASES[name].torch}
+        for way, (least, aim) in targets.items():
+            if speeds.get(way, aim) < aim:
+                verdict = f"MISSED {least:g}" if speeds[way] < least else f"short of {aim:g}"
+                line += f"  {way}: {verdict}"
         print(line)
 
 
@@ -79,7 +112,7 @@ def main() -> None:
         seconds = {name: measure(name, max(arguments.rounds, 2)) for name in names}
         arguments.json.write_text(json.dumps(seconds))
     else:
-        summarize({backend: measure_on(backend) for backend in arguments.backend or BACKENDS})
+        summarize([measure_on(backend) for backend in arguments.backend or BACKENDS])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -80,6 +81,20 @@ def with_riemkit(problem: Problem, name: str = "riemkit") -> Contestant:
     return Contestant(name, prepare, is_sound)
 
 
+def with_riemkit_torch(problem: Problem) -> Contestant:
+    torch = importlib.import_module("torch")
+    variables = [torch.nn.Parameter(torch.tensor(problem.start)) for _ in range(problem.variables)]
+    for variable in variables:
+        riemkit.assign_to_manifold(variable, problem.manifold, project=False)
+    optimizer = riemkit.torch.RiemannianAdam(variables)
+
+    def is_sound() -> bool:
+        points = variables[-1].detach().numpy()
+        return optimizer.skipped_points == 0 and problem.has_moved_soundly(points)
+
+    return Contestant("riemkit.torch", _with_gradients(problem, variables, optimizer), is_sound)
+
+
 def with_geoopt(problem: Problem, manifold: str) -> Contestant:
     geoopt, torch = map(importlib.import_module, ("geoopt", "torch"))
     space = getattr(geoopt, manifold)()
@@ -88,7 +103,18 @@ def with_geoopt(problem: Problem, manifold: str) -> Contestant:
         for _ in range(problem.variables)
     ]
     kind = geoopt.optim.SparseRiemannianAdam if problem.batch else geoopt.optim.RiemannianAdam
-    optimizer, rng = kind(variables), np.random.default_rng(2)
+
+    def is_sound() -> bool:
+        points = variables[-1].detach()
+        is_inside = space.check_point_on_manifold(points, atol=1e-3, rtol=1e-3)
+        return problem.has_moved(points.numpy()) and is_inside
+
+    return Contestant("geoopt", _with_gradients(problem, variables, kind(variables)), is_sound)
+
+
+def _with_gradients(problem: Problem, variables: list[Any], optimizer: Any) -> Callable[[], Step]:
+    """A function that gives PyTorch parameters their gradients, and returns the step."""
+    torch, rng = importlib.import_module("torch"), np.random.default_rng(2)
 
     def prepare() -> Step:
         for variable in variables:
@@ -99,12 +125,7 @@ def with_geoopt(problem: Problem, manifold: str) -> Contestant:
             variable.grad = grad
         return optimizer.step
 
-    def is_sound() -> bool:
-        points = variables[-1].detach()
-        is_inside = space.check_point_on_manifold(points, atol=1e-3, rtol=1e-3)
-        return problem.has_moved(points.numpy()) and is_inside
-
-    return Contestant("geoopt", prepare, is_sound)
+    return prepare
 
 
 def with_plain_adam(problem: Problem) -> Contestant:
