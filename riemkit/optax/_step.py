@@ -35,15 +35,9 @@ def step(
     rule: Rule, specs: Specs, params: Arrays, grads: Arrays, state: State, hyper: Hyperparameters
 ) -> tuple[Arrays, State]:
     """`updates.step`, but it returns what `optax.apply_updates` must add to `params`."""
-    arrays = [{k: v for k, v in vars(s).items() if isinstance(v, jax.Array)} for s in (rule, hyper)]
-    static = _Static(
-        tuple(id(spec.manifold) for spec in specs.values() if not spec.geometry.is_builtin),
-        tuple(specs.items()),
-        tuple(
-            dataclasses.replace(settings, **dict.fromkeys(names))
-            for settings, names in zip((rule, hyper), arrays, strict=True)
-        ),
-    )
+    settings, arrays = zip(_split(rule), _split(hyper), strict=True)
+    identities = tuple(id(spec.manifold) for spec in specs.values() if not spec.geometry.is_builtin)
+    static = _Static(identities, tuple(specs.items()), settings)
     compiled = functools.partial(_step, static)
     meshes = (jax.typeof(x).sharding.mesh for x in params.values())
     if (mesh := next((mesh for mesh in meshes if not mesh.empty), None)) is None:
@@ -55,9 +49,15 @@ def step(
         return compiled(arrays, params, grads, state)
 
 
+def _split(settings: Any) -> tuple[Any, Slots]:
+    """A dataclass with None in place of its arrays, and those arrays."""
+    arrays = {name: v for name, v in vars(settings).items() if isinstance(v, jax.Array)}
+    return dataclasses.replace(settings, **dict.fromkeys(arrays)), arrays
+
+
 @native.compile_constant
 def _step(
-    static: _Static, arrays: list[Slots], params: Arrays, grads: Arrays, state: State
+    static: _Static, arrays: tuple[Slots, ...], params: Arrays, grads: Arrays, state: State
 ) -> tuple[Arrays, State]:
     specs = dict(static.specs)
     rule, hyper = map(lambda s, a: dataclasses.replace(s, **a), static.settings, arrays)
@@ -81,9 +81,8 @@ def _step(
     grads = {i: grads[i].astype(spec.dtype) for i, spec in specs.items()}
     ends, state = updates.step(rule, specs, starts, grads, state | {"slots": slots}, hyper)
 
-    starts |= {
-        i: x for i, x in params.items() if i not in masters
-    }  # The updates are added to these.
+    # The updates are added to the parameters as they were before any projection.
+    starts |= {i: x for i, x in params.items() if i not in masters}
     ends, state["slots"] = within_reach(rule, specs, starts, ends, state["slots"])
     for i, master in masters.items():
         state["slots"][i][MASTER], ends[i] = ends[i], master.weight_after(ends[i])

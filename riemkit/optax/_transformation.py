@@ -45,12 +45,8 @@ def riemannian(
         specs, leaves = find_specs(params, manifolds), jax.tree.leaves(params)
         if specs and learning_rate is None:
             raise ValueError("A leaf on a manifold needs a `learning_rate`; got None.")
-        if is_function(manifolds) and leaves and not specs and not _is_masked(params):
-            warnings.warn(
-                "The function `manifolds` puts no leaf on a manifold. It is given key paths, such "
-                f"as {jax.tree.leaves_with_path(params)[0][0]}: see `jax.tree_util.keystr`.",
-                stacklevel=3,
-            )
+        if leaves and not specs and not _is_masked(params):
+            _warn_of_no_manifold(params, manifolds, isinstance(learning_rate, jax.Array))
         for i, spec in specs.items():
             refuse_outside(spec, jnp.asarray(leaves[i]), leaves[i])
         return RiemannianState(
@@ -124,6 +120,18 @@ def riemannian(
 def _plain(like: PyTree, specs: Specs, leaves: list[Any]) -> PyTree:
     """A tree of `leaves`, in which those on manifolds are masked."""
     return keep_leaves(like, {i: leaf for i, leaf in enumerate(leaves) if i not in specs})
+
+
+def _warn_of_no_manifold(params: PyTree, manifolds: PyTree, may_be_injected: bool) -> None:
+    """Warn of the two mistakes with a function that leave every leaf plain."""
+    if is_function(manifolds):
+        path = jax.tree.leaves_with_path(params)[0][0]
+        hint = f"The function is given key paths, such as {path}: see `jax.tree_util.keystr`."
+    elif manifolds is None and may_be_injected:
+        hint = 'For a function, `inject_hyperparams` needs `static_args="manifolds"`.'
+    else:
+        return
+    warnings.warn(f"`manifolds` puts no leaf on a manifold. {hint}", stacklevel=4)
 
 
 def _is_masked(tree: PyTree) -> bool:

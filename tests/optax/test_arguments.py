@@ -7,6 +7,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax.core import FrozenDict
 
@@ -35,6 +36,10 @@ def test_keys_are_matched_by_name_and_a_manifold_covers_its_subtree():
 def test_a_function_that_finds_nothing_warns():
     with pytest.warns(UserWarning, match="no leaf on a manifold.*DictKey"):
         tagged(start(), lambda path: Sphere() if "w" in path else None)
+    injected = optax.inject_hyperparams(riemkit.optax.sgd)
+    tx = injected(0.1, manifolds=lambda path: Sphere() if "'w'" in str(path) else None)
+    with pytest.warns(UserWarning, match="static_args"):
+        tx.init(start())
 
 
 @pytest.mark.parametrize(
