@@ -229,10 +229,6 @@ class Backend(abc.ABC):
     def compile_constant(self, function: F) -> F:
         """Compile a pure `function` that nobody differentiates, for arguments of one shape."""
 
-    def compile_once(self, function: F) -> F:
-        """`compile_constant` for a `function` that draws random numbers, and is called once."""
-        return self.compile_constant(function)
-
     def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """`function`, for arguments like `args`, as a graph and the data that it reads now.
 
@@ -415,6 +411,10 @@ class Backend(abc.ABC):
         """`table` with the rows from `start` on replaced. May reuse the memory of `table`."""
         corner = [start] + [ops.zeros_like(start)] * (len(table.shape) - 1)
         return ops.slice_update(table, corner, rows)
+
+    def compile_filling(self, fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Compile `fill(put_chunk, *args)`, which makes a table and fills it, for a single call."""
+        return self.compile_constant(functools.partial(fill, self.put_chunk))
 
     def map_rows(self, function: Callable[..., Any], *tables: Any, out: Any = None) -> Any:
         """`function(*tables)`, with no intermediate as large as a table.

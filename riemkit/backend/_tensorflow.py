@@ -188,6 +188,13 @@ class Native(Xla):
 
         return cast(F, call)
 
+    def compile_filling(self, fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def put_chunk(table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
+            return tf.raw_ops.InplaceUpdate(x=table, i=start + tf.range(rows.shape[0]), v=rows)
+
+        # XLA draws four times as slowly as TensorFlow's own kernels, and takes 70 MB to start.
+        return tf.function(lambda *args: fill(put_chunk, *args), autograph=False)
+
     def _traced_value_and_gradient(
         self, function: Callable[[Tensor], Tensor], x: Tensor
     ) -> tuple[Tensor, Tensor | None]:

@@ -71,13 +71,13 @@ def _assembled(chunk: Callable[..., Tensor], data: Tensor, shape: Shape, dtype: 
     """The table whose chunk number `index` is `chunk(data, index, first_row, chunk_shape)`."""
     count, size = shape[0], _rows_per_chunk(shape)
 
-    def fill(data: Tensor) -> Tensor:
+    def fill(put_chunk: Callable[..., Tensor], data: Tensor) -> Tensor:
         def advance(index: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
             start = ops.minimum(index * size, count - size)  # The last overlaps the one before it.
             rows = chunk(data, index, start, (size, *shape[1:]))
-            return index + 1, native.put_rows(table, start + ops.arange(size, dtype="int32"), rows)
+            return index + 1, put_chunk(table, start, rows)
 
         first = (ops.zeros((), "int32"), ops.zeros(shape, dtype))
         return ops.while_loop(lambda index, _: index * size < count, advance, first)[1]
 
-    return native.compile_once(fill)(data)
+    return native.compile_filling(fill)(data)
