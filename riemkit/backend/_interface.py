@@ -328,6 +328,10 @@ class Backend(abc.ABC):
         """The tensor that a variable holds; any other tensor as it is."""
         return value.value if isinstance(value, keras.Variable) else value
 
+    def to_numpy(self, tensor: Tensor) -> Any:
+        """The values of `tensor`, in an array that may share its memory."""
+        return ops.convert_to_numpy(tensor)
+
     # PyTorch's modules and optimizers
 
     def extend_layers(

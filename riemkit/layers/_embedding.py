@@ -107,7 +107,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         # Before Keras converts them, which may cut them to 32 bits.
         if ops.is_tensor(ids):
             if native.is_concrete(ids):
-                self._require_rows(ops.convert_to_numpy(ids), dtype_of(ids))
+                self._require_rows(native.to_numpy(ids), dtype_of(ids))
         elif hasattr(ids, "__array__") and not isinstance(ids, keras.KerasTensor):
             self._require_rows(np.asarray(ids), "float64")
         return super().__call__(*args, **kwargs)

@@ -34,8 +34,8 @@ def require_variables(given: Iterable[Any]) -> list[Variable]:
         if not native.is_variable(variable):
             raise TypeError(
                 "A Riemannian optimizer trains a keras.Variable or a tf.Variable; got "
-                f"{type(variable).__name__}. Give the variable itself and not its `.value`, which "
-                "does not have the OnManifold constraint."
+                f"{type(variable).__name__}. Give the variable itself and not its `.value`. For "
+                "the parameters of a PyTorch module, use the optimizers of riemkit.torch."
             )
     return variables
 

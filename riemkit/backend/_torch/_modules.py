@@ -208,30 +208,31 @@ def _reduce(original: Original, layer: keras.Layer) -> tuple[Any, ...]:
     """Copy and pickle the parameters as such, so that they stay those of a copied optimizer."""
     if not (_IN_MODULE in vars(layer) or _is_narrowed(layer)):
         return original(layer)
-    layers = all_layers(layer)
+    parts = [part for each in all_layers(layer) for part in (each, getattr(each, "manifold", each))]
+    classes = {type(part).__name__: type(part) for part in parts}  # As in PyTorch, unregistered.
     if isinstance(layer, keras.Model):  # It may have an optimizer too.
         make = original(layer)
     else:
-        parts = [part for each in layers for part in (each, getattr(each, "manifold", each))]
-        classes = {type(part).__name__: type(part) for part in parts}  # They need no registering.
         config = keras.saving.serialize_keras_object(layer)
-        make = keras.saving.deserialize_keras_object, (config, classes, False)
+        make = keras.saving.deserialize_keras_object, (config, None, False)
     weights = weights_of(layer)
     parameters = None if weights is None else dict(weights)
     is_waiting = weights is not None and weights.is_waiting
-    return rebuild, (*make, parameters, is_waiting, _IN_MODULE in vars(layer), layer.training)
+    in_module = _IN_MODULE in vars(layer)
+    return rebuild, (*make, classes, parameters, is_waiting, in_module, layer.training)
 
 
 def rebuild(
     make: Callable[..., keras.Layer],
     args: tuple[Any, ...],
+    classes: dict[str, type],
     parameters: dict[str, torch.nn.Parameter] | None,
     is_waiting: bool,
     in_module: bool,
     training: bool,
 ) -> keras.Layer:
     """The layer `make(*args)`, with the given parameters and mode. Pickles name this function."""
-    with _keeping_float64():
+    with _keeping_float64(), keras.saving.custom_object_scope(classes):
         layer = make(*args)
     if in_module:
         _join_module(layer, has_unbuilt_weights=False)

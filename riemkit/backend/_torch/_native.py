@@ -238,6 +238,13 @@ class Native(Kernels):
     def has_value(self, variable: Variable) -> bool:
         return not backing(variable).is_meta
 
+    def to_numpy(self, tensor: Tensor) -> Any:
+        # Keras's conversion gives a DeprecationWarning on each call.
+        try:
+            return tensor.numpy(force=True)
+        except (RuntimeError, TypeError):  # Within `torch.func.grad`, or for bfloat16.
+            return np.array(tensor.tolist())
+
     def extend_layers(
         self, is_ours: Callable[[keras.Layer], bool], prepare: Callable[[keras.Layer], bool]
     ) -> None:

@@ -165,6 +165,10 @@ def test_functional_call_uses_the_given_parameters():
     before, given = module(IDS), dict(other.named_parameters())
     assert_same(torch.func.functional_call(module, given, IDS), other(IDS))
     assert_same(module(IDS), before)
+    gradients = torch.func.grad(lambda p: torch.func.functional_call(module, p, IDS).sum())(given)
+    other(IDS).sum().backward()
+    for name, parameter in given.items():
+        assert_close(gradients[name], parameter.grad, 1e-6)
 
 
 def test_a_layer_runs_on_the_device_of_its_weights():
@@ -178,3 +182,18 @@ def test_keras_projects_loaded_values_before_it_trains():
     table.load_state_dict({"_torch_params.embeddings": torch.tensor([[3.0, 4.0], [0.0, 2.0]])})
     RiemannianSGD(0.1).apply([torch.zeros(2, 2)], table.weights)
     assert_close(table.embeddings, [[0.6, 0.8], [0, 1]], 1e-6)
+
+
+def test_a_keras_model_in_a_module_is_copied_and_loaded():
+    class Unregistered(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.parts = [layers.OrthogonalDense(2), keras.layers.Dense(1)]
+
+        def call(self, x):
+            return self.parts[1](self.parts[0](x))
+
+    module, other = called(nn.Sequential(Unregistered()), POINTS), nn.Sequential(Unregistered())
+    other.load_state_dict(module.state_dict())
+    for each in (other, copy.deepcopy(module)):
+        assert_same(each(POINTS), module(POINTS))
