@@ -1,6 +1,7 @@
 """What `keras.ops` leaves out, for the backend that Keras runs on. Private to riemkit."""
 
 import importlib
+from typing import Any
 
 import keras
 
@@ -26,6 +27,12 @@ def require_backend(name: str, module: str) -> None:
         )
 
 
+def require_torch_for(value: Any) -> None:
+    """Raise ImportError if `value` is a torch tensor, and Keras runs on another backend."""
+    if _name != "torch" and type(getattr(value, "dtype", None)).__module__ == "torch":
+        require_backend("torch", "Using riemkit on torch tensors")
+
+
 native: Backend = importlib.import_module(f"riemkit.backend.{_MODULES[_name]}").Native()
 
 __all__ = [
@@ -38,4 +45,5 @@ __all__ = [
     "native",
     "ops",
     "require_backend",
+    "require_torch_for",
 ]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import keras
 import numpy as np
 
-from riemkit.backend import Tensor, native, ops
+from riemkit.backend import Tensor, native, ops, require_torch_for
 from riemkit.backend.dtypes import (
     as_tensor,
     dtype_of,
@@ -215,6 +215,7 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
         for part in leaves(value):
             if type(part) in (int, float) or not hasattr(part, "dtype"):
                 continue
+            require_torch_for(part)
             dtype, is_tensor = dtype_of(part), not isinstance(part, (np.ndarray, np.generic))
             if "complex" in dtype:
                 require_float(dtype, f"{manifold!r}: `{name}`")

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from riemkit.backend import Variable, native, require_backend
+from riemkit.backend import Variable, native, require_torch_for
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._guards import guard_tf_variable
@@ -65,8 +65,7 @@ def get_manifold(var: Variable) -> Manifold:
 def _require_variable(var: Any) -> None:
     if native.is_variable(var) or native.is_parameter(var):
         return
-    if any(kind.__module__ == "torch" for kind in type(var).__mro__):
-        require_backend("torch", "A torch parameter on a manifold")
+    require_torch_for(var)
     raise TypeError(
         "`var` must be a keras.Variable, a tf.Variable or a torch.nn.Parameter; got "
         f"{type(var).__name__}. Give the variable and not its `.value` or `.data`. A kernel under "

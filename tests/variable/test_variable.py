@@ -245,3 +245,13 @@ def test_initializer(geometry, dtype):
     assert_same(twin(shape, dtype), points)
     unseeded = [array(ManifoldInitializer(geometry.manifold)(shape, dtype)) for _ in range(2)]
     assert not np.array_equal(*unseeded)
+
+
+@only_on("tensorflow", "jax")
+def test_a_torch_tensor_is_told_which_backend_it_needs():
+    class Parameter:  # All that riemkit looks at, without the seconds that importing torch takes.
+        dtype = type("dtype", (), {"__module__": "torch"})()
+
+    for function in (get_manifold, lambda p: assign_to_manifold(p, Sphere()), Sphere().projx):
+        with pytest.raises(ImportError, match="needs KERAS_BACKEND=torch"):
+            function(Parameter())
