@@ -180,9 +180,7 @@ class Native(Xla):
         return jax.lax.div(a, b)
 
     def _sum_together(self, terms: list[Tensor]) -> Sequence[Tensor]:
-        zeros = [terms[0].dtype.type(0)] * len(terms)
-        add = functools.partial(jax.tree.map, operator.add)
-        return jax.lax.reduce(terms, zeros, add, [terms[0].ndim - 1])
+        return _sums(terms)
 
     def _as_type(self, a: Tensor, dtype: Any) -> Tensor:
         return a.astype(dtype)
@@ -190,6 +188,19 @@ class Native(Xla):
     def _compiles_for_cpu(self) -> bool:
         is_sharded = keras.distribution.distribution() or jax.sharding.get_abstract_mesh().size > 1
         return jax.default_backend() == "cpu" and not is_sharded
+
+
+@jax.custom_jvp
+def _sums(terms: list[Tensor]) -> list[Tensor]:
+    zeros = [terms[0].dtype.type(0)] * len(terms)
+    add = functools.partial(jax.tree.map, operator.add)
+    return jax.lax.reduce(terms, zeros, add, [terms[0].ndim - 1])
+
+
+@_sums.defjvp  # JAX's own rule fails if any of the terms is constant.
+def _sums_jvp(args: tuple[list[Tensor]], changes: tuple[list[Tensor]]) -> tuple[Any, Any]:
+    with jax.enable_x64():
+        return _sums(*args), [jnp.sum(change, axis=-1) for change in changes[0]]
 
 
 def _donatable(variable: Variable) -> Tensor:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -352,3 +353,17 @@ def test_a_tiny_step_moves_a_tiny_weight(manifold, size, route, request):
     if route == "general":
         RiemannianSGD(size, global_clipnorm=0.25).apply([np.ones(1)], [plain])
         assert_close(plain.numpy() / size, 0.75, 1e-6)
+
+
+@only_on("jax")
+@pytest.mark.usefixtures("fused_only")
+def test_the_spheres_kernel_has_a_forward_derivative():
+    w, optimizer = variable([[1, 0]], Sphere(), "float32"), RiemannianSGD(0.75)
+    optimizer.build([w])
+
+    def stepped(grad):
+        return optimizer.stateless_apply(optimizer.variables, [grad], [w])[0][0]
+
+    grad = np.float32([[0, 1]])
+    _, change = importlib.import_module("jax").jvp(stepped, [grad], [grad])
+    assert_close(change, [[-0.288, -0.384]], 4 * EPS)  # Of (1, −0.75 t) / √(1 + 0.5625 t²) at 1.
