@@ -16,7 +16,7 @@ from riemkit.updates import ParameterSpec
 
 
 def initializer(manifold: Manifold) -> Callable[..., jax.Array]:
-    """A function `(key, shape, dtype)` that draws `manifold.random`, for Flax or plain JAX.
+    """A function `(key, shape, dtype=float32)` that draws `manifold.random`, as for Flax.
 
     Examples:
         >>> from riemkit.manifolds import Stiefel
@@ -27,7 +27,7 @@ def initializer(manifold: Manifold) -> Callable[..., jax.Array]:
     manifold = as_manifold(manifold)
 
     @keeping_64_bits()
-    def initialize(key: jax.Array, shape: Any, dtype: Any = None) -> jax.Array:
+    def initialize(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
         dtype = jnp.zeros((), dtype).dtype  # As JAX understands it.
         return manifold.random(shape, dtype.name, seed=jax.random.bits(key, (2,), "uint32"))
 

@@ -94,7 +94,8 @@ def test_float64_needs_only_the_flag_of_jax(monkeypatch):
         params = {"double": start("float64"), "single": start()}
         tx = riemkit.optax.adam(0.1, manifolds=dict.fromkeys(params, MANIFOLDS), stabilize=3)
         params = run(tx, params, noise(params, 4))[0]
-        assert riemkit.optax.initializer(Sphere())(jax.random.key(0), (3,)).dtype == "float64"
+        draw = riemkit.optax.initializer(Sphere())
+        assert draw(jax.random.key(0), (3,), jnp.float64).dtype == "float64"
     assert_close(np.linalg.norm(params["double"]["w"], axis=-1), 1, 1e-15)
     assert keras.config.x64_mode() == "off"
 
