@@ -1,5 +1,5 @@
 site_name: riemkit
-site_description: Optimization on Riemannian manifolds, for TensorFlow and Keras 3
+site_description: Optimization on Riemannian manifolds, for Keras 3, PyTorch and JAX
 strict: true
 # Links end in .html, so site/index.html opens from the disk without a server.
 use_directory_urls: false
