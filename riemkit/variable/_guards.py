@@ -111,7 +111,7 @@ def _initialize_deferred(original: Original, var: Variable) -> None:
     if isinstance(var.constraint, OnManifold):  # For the backend's variable that it has now.
         native.set_constraint(var, var.constraint)
         for alias in native.aliases(var)[1:]:
-            vars(alias).update(marks_of(var))
+            alias.__dict__.update(marks_of(var))
 
 
 def _assign(original: Original, var: Variable, value: Any) -> Tensor:

@@ -94,7 +94,9 @@ def _change_parameters(_: Original, layer: keras.Layer, _variable: keras.Variabl
         track(layer)
 
 
-def _load(original: Original, layer: keras.Layer, state: dict[str, Any], prefix: str, *rest: Any):
+def _load(
+    original: Original, layer: keras.Layer, state: dict[str, Any], prefix: str, *rest: Any
+) -> None:
     """An unbuilt layer keeps what it is given, for the weights that its first call builds."""
     own = f"{prefix}{TORCH_PARAMETERS}."
     rename_paths(layer, state, own)
@@ -110,7 +112,9 @@ def _load(original: Original, layer: keras.Layer, state: dict[str, Any], prefix:
     original(layer, state, prefix, *rest)
 
 
-def _convert(original: Original, layer: keras.Layer, function: Any, *args: Any, **kwargs: Any):
+def _convert(
+    original: Original, layer: keras.Layer, function: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Follow `to`, `double` and their like, which apply `function` to each parameter."""
     for each in all_layers(layer):
         if keras.backend.is_float_dtype(old := each.variable_dtype):
@@ -171,7 +175,7 @@ def _module_scopes(layer: keras.Layer, first_input: Any) -> list[Callable[[], An
 
 
 def _device_of(layer: keras.Layer, first_input: Any) -> torch.device | None:
-    weights = weights_of(layer) or {}
+    weights: Any = weights_of(layer) or {}
     tensors = [*(weights[key] for key in weights if key != UNBUILT), first_input]
     return next((tensor.device for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
 
