@@ -533,7 +533,13 @@ class Manifold(Value, abc.ABC):
 
     def _copy_with(self, **attributes: Any) -> Self:
         twin = object.__new__(type(self))  # `copy.copy` takes several microseconds.
-        twin.__dict__.update(self.__dict__, **attributes)
+        if native.is_tracing_python() and self.is_builtin:
+            # PyTorch 2.11 cannot trace `vars`. A built-in manifold has no other attributes.
+            names = (*getattr(type(self), "__dataclass_fields__", ()), "ndims", "_validates")
+            for name, value in ({n: getattr(self, n) for n in names} | attributes).items():
+                object.__setattr__(twin, name, value)
+        else:
+            vars(twin).update(vars(self), **attributes)
         return twin
 
     def _point_shape(self, x: Tensor) -> tuple[int, ...]:

@@ -54,7 +54,9 @@ def is_plain(x: Tensor) -> bool:
 def is_on(x: Tensor) -> bool:
     """Whether autocast is on for the device of `x`."""
     device = "cpu" if x.is_cpu else x.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # PyTorch 2.11 cannot compile `is_autocast_available`.
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return is_available and torch.is_autocast_enabled(device)
 
 
 class _Product(torch.autograd.Function):
