@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from riemkit._config import config_of
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import as_tensor, require_float
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold
@@ -54,14 +54,12 @@ class ManifoldInitializer(keras.initializers.Initializer):
 
 
 # Keras's initializers whose entries do not depend on each other or on the shape.
-_ENTRYWISE = (
+_RANDOM = (
     keras.initializers.RandomUniform,
     keras.initializers.RandomNormal,
     keras.initializers.TruncatedNormal,
-    keras.initializers.Zeros,
-    keras.initializers.Ones,
-    keras.initializers.Constant,
 )
+_CONSTANT = (keras.initializers.Zeros, keras.initializers.Ones, keras.initializers.Constant)
 
 
 class Projected(keras.initializers.Initializer):
@@ -77,8 +75,11 @@ class Projected(keras.initializers.Initializer):
             return manifold.ensure_on_manifold(as_tensor(initializer(shape, dtype=dtype), dtype))
         if type(initializer) is ManifoldInitializer and initializer.manifold == manifold:
             return initializer(shape, dtype=dtype)
-        seed, value = getattr(initializer, "seed", 0), getattr(initializer, "value", 0)
-        if not (type(initializer) in _ENTRYWISE and isinstance(seed, int) and np.isscalar(value)):
+        if type(initializer) in _CONSTANT and np.isscalar(getattr(initializer, "value", 0)):
+            # Not within the compiled loop, where XLA would fold a projection of 0 to NaN.
+            row = manifold.ensure_on_manifold(initializer((1, *shape[1:]), dtype=dtype))
+            return drawn(lambda shape, _: ops.broadcast_to(row, shape), shape, dtype, 0)
+        if not (type(initializer) in _RANDOM and isinstance(initializer.seed, int)):
             table = as_tensor(initializer(shape, dtype=dtype), dtype)
             return mapped(manifold.ensure_on_manifold, table, dtype)
 
@@ -87,4 +88,4 @@ class Projected(keras.initializers.Initializer):
             reseeded.seed = generator
             return manifold.ensure_on_manifold(reseeded(shape, dtype=dtype))
 
-        return drawn(draw, shape, dtype, seed)
+        return drawn(draw, shape, dtype, initializer.seed)

@@ -31,10 +31,9 @@ def is_large(manifold: Manifold, shape: Shape) -> bool:
 
 def drawn(draw: Callable[[Shape, Any], Tensor], shape: Shape, dtype: str, seed: int) -> Tensor:
     """A table whose chunks are `draw(chunk_shape, seed_generator)`, each with a seed of its own."""
-    if in_stateless_scope():  # Keras wants a stand-in, and could make no generator now.
-        return draw(shape, seed)
-    with native.outside_trace():
-        generator = keras.random.SeedGenerator(0)
+    if in_stateless_scope() or not native.is_concrete(ops.zeros((), "int32")):
+        return draw(shape, seed)  # No generator can be made now, as it has a variable.
+    generator = keras.random.SeedGenerator(0)
     # Not a counter: PyTorch adds it to the seed, so the seeds 1 and 2 would share their rows.
     count = math.ceil(shape[0] / _rows_per_chunk(shape))
     states = np.random.default_rng(seed % 2**32).integers(2**30, size=(count, 2), dtype="int32")

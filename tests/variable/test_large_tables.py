@@ -59,3 +59,9 @@ def test_given_values_are_projected():
     w = keras.Variable(tensor(np.concatenate([expected[:-1], given[-1:]])))
     assign_to_manifold(w, Sphere())
     assert_close(w, expected, 1e-6)
+
+
+def test_zeros_are_projected():
+    expected = np.tile(array(Sphere().projx(np.zeros(4, "float32"))), (ROWS, 1))
+    assert_same(table(Sphere(), embeddings_initializer="zeros"), expected)
+    assert_same(table(Sphere(), weights=np.zeros((ROWS, 4), "float32")), expected)
