@@ -21,7 +21,7 @@ from riemkit.backend._tensorflow_internals import (
     variadic_reduce,
 )
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
-from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace
+from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace, unrolling_from
 from riemkit.backend.keras_internals import backing
 
 
@@ -208,6 +208,8 @@ class Native(Xla):
             lambda variable: self.replicas.copies(variable)[self.replicas.replica_index()],
             variables,
         )
+        # Passing a variable to XLA takes longer than all the library's products for one matrix.
+        step = unrolling_from(len(keras.tree.flatten(own)))(step)
         # Not in `compile_pure`, which a user may differentiate: batched Cholesky has no gradient.
         return self.compile_pure(fusing()(super().compile_in_place(step, own)))
 

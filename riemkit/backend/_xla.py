@@ -31,6 +31,7 @@ _LONG_STACK = 5  # A shorter stack takes no more kernels with constant indices.
 
 _is_fusing = contextvars.ContextVar("is_fusing", default=False)
 is_fusing = _is_fusing.get
+_fewest_unrolled = contextvars.ContextVar("fewest_unrolled", default=0)
 
 
 def is_own_trace() -> bool:
@@ -46,6 +47,16 @@ def fusing(is_on: bool = True) -> Iterator[None]:
         yield
     finally:
         _is_fusing.reset(token)
+
+
+@contextlib.contextmanager
+def unrolling_from(count: int) -> Iterator[None]:
+    """Leave products of fewer than `count` matrices to the library, which compiles sooner."""
+    token = _fewest_unrolled.set(count)
+    try:
+        yield
+    finally:
+        _fewest_unrolled.reset(token)
 
 
 class Xla(Backend):
@@ -100,7 +111,11 @@ class Xla(Backend):
         return Trace(value.key, value.arrays, detach)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        if self._are_many_and_small(a, b) and math.prod(a.shape[-2:]) * b.shape[-1] in _UNROLLED:
+        if (
+            self._are_many_and_small(a, b)
+            and math.prod(a.shape[-2:]) * b.shape[-1] in _UNROLLED
+            and max(math.prod(m.shape[:-2]) for m in (a, b)) >= _fewest_unrolled.get()
+        ):
             return self._unrolled_matmul(self.fusion_barrier(a), self.fusion_barrier(b))
         return self._library_matmul(a, b)
 
