@@ -65,8 +65,9 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
                     inspect.signature(method).bind(manifold, *args, **kwargs)  # It raises.
                 args = (*args, *[kwargs.pop(name) for name in names[len(args) :]])
             given: Sequence[Any] = args[:count]
-            dtype = coarsest = native.shared_dtype(given)
-            if dtype is None:
+            if shared := native.shared_dtype(given):
+                dtype = coarsest = shared
+            else:
                 if is_symbolic(args):
                     return record(manifold, method.__name__, *args, **kwargs)
                 given, dtype = convert(manifold, dict(zip(names, given, strict=True)), self.takes)
@@ -208,7 +209,8 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
     Tensors and variables decide that type; without any, NumPy arrays do; else `floatx`. On PyTorch
     a tensor of points stays on its device, and the other values join it.
     """
-    dtypes, tensors = [], []
+    dtypes: list[tuple[bool, bool, bool, str, str]] = []
+    tensors: list[Tensor] = []
     for (name, value), kind in zip(values.items(), takes, strict=True):
         if value is None:
             raise TypeError(f"{manifold!r}: `{name}` must be a tensor, array or list; got None.")
