@@ -276,6 +276,10 @@ class Backend(abc.ABC):
         """`is_known` for `low <= x <= high`."""
         return False
 
+    def is_constant(self, x: Tensor) -> bool:
+        """True only if `x` has values, and nothing is differentiating, batching or tracing it."""
+        return False
+
     def has_quick_float64(self, x: Tensor) -> bool:
         """Whether to work on the float32 `x` in float64, in place of compensated arithmetic."""
         return False
@@ -283,10 +287,6 @@ class Backend(abc.ABC):
     def batch_last(self, matrices: Tensor) -> Tensor:
         """The same matrices, perhaps with the batch innermost in memory, for quicker products."""
         return matrices
-
-    def batch_first(self, x: Tensor) -> Tensor:
-        """The inverse of `batch_last`."""
-        return x
 
     # Random numbers
 

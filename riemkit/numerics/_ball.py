@@ -25,10 +25,13 @@ from riemkit.numerics._pairwise import CANCELLED
 def rim_gap(x: Tensor, c: float | Tensor) -> Tensor:
     """1 − c|x|², with about 11 more correct bits than the plain sum in float32."""
     if dtype_of(x) == "float32" and native.has_quick_float64(x):
+        if isinstance(c, float) and native.is_constant(x):
+            gap = native.squared_norm_gap(x, 1 / c)
+            return gap if c == 1 else c * gap
         wide = ops.cast(x, "float64")
-        length2 = dot(wide, wide)
-        scaled = length2 if isinstance(c, float) and c == 1 else c * length2
-        return ops.cast(constant(1, wide) - scaled, "float32")
+        one, length2 = constant(1, wide), dot(wide, wide)
+        is_unit = isinstance(c, float) and c == 1
+        return ops.cast(one - (length2 if is_unit else c * length2), "float32")
     grid = _grid(x, c, level=1)
     head, tail = _split(x, grid)
     exact, rest = dot(head, head), dot(tail, x + head)

@@ -47,7 +47,7 @@ def some(condition: Tensor, ndims: int = 1) -> Tensor:
 def is_known_finite(*tensors: Tensor) -> bool:
     """True only if all entries are finite, and eager code can see that at little cost."""
     can_see = native.can_branch_on(tensors[0])
-    return can_see and math.isfinite(sum(ops.stop_gradient(u).sum().item() for u in tensors))
+    return can_see and math.isfinite(sum(u.sum().item() for u in tensors))
 
 
 def range_scale(u: Tensor, ndims: int = 1) -> Tensor:

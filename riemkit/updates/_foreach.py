@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import TypeAlias
 
 from riemkit.backend import Tensor, native, ops
@@ -23,6 +23,8 @@ def foreach(
 
     `function` must treat each point by itself. For a batch it gets the key of the first member.
     """
+    if _all_differ(specs, tensors):
+        return {key: function(key, specs[key], own) for key, own in tensors.items()}
     stacks = Stacks(rule, specs, tensors)
     specs, tensors = stacks.specs, stacks.join(tensors)
     results: dict[Key, Slots] = {}
@@ -44,12 +46,15 @@ class Stacks:
         specs: The given ones, with each stack's in place of its first member's.
     """
 
-    def __init__(self, rule: Rule, specs: Mapping[Key, ParameterSpec], keys: Iterable[Key]) -> None:
+    def __init__(
+        self, rule: Rule, specs: Mapping[Key, ParameterSpec], keys: Collection[Key]
+    ) -> None:
         def signature(key: Key) -> Hashable:
             shared = _signature(rule, specs[key])
             return shared and (shared, specs[key].shape)
 
-        self.members = {k: group for k, group in _grouped(keys, signature).items() if group[1:]}
+        groups = {} if _all_differ(specs, keys) else _grouped(keys, signature)
+        self.members = {first: group for first, group in groups.items() if group[1:]}
         self.specs, self._batches = dict(specs), {}
         for first, group in self.members.items():
             self._batches[first], point = _split_shape(specs[first])
@@ -78,6 +83,11 @@ class Stacks:
             for key, *own in zip(group, *parts, strict=True):
                 parted[key] = dict(zip(stacks, own, strict=True))
         return parted
+
+
+def _all_differ(specs: Mapping[Key, ParameterSpec], keys: Collection[Key]) -> bool:
+    """A quick test for parameters of which no two can be joined."""
+    return len({type(specs[key].geometry) for key in keys}) == len(keys)
 
 
 def _signature(rule: Rule, spec: ParameterSpec) -> Hashable:

@@ -47,8 +47,10 @@ class Update:
         self.is_one_point = spec.is_one_point(rule)
         self.is_pointwise = rule.is_pointwise and spec.geometry.is_builtin
         self.manifold = spec.geometry.unchecked() if self.is_pointwise else spec.geometry
-        self.slots = list(rule.slots())
-        self.tangents, self.scalars = rule.slot_names(TangentSlot), rule.slot_names(ScalarSlot)
+        kinds = rule.slots()
+        self.slots = list(kinds)
+        self.tangents = [name for name in kinds if isinstance(kinds[name], TangentSlot)]
+        self.scalars = [name for name in kinds if isinstance(kinds[name], ScalarSlot)]
         # The scalars of a layer belong to all its rows together.
         shared = self.scalars if self.is_one_point else []
         self.by_row = [POINT, *(name for name in self.slots if name not in shared)]
@@ -107,15 +109,14 @@ class Update:
             seen, grad = {n: native.batch_last(t) for n, t in seen.items()}, native.batch_last(grad)
         with memoizing(self.is_pointwise):
             new, grad_norm2 = self._unguarded(whole, seen, grad, start)
-        new = {name: native.batch_first(new[name]) for name in old}
         if not (spec.manifold or spec.is_lazy):
             return new, 0
-        guarded = [grad, grad_norm2, *new.values()]
+        guarded = [grad_norm2, *new.values()]
         if (mask is None or native.is_known(mask)) and is_known_finite(*guarded):
             return new, 0
         moves, number = mask, 0
         if spec.manifold:
-            skipped = ~all_finite(guarded, spec.manifold.ndims)
+            skipped = ~all_finite([grad, *guarded], spec.manifold.ndims)
             skipped = skipped & ~ops.isnan(self.rate)  # That is how compiled code refuses a step.
             moves, skipped = (
                 (~skipped, skipped) if mask is None else (mask & ~skipped, mask & skipped)
@@ -182,7 +183,8 @@ class Update:
             normal=functools.partial(normal, x),
         )
         old = {name: (ambient | scalars)[name] for name in self.slots}
-        step, new = self._validated(self.rule.rule(grad, dict(old), at), grad, old)
+        result = self.rule.rule(grad, dict(old), at)
+        step, new = result if self.is_pointwise else self._validated(result, grad, old)
         if self.hyper.max_step_norm is None:  # Here `x` is split and factorised already.
             step, new = self._limited(factor, x, step, new)
         return (

@@ -17,6 +17,7 @@ from tests.torch.loops import assert_near, make, noise, parameter, riemannian, r
 def like_an_accelerator(monkeypatch):
     for name, answer in [
         ("is_cheap_to_read", False),
+        ("can_branch_on", False),
         ("has_quick_float64", False),
         ("chunk_size", None),
     ]:
@@ -98,7 +99,7 @@ def test_many_small_matrices_move_as_a_few_do(name, point, rate):
             optimizer.step()
     assert_near(many[:5], few, 1e-9)
     assert optimizers[0].skipped_points == 2
-    assert optimizers[0].state[many]["exp_avg"].is_contiguous()
+    assert many.is_contiguous()
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e-13, 1.0, 1e16, 1e30])

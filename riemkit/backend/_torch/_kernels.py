@@ -9,6 +9,7 @@ import keras
 import torch
 
 from riemkit.backend._interface import Backend
+from riemkit.backend._torch._control_flow import is_vmapped
 from riemkit.backend._types import SparseRows, Tensor
 
 _CHUNK = 2**19  # Larger than XLA's, as each chunk costs up to a hundred Python calls.
@@ -30,7 +31,9 @@ class Kernels(Backend, abc.ABC):
         return low <= least.item() and most.item() <= high
 
     def can_branch_on(self, x: Tensor) -> bool:
-        return self.is_cheap_to_read(x) and not torch.jit.is_tracing()  # It records one branch.
+        # A read would stall an accelerator, and a trace would record only one branch.
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return x.is_cpu and not (is_traced or is_vmapped(x))
 
     def has_quick_float64(self, x: Tensor) -> bool:
         return x.is_cpu
@@ -105,8 +108,8 @@ class Kernels(Backend, abc.ABC):
         return (a * b).sum(-1, keepdim=True)
 
     def squared_norm_gap(self, x: Tensor, bound: float) -> Tensor:
-        wide = x.double()
-        return (bound - self.row_dot(wide, wide)).to(x.dtype)
+        length = torch.linalg.vector_norm(x.double(), dim=-1, keepdim=True)
+        return torch.full_like(length, bound).addcmul_(length, length, value=-1).to(x.dtype)
 
     def batch_last(self, matrices: Tensor) -> Tensor:
         if not (matrices.is_cpu and matrices.ndim == 3):
@@ -114,9 +117,6 @@ class Kernels(Backend, abc.ABC):
         count, n, p = matrices.shape
         pays = count >= _LEAST_BATCH and n <= _LONGEST_SUM and 1 < n * p * p < _SMALL_PRODUCT
         return _batch_last(matrices) if pays else matrices
-
-    def batch_first(self, x: Tensor) -> Tensor:
-        return x.flatten(1).contiguous().view(x.shape) if is_batch_last(x) else x
 
 
 def is_batch_last(a: Tensor) -> bool:

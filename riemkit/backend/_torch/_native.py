@@ -110,7 +110,9 @@ class Native(Kernels):
                 return self._with_rules(torch.vmap(function), mapped, linear)(*batches), 0
 
         def differentiable(*args: Tensor) -> Tensor:
-            if all(map(_is_constant, args)):  # `apply` would cost as much as 20 small operations.
+            if all(
+                map(self.is_constant, args)
+            ):  # `apply` would cost as much as 20 small operations.
                 y = function(*args)
                 return y.clone() if any(y is x for x in args) else y
             _require_recordable(args[0])
@@ -182,6 +184,11 @@ class Native(Kernels):
 
     def is_cheap_to_read(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and self.is_concrete(tensor)  # A read would stall an accelerator.
+
+    def is_constant(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_meta or x.requires_grad:
+            return False
+        return _autocast.is_plain(x) and not _is_legacy_batched(x)
 
     def is_tracing_python(self) -> bool:
         return torch.compiler.is_compiling()
@@ -272,13 +279,6 @@ class Native(Kernels):
 def _is_legacy_batched(x: Tensor) -> bool:
     """Whether `x` is under the vmap of `torch.autograd.functional`, which no public call tells."""
     return torch._C._functorch.is_legacy_batchedtensor(x)
-
-
-def _is_constant(x: Tensor) -> bool:
-    """Whether `x` has values, and nothing is differentiating or batching it."""
-    if torch.compiler.is_compiling() or x.is_meta or x.requires_grad:
-        return False
-    return _autocast.is_plain(x) and not _is_legacy_batched(x)
 
 
 def _keras_noise(shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:

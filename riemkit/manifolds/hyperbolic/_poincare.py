@@ -172,8 +172,8 @@ class Poincare(Hyperbolic):
     def _gap(self, x: Tensor) -> Tensor:
         """1 − c|x|². A point that has rounded to the rim counts as one rounding inside it."""
         gap, least = rim_gap(x, self._exact_c(x)), epsilon(dtype_of(x)) / 2
-        if native.is_known_between(gap, least, 1):
-            return gap
+        if not native.compiles:  # One operation. A compiler's maximum may lose NaN.
+            return ops.maximum(gap, least)
         floor = constant(least, x)
         return ops.where(gap < floor, floor, gap)
 
@@ -254,6 +254,9 @@ class _BallKernel(FusedKernel):
         # From far outside, or from long terms that cancel, rounding could cross the margin.
         is_far = (gap < -1) | ~(self.c * self.scale * self.rr * u.r * u.r < LONGEST_TERM**2)
         gap = nan_where(is_far, gap)
+        if native.is_known_between(gap, least, 1):  # No row saturates.
+            ratio = gap / self.gap
+            return step, LinearCombination(None, ratio * (w.r * self.scale), ratio * w.v)
         # Twice the slack, as a gap goes by the square of a length.
         is_out = gap < least - 2 * slack("float32")
         excess = ops.where(is_out, (least - gap) / (1 - gap), 0)
@@ -262,4 +265,5 @@ class _BallKernel(FusedKernel):
         return self._sum(cut, (1 + cut, u)), self._sum(0, (ratio, w))._replace(x=None)
 
     def _gap(self, x: Tensor) -> Tensor:
-        return self.c * native.squared_norm_gap(x, 1 / self.c)
+        gap = native.squared_norm_gap(x, 1 / self.c)
+        return gap if self.c == 1 else self.c * gap
