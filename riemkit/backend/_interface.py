@@ -146,6 +146,10 @@ class Backend(abc.ABC):
 
     has_rough_eigh = False  # Whether `ops.eigh` may stop short of the dtype's precision.
 
+    def factorize(self, function: Callable[..., Any], *matrices: Tensor) -> Any:
+        """`function(*matrices)`, for a LAPACK routine of batches of matrices, such as `ops.inv`."""
+        return function(*matrices)
+
     @abc.abstractmethod
     def cholesky(self, a: Tensor) -> Tensor:
         """The lower factor, with NaN for a matrix that has none, where `ops.cholesky` raises."""
@@ -153,7 +157,7 @@ class Backend(abc.ABC):
     def invert_lower(self, lower: Tensor) -> Tensor:
         """The inverse of a lower triangular matrix."""
         eye = self.eye(lower.shape[-1], lower.shape[-1], lower) + ops.zeros_like(lower)
-        return ops.solve_triangular(lower, eye, lower=True)
+        return self.factorize(functools.partial(ops.solve_triangular, lower=True), lower, eye)
 
     def is_positive_definite(self, a: Tensor) -> Tensor:
         """One boolean for each finite, well scaled symmetric matrix, with its axes kept."""
@@ -161,7 +165,7 @@ class Backend(abc.ABC):
 
     def orthogonal_det(self, q: Tensor) -> Tensor:
         """The determinant of each finite, nearly orthogonal matrix. It has no derivative."""
-        return ops.det(q)
+        return self.factorize(ops.det, q)
 
     # Compiling
 

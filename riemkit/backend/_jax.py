@@ -19,6 +19,7 @@ from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variab
 from riemkit.backend._xla import Xla, fusing
 from riemkit.backend.keras_internals import assign_unchecked
 
+_UNSPLIT = 2**13  # Matrices times n³. jaxlib splits a batch from an estimated 200,000 flops.
 # Donation keeps an eager step from copying its table, but deletes the old array, which the user may
 # hold. So a variable is donated only from this size on, and only an array that a step has made.
 _DONATED_SIZE = 2**20
@@ -96,8 +97,24 @@ class Native(Xla):
         # Only a loop of fixed length has a reverse derivative.
         return jax.lax.fori_loop(0, limit, once, value)
 
+    def factorize(self, function: Callable[..., Any], *matrices: Tensor) -> Any:
+        # jaxlib 0.10 splits a costly batch among XLA's threads, and waits for them in one of those
+        # threads. So as many such calls at once as there are cores never end.
+        sizes = [size for a in matrices for size in a.shape]
+        is_traced = any(isinstance(a, jax.core.Tracer) for a in matrices)
+        if not (is_traced and all(type(n) is int for n in sizes) and self._compiles_for_cpu()):
+            return function(*matrices)
+        batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in matrices))
+        chunk = max(1, _UNSPLIT // max(1, *(n for a in matrices for n in a.shape[-2:])) ** 3)
+        if math.prod(batch) <= chunk:
+            return function(*matrices)
+        whole = (jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in matrices)
+        flat = [a.reshape(math.prod(batch), *a.shape[-2:]) for a in whole]
+        results = jax.lax.map(lambda each: function(*each), flat, batch_size=chunk)
+        return jax.tree.map(lambda result: result.reshape(*batch, *result.shape[1:]), results)
+
     def cholesky(self, a: Tensor) -> Tensor:
-        return jnp.linalg.cholesky(a)
+        return self.factorize(jnp.linalg.cholesky, a)
 
     def jit(self, function: F) -> F:
         return jax.jit(fusing(False)(function))  # Its one trace may be differentiated later.

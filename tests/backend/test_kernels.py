@@ -1,5 +1,7 @@
 """What a backend writes out in other operations gives the values of NumPy, also when traced."""
 
+import re
+
 import numpy as np
 import pytest
 from keras import ops
@@ -51,3 +53,16 @@ def test_determinants_where_xla_has_no_kernel(monkeypatch):
     rough = ops.array(q + 1e-3 * rng.standard_normal(q.shape), "float32")
     found = native.compile_pure(native.orthogonal_det)(rough)
     np.testing.assert_array_equal(found, np.sign(np.linalg.det(q)))
+
+
+@only_on("jax")
+def test_a_large_batch_is_factorised_in_parts_that_jaxlib_does_not_split():
+    import jax
+
+    root = np.random.default_rng(0).normal(size=(3, 67, 16, 16)).astype("float32")
+    a = root @ root.mT + 16 * np.eye(16, dtype="float32")
+    factor = jax.jit(lambda a: native.invert_lower(native.cholesky(a)))
+    np.testing.assert_allclose(factor(a), np.linalg.inv(np.linalg.cholesky(a)), 0, 1e-6)
+    calls = [line for line in factor.lower(a).as_text().splitlines() if "@lapack_" in line]
+    batches = {size for line in calls for size in re.findall(r"<(\d+)x16x16", line)}
+    assert batches == {"1", "2"}

@@ -75,7 +75,8 @@ class Grassmannian(Frames):
         alignment = _alignment(x, y)
         y = matmul(y, alignment)
         system = identity(x) + sym(tmatmul(x, y))
-        moved = v - matmul(x + y, matmul(ops.inv(finite_or_identity(system)), tmatmul(y, v)))
+        inverse = native.factorize(ops.inv, finite_or_identity(system))
+        moved = v - matmul(x + y, matmul(inverse, tmatmul(y, v)))
         return matmul(moved, transpose(alignment))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:

@@ -158,6 +158,5 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     # The system adds I to the square of the step, and is singular once rounding swallows I.
     turn, across = _split(x, clip_length(u, constant(epsilon(dtype_of(u)) ** -0.5 / 2, u), 2))
     system = identity(x) - turn / 2 + tmatmul(across, across) / 4
-    return (
-        transpose(ops.solve(transpose(finite_or_identity(system)), transpose(2 * x + across))) - x
-    )
+    sides = transpose(finite_or_identity(system)), transpose(2 * x + across)
+    return transpose(native.factorize(ops.solve, *sides)) - x

@@ -110,7 +110,7 @@ class SPDBuresWasserstein(SPD):
             low, high, far = (constant(bound, s) for bound in (-0.5, 1, math.inf))
             # For each direction, how many times too long the step is.
             excess = clamp_eigenvalues(own, high, far) - 2 * clamp_eigenvalues(own, -far, low) - eye
-            damping = stretch.from_eigenbasis(ops.inv(finite_or_identity(excess)))
+            damping = stretch.from_eigenbasis(native.factorize(ops.inv, finite_or_identity(excess)))
             stretches = [clamp_eigenvalues(stretch, low, high)]
             stretches += [
                 congruence(damping, sylvester(start, start.to_eigenbasis(v))) for v in momenta

@@ -74,7 +74,7 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     scale = scale * ops.sqrt(range_scale(a * scale, 2))  # Rounding errors are squared too.
     a = sym(a * scale)
     finite = finite_or_identity(a)
-    values, basis = ops.eigh(finite)
+    values, basis = native.factorize(ops.eigh, finite)
     values, basis = values[..., None, :], reorthonormalize(basis)
     if native.has_rough_eigh:
         values, basis = _jacobi(finite, basis)

@@ -20,7 +20,7 @@ class Complement:
         signs = _pivot_signs(ops.stop_gradient(top))
         w = ops.concatenate([top + signs * identity(top), self._bottom], axis=-2)
         self._scaled_w = matmul(
-            w, ops.inv(finite_or_identity(identity(top) + transpose(top) * signs))
+            w, native.factorize(ops.inv, finite_or_identity(identity(top) + transpose(top) * signs))
         )
 
     def coordinates(self, u: Tensor) -> Tensor:

@@ -135,6 +135,6 @@ def rotation_factor(a: Tensor) -> Tensor:
 def qr_factor(a: Tensor) -> Tensor:
     """The `q` of `a = q r`, with the signs that make the diagonal of `r` non-negative."""
     basis = polar_factor(a)
-    q, r = ops.qr(tmatmul(basis, a * range_scale(a, 2)))
+    q, r = native.factorize(ops.qr, tmatmul(basis, a * range_scale(a, 2)))
     flipped = diagonal(r) < 0
     return matmul(basis, ops.where(flipped, -q, q))

@@ -99,7 +99,9 @@ def _inverse_laplacian(x: Tensor, damping: float = 0.0) -> Tensor:
     degrees = total(links)
     typical = total(degrees, 2) / n + constant(eps * eps, x)
     shift = constant(2 * eps, x) * degrees + constant(damping + eps * eps, x)
-    return ops.inv(finite_or_identity(eye * (degrees + shift) - links + typical / n))
+    return native.factorize(
+        ops.inv, finite_or_identity(eye * (degrees + shift) - links + typical / n)
+    )
 
 
 def _column_sums(a: Tensor) -> Tensor:
