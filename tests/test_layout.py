@@ -75,7 +75,7 @@ def test_only_the_backend_folder_and_a_front_end_import_a_backend_or_its_private
             if name.startswith("keras.src"):
                 assert module == "riemkit.backend.keras_internals", (module, name)
             if name.startswith(("tensorflow.python", "jax._src", "torch._")):
-                assert module == "riemkit.backend._tensorflow_internals", (module, name)
+                assert module == "riemkit.backend._tensorflow._internals", (module, name)
 
 
 def test_other_folders_use_only_the_manifold_protocol():

@@ -11,7 +11,7 @@ from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Function, SparseRows, Tensor, Variable
 
 _name = keras.backend.backend()
-_MODULES = {"tensorflow": "_tensorflow", "jax": "_jax", "torch": "_torch._native"}
+_MODULES = {"tensorflow": "_tensorflow._native", "jax": "_jax", "torch": "_torch._native"}
 if _name not in _MODULES:
     raise ImportError(
         f"riemkit needs KERAS_BACKEND to be 'tensorflow', 'jax' or 'torch'; got {_name!r}."

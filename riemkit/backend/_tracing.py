@@ -1,7 +1,7 @@
 """Split a function into its graph and the arrays that it captured.
 
 Code that is compiled from the graph takes those arrays as arguments. It therefore serves every
-function with the same graph, whatever its data. `_jax_tracing.py` and `_tensorflow_tracing.py` do
+function with the same graph, whatever its data. `_jax_tracing.py` and `_tensorflow/_tracing.py` do
 the splitting; this module has what they share.
 """
 

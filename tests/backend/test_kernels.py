@@ -46,7 +46,7 @@ def test_clearing_low_bits():
 
 @only_on("tensorflow")
 def test_determinants_where_xla_has_no_kernel(monkeypatch):
-    monkeypatch.setattr("riemkit.backend._tensorflow_kernels.XLA_HAS_DET", False)
+    monkeypatch.setattr("riemkit.backend._tensorflow._kernels.XLA_HAS_DET", False)
     rng = np.random.default_rng(0)
     swaps = [np.eye(7)[rng.permutation(7)] for _ in range(10)]
     q = np.stack([*ortho_group.rvs(7, 20, rng), *swaps, np.eye(7), -np.eye(7)]).reshape(4, 8, 7, 7)

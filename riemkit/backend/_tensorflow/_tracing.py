@@ -11,7 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from riemkit.backend._tensorflow_internals import add_function, remove_function, unregister_gradient
+from riemkit.backend._tensorflow._internals import (
+    add_function,
+    remove_function,
+    unregister_gradient,
+)
 from riemkit.backend._tracing import Trace, digest, pack_arrays
 from riemkit.backend._types import Tensor
 

@@ -9,10 +9,9 @@ from typing import Any, cast
 import keras
 import tensorflow as tf
 
-from riemkit.backend import _batched_cholesky, _tensorflow_kernels, _tensorflow_tracing
-from riemkit.backend._interface import PADDED_LENGTHS
-from riemkit.backend._strategies import Strategies
-from riemkit.backend._tensorflow_internals import (
+from riemkit.backend._tables import PADDED_LENGTHS
+from riemkit.backend._tensorflow import _batched_cholesky, _kernels, _tracing
+from riemkit.backend._tensorflow._internals import (
     is_recording,
     is_tracing_for_xla,
     record_gradient,
@@ -20,6 +19,7 @@ from riemkit.backend._tensorflow_internals import (
     stop_recording,
     variadic_reduce,
 )
+from riemkit.backend._tensorflow._strategies import Strategies
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace, unrolling_from
 from riemkit.backend.keras_internals import backing
@@ -29,7 +29,7 @@ class Native(Xla):
     replicas = Strategies()
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
     keeps_compiled_code = True  # A device's cache of XLA programs is never emptied.
-    _trace = staticmethod(_tensorflow_tracing.trace)
+    _trace = staticmethod(_tracing.trace)
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # TF32 can only be turned off for the whole process, and does not touch float64.
@@ -107,10 +107,10 @@ class Native(Xla):
         return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
 
     def asinh(self, x: Tensor) -> Tensor:
-        return _tensorflow_kernels.asinh(x) if _may_be_for_litert(x) else super().asinh(x)
+        return _kernels.asinh(x) if _may_be_for_litert(x) else super().asinh(x)
 
     def sinh(self, x: Tensor) -> Tensor:
-        return _tensorflow_kernels.sinh(x) if _may_be_for_litert(x) else super().sinh(x)
+        return _kernels.sinh(x) if _may_be_for_litert(x) else super().sinh(x)
 
     def clear_low_bits(self, integers: Tensor, count: int) -> Tensor:
         if _may_be_for_litert(integers):
@@ -118,9 +118,9 @@ class Native(Xla):
         return super().clear_low_bits(integers, count)
 
     def orthogonal_det(self, q: Tensor) -> Tensor:
-        if _tensorflow_kernels.XLA_HAS_DET or tf.executing_eagerly():
+        if _kernels.XLA_HAS_DET or tf.executing_eagerly():
             return super().orthogonal_det(q)
-        return self.nondifferentiable(_tensorflow_kernels.orthogonal_det)(q)
+        return self.nondifferentiable(_kernels.orthogonal_det)(q)
 
     def cholesky(self, a: Tensor) -> Tensor:
         if self._are_many_and_small(a):
