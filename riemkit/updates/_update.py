@@ -111,12 +111,12 @@ class Update:
             new, grad_norm2 = self._unguarded(whole, seen, grad, start)
         if not (spec.manifold or spec.is_lazy):
             return new, 0
-        guarded = [grad_norm2, *new.values()]
+        guarded = [grad, grad_norm2, *new.values()]
         if (mask is None or native.is_known(mask)) and is_known_finite(*guarded):
             return new, 0
         moves, number = mask, 0
         if spec.manifold:
-            skipped = ~all_finite([grad, *guarded], spec.manifold.ndims)
+            skipped = ~all_finite(guarded, spec.manifold.ndims)
             skipped = skipped & ~ops.isnan(self.rate)  # That is how compiled code refuses a step.
             moves, skipped = (
                 (~skipped, skipped) if mask is None else (mask & ~skipped, mask & skipped)
