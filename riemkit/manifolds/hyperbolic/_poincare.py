@@ -212,7 +212,10 @@ class Poincare(Hyperbolic):
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         if not native.is_concrete(x):  # The compiler shares this gap with the formula's.
             return rim_gap(x, self._exact_c(x)) < -2 * rounding
-        return ops.norm(x, axis=-1, keepdims=True) > (1 + rounding) * self._exact_c(x) ** -0.5
+        norm = ops.norm(x, axis=-1, keepdims=True)
+        if self.has_tensor_parameters:
+            return norm > constant(1 + rounding, x) * self._radius(x)
+        return norm > constant((1 + rounding) / (-self.curvature) ** 0.5, x)
 
     def cast_point(self, x: Tensor, dtype: str) -> Tensor:
         return x if dtype == dtype_of(x) else ops.cast(inside_rim(x, self._radius(x), dtype), dtype)
