@@ -81,13 +81,14 @@ class Kernels(Backend, abc.ABC):
             rows = [None if table is None else table[start : start + size] for table in flat]
             return function(*keras.tree.pack_sequence_as(tables, rows))
 
-        starts = range(0, len(given[0]), size)
-        if len(starts) == 1 and len(given[0]) * 2 <= size:
+        count = len(given[0])
+        if count * 2 <= size:
             return function(*tables)
-        if out is None:
-            return keras.tree.map_structure(lambda *parts: torch.cat(parts), *map(chunk, starts))
-        for start in starts:
-            for table, rows in zip(out, chunk(start), strict=True):
+        for start in range(0, count, size):
+            results = chunk(start)
+            if out is None:  # Parts that were kept for later would fragment the heap.
+                out = keras.tree.map_structure(lambda r: r.new_empty(count, *r.shape[1:]), results)
+            for table, rows in zip(*map(keras.tree.flatten, (out, results)), strict=True):
                 table[start : start + size] = rows
         return out
 
