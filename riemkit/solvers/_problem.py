@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, Trace, native
-from riemkit.backend.dtypes import as_tensor, dtype_of, working_dtype
+from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold, convert, is_symbolic, shape_of
 from riemkit.solvers._space import Factor, Space
@@ -40,6 +40,7 @@ class Unknowns:
         if is_symbolic(list(values.values())):
             raise TypeError(f"`{name}` must have values; got a symbolic input of a Keras model.")
         tensors, widest = convert(manifold, values, "p" * len(values))
+        require_float(widest, f"`{name}`", in_keras=True)  # The loop is written in `keras.ops`.
         dtype, factors, self.parts = working_dtype(widest), {}, []
         for (name, (value, geometry)), tensor in zip(leaves.items(), tensors, strict=True):
             _require_concrete(tensor, f"`{name}`")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from riemkit import manifolds, minimize
+from riemkit import check_gradient, check_retraction, manifolds, minimize
 from tests.budget import share
 from tests.support import compiled, only_on, tensor
 
@@ -71,3 +71,15 @@ def test_bad_input_names_its_cause(arguments, error, cause):
 def test_a_call_in_a_trace_is_refused():
     with pytest.raises(TypeError, match="being traced"):
         compiled(lambda x: minimize(ops.sum, x, SPHERE).x)(tensor(UNIT))
+
+
+@only_on("jax", "torch")
+def test_float64_without_its_mode_says_what_to_set(monkeypatch):
+    monkeypatch.setattr(keras.config, "x64_mode", lambda: "off")
+    start = np.array([0.6, 0.8])
+    with pytest.raises(ValueError, match=r"`x0` is float64.*set_x64_mode"):
+        minimize(ops.sum, start, SPHERE)
+    with pytest.raises(ValueError, match=r"`x` is float64.*set_x64_mode"):
+        check_gradient(ops.sum, start, SPHERE)
+    with pytest.raises(ValueError, match=r"`x` is float64.*set_x64_mode"):
+        check_retraction(SPHERE, start)
