@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from riemkit.backend import native
-from riemkit.updates import require_in
+from riemkit.updates import is_in, require_in
 
 _RANGES = {
     **dict.fromkeys(["b1", "b2"], "[0, 1)"),
@@ -34,7 +34,4 @@ def _checked(name: str, value: Any) -> Any:
             raise ValueError(f"`stabilize` must be an integer from 1 up, or None; got {value!r}.")
         # An array stays one: it may change, and must give the same state when it is traced.
         return value if isinstance(value, jax.Array) else number
-    low, high = map(float, interval[1:-1].split(","))
-    is_above = value >= low if interval.startswith("[") else value > low
-    is_below = value <= high if interval.endswith("]") else value < high
-    return jnp.where(is_above & is_below, value, jnp.nan)
+    return jnp.where(is_in(interval, value), value, jnp.nan)

@@ -14,7 +14,7 @@ Examples:
 from riemkit.updates._chunks import rows_per_chunk, update_in_chunks
 from riemkit.updates._foreach import foreach
 from riemkit.updates._master_weights import MasterStep, needs_master
-from riemkit.updates._ranges import ROUNDED_ZERO, checked_rate, require_in
+from riemkit.updates._ranges import ROUNDED_ZERO, checked_rate, is_in, require_in
 from riemkit.updates._rule import (
     Context,
     PointSlot,
@@ -53,6 +53,7 @@ __all__ = [
     "checked_rate",
     "foreach",
     "init",
+    "is_in",
     "is_set",
     "is_touched",
     "needs_master",

@@ -13,19 +13,21 @@ from riemkit.backend.dtypes import constant
 ROUNDED_ZERO = -1e-7  # Where a schedule that decays to zero may end.
 
 
-def require_in(interval: str, name: str, value: Any) -> float:
-    """`value` as a float in an interval that is written like `"[0, 1)"` or `"(0, inf)"`."""
+def is_in(interval: str, value: float | Tensor) -> bool | Tensor:
+    """Whether a number or a tensor is in an interval such as `"[0, 1)"` or `"(0, inf)"`."""
     low, high = map(float, interval[1:-1].split(","))
+    is_above = value >= low if interval.startswith("[") else value > low
+    is_below = value <= high if interval.endswith("]") else value < high
+    return is_above & is_below
+
+
+def require_in(interval: str, name: str, value: Any) -> float:
+    """`value` as a float that `is_in` the interval."""
     if (isinstance(value, np.ndarray) or ops.is_tensor(value)) and not native.is_variable(value):
         is_scalar = tuple(value.shape) == () and native.is_concrete(value)
         value = ops.convert_to_numpy(value).item() if is_scalar else value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    is_inside = is_number and (
-        low < float(value) < high
-        or (value == low and interval.startswith("["))
-        or (value == high and interval.endswith("]"))
-    )
-    if not is_inside:
+    if not (is_number and is_in(interval, float(value))):
         raise ValueError(f"`{name}` must be a number in {interval}; got {value!r}.")
     return float(value)
 
