@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import keras
 import torch
 
 from riemkit import updates
@@ -61,8 +60,7 @@ class Tracked:
         if "skipped" not in state:
             state["skipped"] = torch.zeros((), dtype=torch.int64, device=param.device)
         if missing:
-            with keras.device(str(param.device)):
-                new = updates.init(rule, {0: self.spec}, {0: param.detach()})["slots"][0]
+            new = updates.init(rule, {0: self.spec}, {0: param.detach()})["slots"][0]
             state.update({keys[name]: new[name] for name in missing})
         if self._has_master:
             master = state.get("master")

@@ -47,25 +47,13 @@ def default_device() -> torch.device:
     return keras.ops.empty((0,)).device
 
 
-def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
-    return torch.full(shape, value, dtype=DTYPES[dtype], device=default_device())
-
-
 def zeros(shape: Sequence[int], dtype: str) -> Tensor:
-    return full(shape, 0, dtype)
-
-
-def ones(shape: Sequence[int], dtype: str) -> Tensor:
-    return full(shape, 1, dtype)
+    return torch.zeros(shape, dtype=DTYPES[dtype], device=default_device())
 
 
 def eye(rows: int, columns: int | None = None, dtype: str = "float32") -> Tensor:
     size = rows, rows if columns is None else columns
     return torch.eye(*size, dtype=DTYPES[dtype], device=default_device())
-
-
-def arange(stop: int, dtype: str = "int32") -> Tensor:
-    return torch.arange(stop, dtype=DTYPES[dtype], device=default_device())
 
 
 def convert_to_tensor(x: Any, dtype: str | None = None, sparse: bool | None = None) -> Tensor:
@@ -76,7 +64,7 @@ def convert_to_tensor(x: Any, dtype: str | None = None, sparse: bool | None = No
     return x if dtype is None else cast(x, dtype)
 
 
-array, convert_to_numpy = keras.ops.array, keras.ops.convert_to_numpy
+convert_to_numpy = keras.ops.convert_to_numpy
 
 
 def moved(x: Tensor | np.ndarray | float, dtype: str, like: Tensor) -> Tensor:
