@@ -123,3 +123,12 @@ def assert_refused(function, *args, match):
         function(*args)
     if BACKEND != "torch":
         assert np.isnan(array(compiled(function)(*args))).any()
+
+
+@pytest.fixture(autouse=True)
+def without_x64():
+    """For a folder whose conftest.py imports it: users of plain PyTorch leave Keras's mode off."""
+    mode = keras.config.x64_mode()
+    keras.config.set_x64_mode("off")
+    yield
+    keras.config.set_x64_mode(mode)
