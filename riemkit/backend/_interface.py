@@ -119,6 +119,16 @@ class Backend(Tables, Shortcuts):
         """`integers` with their lowest `count` bits set to 0."""
         return ops.bitwise_and(integers, constant(-(1 << count), integers))
 
+    # Complex numbers. Those of `keras.ops` narrow complex128.
+
+    @abc.abstractmethod
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        """The complex tensor with these float32 or float64 parts."""
+
+    def complex_parts(self, z: Tensor) -> list[Tensor]:
+        """The real and the imaginary part of a complex tensor."""
+        return [z.real, z.imag]
+
     # New tensors, on the device of `like`, and by default of its dtype
 
     def full(self, shape: Any, value: float, like: Tensor, dtype: str | None = None) -> Tensor:

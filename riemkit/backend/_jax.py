@@ -97,6 +97,9 @@ class Native(Xla):
         # Only a loop of fixed length has a reverse derivative.
         return jax.lax.fori_loop(0, limit, once, value)
 
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        return jax.lax.complex(real, imaginary)
+
     def factorize(self, function: Callable[..., Any], *matrices: Tensor) -> Any:
         # jaxlib 0.10 splits a costly batch among XLA's threads, and waits for them in one of those
         # threads. So as many such calls at once as there are cores never end.

@@ -6,6 +6,8 @@ from riemkit.manifolds._positive import Positive
 from riemkit.manifolds._product import Product
 from riemkit.manifolds._reshaped import Reshaped
 from riemkit.manifolds._sphere import Sphere
+from riemkit.manifolds.complex._euclidean import ComplexEuclidean
+from riemkit.manifolds.complex._sphere import ComplexCircle, ComplexSphere
 from riemkit.manifolds.groups._special_euclidean import SpecialEuclidean
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.manifolds.hyperbolic._hyperboloid import Hyperboloid
@@ -23,6 +25,9 @@ from riemkit.manifolds.statistics._mean import frechet_mean
 
 __all__ = [
     "Cholesky",
+    "ComplexCircle",
+    "ComplexEuclidean",
+    "ComplexSphere",
     "DoublyStochastic",
     "Euclidean",
     "Grassmannian",

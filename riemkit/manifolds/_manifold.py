@@ -66,6 +66,8 @@ class Manifold(Value, abc.ABC):
 
     Attributes:
         ndims: The number of axes of one point.
+        is_complex: Whether the last of those axes holds the two parts of a complex number. Methods
+            then also take complex arrays, which lack that axis, and return complex tensors.
 
     Examples:
         >>> class ZeroSum(Manifold):
@@ -79,6 +81,7 @@ class Manifold(Value, abc.ABC):
     """
 
     ndims: int
+    is_complex = False
     _points_are = "those that pass `check_point_on_manifold`"  # In an error message.
     _validates = True  # False on the copy that `unchecked` returns.
 

@@ -5,69 +5,20 @@ arrays of mpmath numbers. Adding a row to `GEOMETRIES` puts a manifold under the
 the optimizers and the embedding layer.
 """
 
-import dataclasses
-
-import numpy as np
-
 from riemkit import manifolds
 from tests.budget import share
-from tests.oracles import composite, spd
+from tests.oracles import complex_vectors, composite, spd
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
+from tests.oracles.geometry import Geometry
 from tests.oracles.hyperbolic import Hyperboloid, Poincare
 
-__all__ = ["Frames", "spd"]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Geometry:
-    """A manifold, its oracle, and the shapes of a point: a generic one, then the smallest."""
-
-    manifold: manifolds.Manifold
-    oracle: Flat
-    shapes: tuple
-    lacks: tuple = ()  # Of exp, log and ptransp.
-    unit: float = 1.0  # The size of a point, which absolute tolerances are relative to.
-
-    def __repr__(self):
-        options = [
-            v for v in self.manifold.get_config().values() if isinstance(v, str | float | int)
-        ]
-        return type(self.manifold).__name__ + "-".join(map(str, options))
-
-    @property
-    def shape(self):
-        return self.shapes[0]
-
-    def has(self, method):
-        return method not in self.lacks
-
-    def points(self, rng, count, shape=None):
-        shape = self.shape if shape is None else shape
-        return np.array([self.oracle.point(rng, shape) for _ in range(count)])
-
-    def others(self, rng, points):
-        return np.array([self.oracle.other(rng, x) for x in points])
-
-    def tangents(self, rng, points, length=1.0):
-        """`length` is one number, or one for each point."""
-        lengths = np.broadcast_to(length, len(points))
-        return np.array(
-            [self.oracle.tangent(rng, *pair) for pair in zip(points, lengths, strict=True)]
-        )
-
-    def each(self, name, *batches):
-        """The oracle's method `name` over batches."""
-        rows = zip(*(np.asarray(batch, "float64") for batch in batches), strict=True)
-        return np.array([getattr(self.oracle, name)(*row) for row in rows])
-
-    def contains(self, points, tolerance):
-        return all(self.oracle.is_point(x, tolerance) for x in np.asarray(points, "float64"))
+__all__ = ["Frames", "Geometry", "spd"]
 
 
 FRAMES, SQUARES = ((7, 3), (3, 3), (4, 1)), ((3, 3), (1, 1))
 CURVATURES = (-1.0, -5.0, -1e-6)
-GEOMETRIES = [
+BASIC = [
     Geometry(manifolds.Euclidean(), Flat(), ((),), unit=10),
     Geometry(manifolds.Euclidean(2), Flat(), ((2, 3),), unit=10),
     Geometry(manifolds.Sphere(), Sphere(), ((5,), (2,))),
@@ -116,9 +67,17 @@ GEOMETRIES = [
         ((2, 1, 2),),
     ),
 ]
-BY_NAME = {repr(geometry): geometry for geometry in GEOMETRIES}
+# These are mostly made of the formulas above. TensorFlow and JAX compile and check each of them in
+# tests/manifolds/test_compiled.py, and cannot afford the other shared tests.
+FURTHER = [
+    *complex_vectors.ROWS,
+]
+GEOMETRIES = share(BASIC + FURTHER, BASIC)
+BY_NAME = {repr(geometry): geometry for geometry in BASIC + FURTHER}
 # A curvature changes only the constants in what is compiled.
-DISTINCT_CODE = [g for g in GEOMETRIES if getattr(g.manifold, "curvature", -5.0) == -5.0]
+DISTINCT_CODE = [
+    g for g in GEOMETRIES if g in FURTHER or getattr(g.manifold, "curvature", -5.0) == -5.0
+]
 FOR_THIS_BACKEND = share(GEOMETRIES, DISTINCT_CODE)
 # For what the engine does alike on every manifold: points of 0, 1 and 2 axes, and of factors.
 ONE_OF_EACH = [

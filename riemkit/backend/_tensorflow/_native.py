@@ -106,6 +106,12 @@ class Native(Xla):
         # Unrolled in a graph: the gradient of a loop cannot leave an XLA function.
         return super().repeat(body, value, count if tf.executing_eagerly() else limit, limit)
 
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        return tf.complex(real, imaginary)
+
+    def complex_parts(self, z: Tensor) -> list[Tensor]:
+        return [tf.math.real(z), tf.math.imag(z)]
+
     def asinh(self, x: Tensor) -> Tensor:
         return _kernels.asinh(x) if _may_be_for_litert(x) else super().asinh(x)
 

@@ -146,6 +146,9 @@ class Native(Kernels):
     ) -> Tensor:
         return ops.fori_loop(0, max(distinct_values(count), default=0), body, value)
 
+    def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
+        return torch.complex(real, imaginary)
+
     def full(self, shape: Any, value: float, like: Tensor, dtype: str | None = None) -> Tensor:
         kind = like.dtype if dtype is None else ops.DTYPES[dtype]
         return torch.full(shape, value, dtype=kind, device=like.device)

@@ -1,0 +1,1 @@
+"""Geometries of complex numbers, which are stored as real pairs."""
