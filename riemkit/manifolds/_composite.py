@@ -134,6 +134,10 @@ class Composite(Manifold):
         return all(part.manifold.implements(method) for part in self._parts)
 
     @property
+    def _recenters_by_ptransp(self) -> bool:
+        return all(part.manifold._recenters_by_ptransp for part in self._parts)
+
+    @property
     def is_builtin(self) -> bool:
         return super().is_builtin and all(part.manifold.is_builtin for part in self._parts)
 

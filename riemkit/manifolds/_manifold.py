@@ -411,7 +411,7 @@ class Manifold(Value, abc.ABC):
 
     def recenter(self, x: Tensor, old: Tensor, new: Tensor, scale: Tensor | None) -> Tensor:
         """Points that lie about `new` as `x` lies about `old`, and `scale` times as far out."""
-        transport = self.ptransp if self.implements("ptransp") else self.transp
+        transport = self.ptransp if self._recenters_by_ptransp else self.transp
         u = transport(old, new, self.log(old, x))
         return self.exp(new, u if scale is None else scale * u)
 
@@ -456,6 +456,11 @@ class Manifold(Value, abc.ABC):
         return None
 
     # What a built-in geometry may override
+
+    @property
+    def _recenters_by_ptransp(self) -> bool:
+        """Whether `recenter` uses `ptransp`, or else `transp`. Trained layers depend on it."""
+        return self.implements("ptransp")
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         """The dimension for the shape of one point."""

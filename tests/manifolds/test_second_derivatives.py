@@ -140,7 +140,7 @@ def along_curves(geometry, method):
 NEEDS = {m: m for m in ("retr", "transp", "exp", "log", "ptransp")}
 NEEDS |= dict.fromkeys(["dist", "dist2", "pairwise_dist", "pairmean"], "log")
 STIEFELS = [repr(g) for g in DISTINCT_CODE if repr(g).startswith("Stiefel")]
-REFUSED = list(itertools.product(STIEFELS, ["log", "pairmean"]))
+REFUSED = list(itertools.product(STIEFELS, ["log", "pairmean", "ptransp"]))
 SUPPORTED = [
     (repr(g), method)
     for g in DISTINCT_CODE

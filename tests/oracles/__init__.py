@@ -23,7 +23,7 @@ BASIC = [
     Geometry(manifolds.Euclidean(2), Flat(), ((2, 3),), unit=10),
     Geometry(manifolds.Sphere(), Sphere(), ((5,), (2,))),
     *(
-        Geometry(manifolds.Stiefel(*options), Stiefel(*options), FRAMES, lacks=("ptransp",))
+        Geometry(manifolds.Stiefel(*options), Stiefel(*options), FRAMES)
         for options in [("euclidean", "polar"), ("canonical", "qr"), ("canonical", "cayley")]
     ),
     Geometry(manifolds.Grassmannian(), Grassmannian(), ((7, 3), (3, 2), (4, 1))),

@@ -4,6 +4,7 @@ import dataclasses
 
 import mpmath
 import numpy as np
+import scipy.integrate
 import scipy.linalg
 import scipy.optimize
 
@@ -61,6 +62,21 @@ class Stiefel(Frames):
         if self.metric == "canonical":
             return expm_times(self.generator(x, u), x)
         return expm_times(u @ x.T - x @ u.T, expm_times(x.T @ u, x.T).T)
+
+    def christoffel(self, x, u, v):
+        """Γ(u, v), from equations 2.7 and 2.48 of Edelman, Arias and Smith."""
+        if self.metric == "euclidean":
+            return x @ sym(u.T @ v)
+        return sym(u @ v.T) @ x + x @ sym(u.T @ (np.eye(len(x)) - x @ x.T) @ v)
+
+    def ptransp(self, x, u, v):
+        def rates(_, state):
+            x, u, v = state.reshape(3, *shape)
+            return np.ravel([u, -self.christoffel(x, u, u), -self.christoffel(x, u, v)])
+
+        shape, options = x.shape, {"rtol": 1e-13, "atol": 1e-15, "max_step": 1 / 32}
+        path = scipy.integrate.solve_ivp(rates, (0, 1), np.ravel([x, u, v]), "DOP853", **options)
+        return path.y[:, -1].reshape(3, *shape)[2]
 
     def shoot(self, x, y):
         """The logarithm by Newton's method on finite differences, and its correction for a miss."""

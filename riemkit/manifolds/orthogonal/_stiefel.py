@@ -17,6 +17,7 @@ from riemkit.manifolds.orthogonal._frames import (
     stiefel_tangent,
 )
 from riemkit.manifolds.orthogonal._stiefel_log import distance, logarithm
+from riemkit.manifolds.orthogonal._stiefel_transport import parallel_transport
 from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._matrix import (
     expm,
@@ -45,8 +46,8 @@ class Stiefel(Frames):
     """`n x p` matrices with orthonormal columns, `n >= p`.
 
     Metrics and geodesics follow Edelman, Arias and Smith, "The geometry of algorithms with
-    orthogonality constraints" (1998). No `n x n` matrix is formed unless `n <= 2p`. `log` and the
-    distances are iterative, and NaN for a pair that does not converge. There is no `ptransp`.
+    orthogonality constraints" (1998). No `n x n` matrix is formed unless `n <= 2p`. `log` is
+    iterative, and NaN for a pair that does not converge; so are the distances and `ptransp`.
 
     Args:
         metric: `"euclidean"`, `tr(uᵀv)`, or `"canonical"`, `tr(uᵀ(I − xxᵀ/2)v)`.
@@ -102,6 +103,12 @@ class Stiefel(Frames):
         u, failed = logarithm(x, y, self.metric)
         return nan_where(failed, u)
 
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport along the geodesic of `log(x, y)`, and NaN where that is."""
+        u, failed = logarithm(x, y, self.metric)
+        moved = parallel_transport(x, _split(x, u), _split(x, v), self.metric)
+        return nan_where(failed, stiefel_tangent(y, moved))
+
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The length of `log(x, y)`, and NaN where that is."""
         return self._per_point(distance(x, y, self.metric, squared=False), keepdims)
@@ -120,6 +127,11 @@ class Stiefel(Frames):
         p = x.shape[-1]
         turn = hat(c[..., : math.comb(p, 2)] / self._turn_scale(x))
         return matmul(x, turn) + normal_part(x, c[..., math.comb(p, 2) :])
+
+    @property
+    def _recenters_by_ptransp(self) -> bool:
+        # This one integrates an equation, too slowly for a layer. A subclass may have its own.
+        return type(self).ptransp is not Stiefel.ptransp
 
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The overlap of two tall frames decides their place in a space of `2p` rows."""

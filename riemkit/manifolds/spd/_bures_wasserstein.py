@@ -95,6 +95,11 @@ class SPDBuresWasserstein(SPD):
         return spectrum.from_eigenbasis(lyapunov_root(spectrum, s))
 
     @property
+    def _recenters_by_ptransp(self) -> bool:
+        # This one integrates an equation, too slowly for a layer. A subclass may have its own.
+        return type(self).ptransp is not SPDBuresWasserstein.ptransp
+
+    @property
     def limits_steps(self) -> bool:
         return True
 
