@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from riemkit.backend import _jax_tracing
@@ -85,7 +87,9 @@ class Native(Xla):
         watched.defvjp(lambda x: (x, None), arrive)
         with fusing(False):
             value, pull_back = jax.vjp(lambda x: function(watched(x)), x)
-            (gradient,) = pull_back(jnp.ones_like(value))
+            # The transposes of `real` and `imag` make a zero that only this mode keeps in 64 bits.
+            with jax.enable_x64(jax.config.jax_enable_x64 or x.dtype == jnp.float64):
+                (gradient,) = pull_back(jnp.ones_like(value))
         return value, gradient if arrivals else None
 
     def repeat(
@@ -99,6 +103,13 @@ class Native(Xla):
 
     def complex(self, real: Tensor, imaginary: Tensor) -> Tensor:
         return jax.lax.complex(real, imaginary)
+
+    def complex_parts(self, z: Tensor) -> list[Tensor]:
+        if z.dtype == jnp.complex64:
+            return super().complex_parts(z)
+        # In Keras's x64 mode `real` and `imag` have no gradient in 64 bits, but a cast has.
+        with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+            return [jax.lax.convert_element_type(part, "float64") for part in (z, -1j * z)]
 
     def factorize(self, function: Callable[..., Any], *matrices: Tensor) -> Any:
         # jaxlib 0.10 splits a costly batch among XLA's threads, and waits for them in one of those

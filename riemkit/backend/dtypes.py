@@ -60,7 +60,11 @@ def require_float(dtype: Any, subject: str, *, in_keras: bool = False) -> str:
     """
     name = keras.backend.standardize_dtype(dtype)
     if name not in ("float16", "bfloat16", "float32", "float64"):
-        raise ValueError(f"{subject} must be of a real float type; got {name}.")
+        remedy = (
+            " Complex points need a complex manifold, such as Unitary(). Variables and layers hold "
+            "them as real pairs, which `riemkit.numerics.as_real` gives."
+        ) * ("complex" in name)
+        raise ValueError(f"{subject} must be of a real float type; got {name}.{remedy}")
     if name == "float64" and (in_keras or not IS_TORCH) and keras.config.x64_mode() == "off":
         raise ValueError(
             f"{subject} is float64, which Keras turns into float32 on the "

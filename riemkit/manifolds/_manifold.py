@@ -26,6 +26,7 @@ from riemkit.manifolds._validation import (
     Shape,
     add_validation,
     as_static_shape,
+    complex_as_pairs,
     convert,
     require_compatible,
     shape_of,
@@ -33,6 +34,7 @@ from riemkit.manifolds._validation import (
 )
 from riemkit.manifolds._value import Value
 from riemkit.numerics._batches import expand_like, ones_for, weighted_sum
+from riemkit.numerics._complex import PART_DTYPES, as_complex
 from riemkit.numerics._norms import dot, every, length, range_scale
 from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
 from riemkit.numerics._scalar import nonzero, safe_sqrt
@@ -47,6 +49,10 @@ MeanSolver: TypeAlias = Callable[["Manifold", Tensor, Tensor], Tensor]
 # The fraction by which a point may miss an equation of its manifold: enough for one that was
 # rounded to bfloat16 or typed with two digits, and for a finite difference.
 SLACK = 0.01
+_PAIRS = (
+    " The last axis of 2 holds the real and the imaginary part, as `numerics.as_real` gives them."
+    " An array of a complex dtype needs none, and is counted here as if it had one."
+)
 
 
 class Manifold(Value, abc.ABC):
@@ -232,10 +238,15 @@ class Manifold(Value, abc.ABC):
 
         Args:
             shape: That of the result: any batch axes, and then the axes of a point.
-            dtype: A float type; `keras.config.floatx()` by default.
+            dtype: A float type; `keras.config.floatx()` by default. A complex manifold also takes a
+                complex type, for which `shape` has no last axis of 2.
             seed: An integer, which gives the same points each time, or a `SeedGenerator`.
         """
         shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        if self.is_complex and dtype is not None:
+            name = {complex: "complex128"}.get(dtype) or keras.backend.standardize_dtype(dtype)
+            if name in PART_DTYPES:
+                return as_complex(self.random((*shape, 2), PART_DTYPES[name], seed))
         self.require_shape(static_shape(shape), "the result of `random(shape)`")
         dtype = dtype or keras.config.floatx()
         if not (isinstance(dtype, str) and is_usable_float(dtype)):
@@ -302,7 +313,8 @@ class Manifold(Value, abc.ABC):
             atol: The absolute tolerance.
             rtol: The tolerance relative to the length of `u`.
         """
-        (x, u), dtype = convert(self, {"x": x, "u": u}, "pp")
+        given = {"x": x, "u": u}
+        (x, u), dtype = convert(self, complex_as_pairs(self, given, "pp") or given, "pp")
         try:
             require_compatible(self, {"x": shape_of(x), "u": shape_of(u)}, "pp")
         except ValueError:
@@ -341,13 +353,14 @@ class Manifold(Value, abc.ABC):
         if not self.check_shape(shape):
             raise ValueError(
                 f"{self!r}: {subject} has shape {shape}, but needs {self.shape_requirement}."
+                + _PAIRS * self.is_complex
             )
 
     def check_each_point(
         self, x: Tensor, atol: float | None = None, rtol: float | None = None
     ) -> Tensor:
         """`check_point_on_manifold` with a boolean for each point, whose axes stay at size 1."""
-        (x,), dtype = convert(self, {"x": x}, "p")
+        (x,), dtype = convert(self, complex_as_pairs(self, {"x": x}, "p") or {"x": x}, "p")
         if not self.check_shape(shape_of(x)):
             return native.full((), False, x, "bool")
         is_on = self.unchecked()._contains(x, *self._tolerances(x, dtype, atol, rtol))

@@ -27,6 +27,7 @@ from riemkit.backend.dtypes import (
 from riemkit.backend.keras_internals import unrounded
 from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.numerics._batches import ones_for
+from riemkit.numerics._complex import as_complex, is_complex, pairs_of
 from riemkit.numerics._refusal import poison, raise_if_any
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,12 +43,14 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
             table of points whose last batch axis does not broadcast, `n` a number for each point,
             `v` a vector, `c` the coordinates of a tangent, and `m` a matrix that acts on points.
         gives_point: Whether the result, or the first of several, is a point.
+        gives_numbers: Whether it is real numbers, such as lengths, even for complex arguments.
         needs_points: Whether the arguments named `x`, `y`, `xs` and `ys` must be on the manifold.
         reads_all: Whether a built-in formula uses every argument, and so has the whole batch.
     """
 
     takes: str
     gives_point: bool = False
+    gives_numbers: bool = False
     needs_points: bool = True
     reads_all: bool = False
 
@@ -70,7 +73,12 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
             else:
                 if is_symbolic(args):
                     return record(manifold, method.__name__, *args, **kwargs)
-                given, dtype = convert(manifold, dict(zip(names, given, strict=True)), self.takes)
+                named = dict(zip(names, given, strict=True))
+                if pairs := complex_as_pairs(manifold, named, self.takes):
+                    others = args[count:]
+                    result = checked(manifold, *pairs.values(), *others, **kwargs)
+                    return self._complex_result(result, kwargs.get("keepdims", any(others)))
+                given, dtype = convert(manifold, named, self.takes)
                 coarsest = _coarsest([args[i] for i, _ in points], dtype)
                 dtype = native.result_dtype(dtype, given[0])
             bound, tensors = manifold._bind(
@@ -122,6 +130,12 @@ class validated(NamedTuple):  # Unlike other objects, `torch.compile` can read i
             return tuple(poison(is_off, part) for part in result)
         return poison(is_off, result)
 
+    def _complex_result(self, result: Any, keepdims: bool) -> Any:
+        """The result for complex arguments, from that for their real pairs."""
+        if self.gives_numbers:
+            return result[..., 0] if keepdims else result
+        return tuple(map(as_complex, result)) if isinstance(result, tuple) else as_complex(result)
+
     def _narrow(self, manifold: Any, result: Any, dtype: str) -> Any:
         """Cast a result that was computed in float32 to the caller's 16-bit `dtype`."""
         first, *others = result if isinstance(result, tuple) else (result,)
@@ -135,8 +149,8 @@ _METHODS = {
     "projx": validated("p", gives_point=True, needs_points=False),
     "proju": validated("pp"),
     "egrad2rgrad": validated("pp"),
-    "inner": validated("ppp"),
-    "norm": validated("pp"),
+    "inner": validated("ppp", gives_numbers=True),
+    "norm": validated("pp", gives_numbers=True),
     "retr": validated("pp", gives_point=True),
     "transp": validated("ppp"),
     "retr_transp": validated("ppp", gives_point=True),
@@ -145,11 +159,11 @@ _METHODS = {
     "ptransp": validated("ppp"),
     "geodesic": validated("ppn", gives_point=True),
     "pairmean": validated("pp", gives_point=True),
-    "dist": validated("pp", reads_all=True),
-    "dist2": validated("pp", reads_all=True),
-    "pairwise_dist": validated("tt"),
+    "dist": validated("pp", gives_numbers=True, reads_all=True),
+    "dist2": validated("pp", gives_numbers=True, reads_all=True),
+    "pairwise_dist": validated("tt", gives_numbers=True),
     "tangent_basis": validated("p"),
-    "to_coordinates": validated("pp"),
+    "to_coordinates": validated("pp", gives_numbers=True),
     "from_coordinates": validated("pc"),
     "random_tangent": validated("p"),
 }
@@ -203,6 +217,52 @@ def _coarsest(values: list[Any], dtype: str) -> str:
     return dtype
 
 
+def complex_as_pairs(manifold: Any, values: dict[str, Any], takes: str) -> dict[str, Any] | None:
+    """The arguments as real pairs, or None unless the manifold and some points are complex.
+
+    A real array beside a complex one may be pairs, as a weight is, or numbers with no imaginary
+    part, as `np.eye(n)` is. Its shape must tell which.
+    """
+    if not manifold.is_complex:
+        return None
+    kinds = dict(zip(values, takes, strict=True))
+    pairs = {n: pairs_of(v) for n, v in values.items() if kinds[n] in "pt" and is_complex(v)}
+    if not pairs:
+        return None
+    first = next(iter(pairs))
+
+    def fits(name: str, shape: Shape) -> bool:
+        shapes = {first: _shape_of_data(pairs[first]), name: shape}
+        try:
+            require_compatible(manifold, shapes, kinds[first] + kinds[name])
+        except ValueError:
+            return False
+        return True
+
+    for name, value in values.items():
+        if name in pairs or value is None:
+            continue
+        shape = _shape_of_data(value)
+        if kinds[name] == "n" and shape:
+            numbers = value if hasattr(value, "shape") else np.asarray(value)
+            pairs[name] = _with_point_axes(numbers, manifold.ndims - 1)[..., None]
+        elif kinds[name] in "pt" and fits(name, (*shape, 2)):
+            if fits(name, shape):
+                raise ValueError(
+                    f"{manifold!r}: beside the complex `{first}`, the real `{name}` of shape "
+                    f"{shape} could be pairs or numbers with no imaginary part. Make it complex: "
+                    "by `numerics.as_complex` if it is pairs, and otherwise by a cast."
+                )
+            pairs[name] = pairs_of(value)
+    return values | pairs
+
+
+def _shape_of_data(value: Any) -> Shape:
+    if isinstance(value, (list, tuple)):
+        return (len(value), *(_shape_of_data(value[0]) if value else ()))
+    return shape_of(value) if hasattr(value, "shape") else ()
+
+
 def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Tensor], str]:
     """The values as tensors of one working type, and the float type that results should have.
 
@@ -248,16 +308,19 @@ def static_shape(sizes: Iterable[Any]) -> Shape:
 
 
 def as_static_shape(shape_or_tensor: Any) -> Shape:
-    """The shape of a tensor or of nested lists. A list of integers is itself the shape."""
+    """The shape of a tensor or of nested lists. A list of integers is itself the shape.
+
+    Complex numbers count as real pairs.
+    """
     if hasattr(shape_or_tensor, "shape"):
-        return shape_of(shape_or_tensor)
+        return shape_of(shape_or_tensor) + (2,) * is_complex(shape_or_tensor)
     if isinstance(shape_or_tensor, tuple) and all(type(size) is int for size in shape_or_tensor):
         return shape_or_tensor
     if np.iterable(shape_or_tensor) and all(
         size is None or isinstance(size, int | np.integer) for size in shape_or_tensor
     ):
         return static_shape(shape_or_tensor)
-    return np.shape(shape_or_tensor)
+    return np.shape(shape_or_tensor) + (2,) * is_complex(shape_or_tensor)
 
 
 def require_compatible(manifold: Any, shapes: dict[str, Shape], takes: str) -> None:

@@ -29,9 +29,12 @@ def find_specs(params: PyTree, manifolds: PyTree) -> Specs:
                 f"got {manifold!r}."
             )
         leaf = jax.typeof(leaf)
-        as_manifold(manifold).require_shape(leaf.shape, name)
         if not jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating):
-            raise ValueError(f"{manifold!r}: {name} must have a real float type; got {leaf.dtype}.")
+            raise ValueError(
+                f"{manifold!r}: {name} must have a real float type; got {leaf.dtype}. Keep complex "
+                "points as the real pairs of `riemkit.numerics.as_real`."
+            )
+        as_manifold(manifold).require_shape(leaf.shape, name)
         specs[index] = ParameterSpec(leaf.shape, dtype_of(leaf), manifold, name)
     return specs
 

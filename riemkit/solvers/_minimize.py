@@ -47,7 +47,8 @@ def minimize(
     Args:
         cost: A function from a point to a scalar, written with backend tensors.
         x0: The start, on the manifold: an array, or a tuple or dict of them, which is how `cost`
-            receives it. Leading axes are one point of a product of copies.
+            receives it. Leading axes are one point of a product of copies. On a complex manifold
+            it may be complex, and `cost` and the result then have complex tensors too.
         manifold: A geometry, or a tuple or dict of them that matches `x0`.
         method: `"lbfgs"`, `"cg"`, `"trust-region"` or `"gradient-descent"`.
         tol: The bound on the norm of the Riemannian gradient. The default is measured: a

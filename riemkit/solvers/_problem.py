@@ -12,6 +12,7 @@ from riemkit.backend import Tensor, Trace, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, require_float, working_dtype
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.protocol import as_manifold, convert, is_symbolic, shape_of
+from riemkit.numerics._complex import as_complex, is_complex, pairs_of
 from riemkit.solvers._space import Factor, Space
 
 Cost: TypeAlias = Callable[[Any], Tensor]
@@ -26,7 +27,7 @@ class Unknowns:
     """A point as the user gave it: one array, or a pytree of them with a manifold for each.
 
     Attributes:
-        parts: The arrays, as tensors of one dtype.
+        parts: The arrays, as tensors of one dtype. Complex ones are real pairs.
         space: The product of their manifolds.
     """
 
@@ -34,6 +35,11 @@ class Unknowns:
         leaves: dict[str, tuple[Any, Manifold]] = {}
         self._structure = _match(point, manifold, name, leaves)
         self._names = list(leaves)
+        self._is_complex = [m.is_complex and is_complex(value) for value, m in leaves.values()]
+        for (key, (value, geometry)), is_pairs in zip(
+            leaves.items(), self._is_complex, strict=True
+        ):
+            leaves[key] = pairs_of(value) if is_pairs else value, geometry
         values = {name: value for name, (value, _) in leaves.items()}
         if not values:
             raise ValueError(f"`{name}` holds no array.")
@@ -55,7 +61,9 @@ class Unknowns:
 
     def unflatten(self, parts: Sequence[Tensor]) -> Any:
         """A point in the user's structure, from its arrays."""
-        return keras.tree.map_structure(lambda index: parts[index], self._structure)
+        return keras.tree.map_structure(
+            lambda i: as_complex(parts[i]) if self._is_complex[i] else parts[i], self._structure
+        )
 
     def require_on_manifold(self) -> None:
         """Raise a `ValueError` that names the first point that is off its manifold."""
@@ -96,7 +104,10 @@ class Problem(NamedTuple):
         if not ops.is_tensor(result):
             result = as_tensor(result, space.dtype)
         if "complex" in dtype_of(result):
-            raise TypeError(f"`cost` must return a real number; got {dtype_of(result)}.")
+            raise TypeError(
+                f"`cost` must return a real number; got {dtype_of(result)}. If its imaginary part "
+                "is only rounding, return its real part."
+            )
         return ops.cast(result, space.dtype)
 
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from riemkit.backend import Variable, native, require_torch_for
+from riemkit.backend.dtypes import dtype_of, require_float
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold
 from riemkit.variable._guards import guard_tf_variable
@@ -40,6 +41,8 @@ def assign_to_manifold(var: Variable, manifold: Manifold, project: bool = True) 
     """
     _require_variable(var)
     manifold = as_manifold(manifold)
+    if "complex" in dtype_of(var) and type(manifold) is not Euclidean:
+        require_float(dtype_of(var), described(var))
     manifold.require_shape(tuple(var.shape), described(var))
     if other_constraint(var) and not isinstance(manifold, Euclidean):
         raise ValueError(

@@ -8,9 +8,10 @@ from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import as_tensor, dtype_of
 from riemkit.manifolds._manifold import Manifold, as_manifold
 from riemkit.manifolds._symbolic import is_symbolic
-from riemkit.manifolds._validation import convert, shape_of
+from riemkit.manifolds._validation import complex_as_pairs, convert, shape_of
 from riemkit.manifolds.statistics._implicit import iterative_mean
 from riemkit.numerics._batches import expand_like, masked, max_weight_entry, ones_for
+from riemkit.numerics._complex import as_complex
 from riemkit.numerics._norms import every
 from riemkit.numerics._refusal import Index, raise_if_any, refuse_where
 from riemkit.numerics._scalar import nonzero
@@ -53,6 +54,11 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
         raise TypeError(
             "frechet_mean cannot be a node of a model. Use riemkit.layers.FrechetPooling, or make "
             "the call in a layer."
+        )
+    if pairs := complex_as_pairs(manifold, {"points": points}, "p"):
+        from_end = isinstance(axis, numbers.Integral) and axis < 0
+        return as_complex(
+            frechet_mean(manifold, pairs["points"], weights, axis - 1 if from_end else axis)
         )
     (points,), dtype = convert(manifold, {"points": points}, "p")
     shape = shape_of(points)
