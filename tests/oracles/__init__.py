@@ -40,7 +40,7 @@ BASIC = [
     Geometry(manifolds.SPDAffineInvariant(), spd.AffineInvariant(), SQUARES),
     Geometry(manifolds.SPDLogEuclidean(), spd.LogEuclidean(), SQUARES),
     Geometry(manifolds.SPDLogCholesky(), spd.LogCholesky(), SQUARES),
-    Geometry(manifolds.SPDBuresWasserstein(), spd.BuresWasserstein(), SQUARES, lacks=("ptransp",)),
+    Geometry(manifolds.SPDBuresWasserstein(), spd.BuresWasserstein(), SQUARES),
     Geometry(manifolds.Cholesky(), composite.Cholesky(), SQUARES),
     Geometry(manifolds.Positive(), Positive(), ((),)),
     Geometry(manifolds.Simplex(), Simplex(), ((5,), (2,))),

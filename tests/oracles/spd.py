@@ -1,6 +1,7 @@
 """Positive definite matrices, by the textbook formulas with their square roots and inverses."""
 
 import numpy as np
+import scipy.integrate
 import scipy.linalg
 
 from tests.oracles.elementary import Flat
@@ -170,6 +171,21 @@ class BuresWasserstein(SPD):
     def exp(self, x, u):
         stretch = np.eye(len(x)) + lyapunov(x, u)
         return sym(stretch @ x @ stretch)
+
+    def ptransp(self, x, u, v):
+        """SciPy's solution of `v' = a x b + b x a`, where `a` and `b` are the rates of `x'` and `v`."""
+        rate = lyapunov(x, u)
+
+        def change(t, v):
+            stretch = np.eye(len(x)) + t * rate
+            here, a = stretch @ x @ stretch, np.linalg.solve(stretch, rate)
+            b = scipy.linalg.solve_continuous_lyapunov(here, v.reshape(x.shape))
+            return 2 * sym(a @ here @ b).ravel()
+
+        atol = 1e-15 * np.abs(v).max() + 1e-300
+        options = {"method": "DOP853", "rtol": 3e-14, "atol": atol, "max_step": 0.1}
+        end = scipy.integrate.solve_ivp(change, (0, 1), v.ravel(), **options).y[:, -1]
+        return sym(end.reshape(x.shape))
 
     def exact_dist(self, x, y):
         factor = cholesky(x)

@@ -9,6 +9,7 @@ from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
+from riemkit.manifolds.spd._horizontal_transport import transport_lift
 from riemkit.manifolds.spd._saturation import is_definite, saturate
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import (
@@ -41,7 +42,8 @@ class SPDBuresWasserstein(SPD):
     The metric is `tr(s v) / 2`, where `s x + x s = u`. See Bhatia, Jain and Lim, "On the
     Bures–Wasserstein distance between positive definite matrices" (2019). The boundary is at a
     finite distance: `dist` also takes singular matrices, and `exp` and `retr`, `(I + s) x (I + s)`,
-    are mirrored there. There is no `ptransp`.
+    are mirrored there. `ptransp` integrates a differential equation, and costs far more than
+    `transp`.
 
     Examples:
         >>> round(float(SPDBuresWasserstein().dist([[9.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
@@ -64,6 +66,15 @@ class SPDBuresWasserstein(SPD):
         """`√(x y) + √(y x) − 2x`."""
         root, lift = _horizontal_lift(x, y)
         return 2 * sym(matmul(lift, root))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Integrate the equation of parallel transport, along the straight line of factors."""
+        start = definite_spectrum(x)
+        root = sqrtm(start)
+        end = _aligned_root(y, root)
+        lift = matmul(_lyapunov(start, v), root)
+        moved = transport_lift(root, end, lift, "SPDBuresWasserstein.ptransp")
+        return 2 * sym(matmul(moved, transpose(end)))
 
     def pairmean(self, x: Tensor, y: Tensor) -> Tensor:
         """`(x + y + √(x y) + √(y x)) / 4`."""
@@ -147,14 +158,20 @@ def _lyapunov(x: Spectrum, u: Tensor) -> Tensor:
     return x.from_eigenbasis(sylvester(x, x.to_eigenbasis(u)))
 
 
+def _aligned_root(y: Tensor, root: Tensor) -> Tensor:
+    """The factor of `y` that is nearest to the symmetric `root`."""
+    other = sqrtm(Spectrum.of(y))
+    return matmul(other, polar_factor(matmul(other, root)))
+
+
 def _horizontal_lift(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """`√x`, and the horizontal lift of `log(x, y)` to it.
 
     That is the shortest `lift` for which `(√x + lift)(√x + lift)ᵀ = y`.
     """
     start = Spectrum.of(x)
-    root, other = sqrtm(start), sqrtm(Spectrum.of(y))
-    plain = matmul(other, polar_factor(matmul(other, root))) - root
+    root = sqrtm(start)
+    plain = _aligned_root(y, root) - root
     # The logarithm is also y − x − shift shiftᵀ, to which a short shift adds little of its error.
     precise = matmul(_lyapunov(start, y - x - matmul(plain, transpose(plain))), root)
     precise = ops.where(dot(plain, plain, 2) < start.values[..., :1], precise, plain)
