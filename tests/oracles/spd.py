@@ -173,7 +173,7 @@ class BuresWasserstein(SPD):
         return sym(stretch @ x @ stretch)
 
     def ptransp(self, x, u, v):
-        """SciPy's solution of `v' = a x b + b x a`, where `a` and `b` are the rates of `x'` and `v`."""
+        """SciPy's solution of `v' = a x b + b x a`, where `x' = a x + x a` and `v = b x + x b`."""
         rate = lyapunov(x, u)
 
         def change(t, v):

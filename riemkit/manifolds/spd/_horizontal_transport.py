@@ -78,7 +78,7 @@ def _times(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At each node, the time `t`, `1 − t`, and the derivative of `t` in the node's place.
 
     The places are linear in `log((t + a) / (1 − t + b))`. Here `a` and `b` are the times in which
-    the least singular value of `start` or `end` can double, so nodes crowd at a nearly singular end.
+    the least singular value of `start` or `end` can double: nodes crowd at a nearly singular end.
     """
     eps, travel = epsilon(dtype_of(start)), length(end - start, 2)
     least = ops.sqrt(ops.abs(eigh(ops.stack([tmatmul(y, y) for y in (start, end)]))[0][..., :1]))
@@ -100,7 +100,7 @@ def _times(start: Tensor, end: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 @functools.cache
 def _gauss(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss's weights on [0, 1], and the matrix that integrates from 0 to each of his nodes."""
+    """Gauss's weights on [0, 1], and the matrix that integrates from 0 to each node."""
     legendre = np.polynomial.legendre
     nodes, weights = legendre.leggauss(count)
     to_series = (np.arange(count) + 0.5)[:, None] * legendre.legvander(nodes, count - 1).T * weights
@@ -153,7 +153,7 @@ class _Collocation(NamedTuple):
 
 
 def _solve_both(pair: Tensor, *parts: Tensor) -> Tensor:
-    """`(b, c) ↦ (m⁻ᵀ c, m⁻¹ b)` for the map `m`. Unlike `m⁻¹` it is symmetric, as a rule must be."""
+    """`(b, c) ↦ (m⁻ᵀ c, m⁻¹ b)` for the map `m`. It is symmetric, as a loop in a rule must be."""
     system = _Collocation(*parts)
     return ops.stack([system.solve(pair[1], transposed=True), system.solve(pair[0])])
 
