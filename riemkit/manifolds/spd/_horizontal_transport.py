@@ -57,7 +57,7 @@ def transport_lift(start: Tensor, end: Tensor, lift: Tensor, subject: str) -> Te
         return -2 * skew(tmatmul(path, rates) + tmatmul(velocity, lifts))
 
     system = _Collocation.of(ops.stop_gradient(path), ops.stop_gradient(velocity), integrals)
-    turns = system.solve(ops.stop_gradient(-2 * skew(tmatmul(velocity, first))))
+    turns = _solve(system, ops.stop_gradient(-2 * skew(tmatmul(velocity, first))))
     for _ in range(2):  # Each of these chord steps is 0, and makes one more derivative right.
         turns = turns + _chord_step(residual(turns), *system)
     moved = lift + ops.sum(weights * matmul(path, turns), axis=-3) / scale
@@ -158,7 +158,8 @@ def _solve_both(pair: Tensor, *parts: Tensor) -> Tensor:
     return ops.stack([system.solve(pair[1], transposed=True), system.solve(pair[0])])
 
 
-_both = native.with_derivative(_solve_both, linear=True)
+_solve = native.jit(_Collocation.solve)
+_both = native.with_derivative(native.jit(_solve_both), linear=True)
 _chord_step = native.with_derivative(
     lambda residual, *_: ops.zeros_like(residual),
     (
