@@ -1,17 +1,18 @@
-"""Manifolds whose points are made of points of other manifolds, with the product metric."""
+"""Manifolds whose points are made of points of other manifolds, with a weighted product metric."""
 
 import abc
 import functools
 import math
+import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from riemkit._config import is_builtin_class
 from riemkit.backend import Tensor, ops
-from riemkit.backend.dtypes import dtype_of, is_integer
+from riemkit.backend.dtypes import constant, dtype_of, is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import Shape
 from riemkit.numerics._batches import broadcast, ravel, unravel
@@ -22,10 +23,15 @@ Shapes = Sequence[tuple[int, ...]]
 
 
 class Part(NamedTuple):
-    """A manifold, and how many axes of independent copies of it a whole point holds."""
+    """A manifold, how many axes of independent copies of it a point holds, and their weight."""
 
     manifold: Manifold
     copy_axes: int = 0
+    weight: float = 1.0  # The factor on its metric.
+
+    def weighted(self, value: Tensor, power: float) -> Tensor:
+        """`value` times a power of the weight: 1 for an inner product, and 1/2 for a length."""
+        return value if self.weight == 1 else value * constant(self.weight**power, value)
 
 
 class Composite(Manifold):
@@ -60,15 +66,15 @@ class Composite(Manifold):
         return self._join(self._map_parts("proju", x, u))
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
-        """The Riemannian gradient of each part."""
-        return self._join(self._map_parts("egrad2rgrad", x, g))
+        """The Riemannian gradient of each part, over its weight."""
+        return self._join(self._weighted(self._map_parts("egrad2rgrad", x, g), -1))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
-        """The sum of the parts' inner products."""
+        """The weighted sum of the parts' inner products."""
         return self._sum(self._map_parts("inner", x, u, v), keepdims)
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
-        """The root of the sum of the parts' squared norms."""
+        """The root of the weighted sum of the parts' squared norms."""
         return self._root_sum(self._map_parts("norm", x, u), keepdims)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -101,11 +107,11 @@ class Composite(Manifold):
         return self._join_point(self._map_parts("pairmean", x, y))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        """The root of the sum of the parts' squared distances."""
+        """The root of the weighted sum of the parts' squared distances."""
         return self._root_sum(self._map_parts("dist", x, y), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
-        """The sum of the parts' squared distances."""
+        """The weighted sum of the parts' squared distances."""
         return self._sum(self._map_parts("dist2", x, y), keepdims)
 
     def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
@@ -113,17 +119,18 @@ class Composite(Manifold):
         if not is_builtin_class(type(self)):  # A subclass may have another `dist`.
             return self._pairwise_directly(xs, ys)
         tables = map(_pairwise, self._parts, self._split(xs), self._split(ys))
-        return _hypot(list(tables))
+        return _hypot(self._weighted(tables, 0.5))
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
-        """The coordinates of the parts, one after another."""
+        """The coordinates of the parts, one after another, times the roots of their weights."""
         shapes = self._coordinate_shapes(self._point_shape(x))
-        return ravel(self._map_parts("to_coordinates", x, u), shapes)
+        return ravel(self._weighted(self._map_parts("to_coordinates", x, u), 0.5), shapes)
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The tangent whose parts have these coordinates."""
         shapes = self._coordinate_shapes(self._point_shape(x))
-        pieces = zip(self._parts, self._split(x), unravel(c, shapes), strict=True)
+        coordinates = self._weighted(unravel(c, shapes), -0.5)
+        pieces = zip(self._parts, self._split(x), coordinates, strict=True)
         return self._join([p.manifold.unchecked().from_coordinates(*args) for p, *args in pieces])
 
     @property
@@ -155,9 +162,10 @@ class Composite(Manifold):
 
     def _coordinate_shapes(self, shape: tuple[int, ...]) -> Shapes:
         """For each part, the axes of its copies and then its manifold's dimension."""
+        pairs = zip(self._parts, self._part_shapes(shape), strict=True)
         return [
             (*own[:copies], manifold._point_dim(own[copies:]))
-            for (manifold, copies), own in zip(self._parts, self._part_shapes(shape), strict=True)
+            for (manifold, copies, _), own in pairs
         ]
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
@@ -193,7 +201,7 @@ class Composite(Manifold):
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor | None:
         flags = []
-        for (manifold, copies), piece in zip(self._parts, self._split(x), strict=True):
+        for (manifold, copies, _), piece in zip(self._parts, self._split(x), strict=True):
             # A part with tensor parameters is never unchecked, and so tests its own points.
             off = None if manifold.has_tensor_parameters else manifold._is_far_off(piece, rounding)
             if off is not None:
@@ -217,18 +225,20 @@ class Composite(Manifold):
         pieces = zip(self._parts, *map(self._split, tensors), strict=True)
         return [getattr(p.manifold.unchecked(), method)(*args, **options) for p, *args in pieces]
 
+    def _weighted(self, values: Iterable[Tensor], power: float) -> list[Tensor]:
+        return [part.weighted(v, power) for part, v in zip(self._parts, values, strict=True)]
+
     def _sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
-        pairs = zip(self._parts, values, strict=True)
         sums = [
-            _squeeze_last(total(value, part.copy_axes), part.copy_axes) for part, value in pairs
+            part.weighted(_squeeze_last(total(value, part.copy_axes), part.copy_axes), 1)
+            for part, value in zip(self._parts, values, strict=True)
         ]
         return self._with_point_axes(sum(sums[1:], sums[0]), keepdims)
 
     def _root_sum(self, values: list[Tensor], keepdims: bool) -> Tensor:
         pairs = zip(self._parts, values, strict=True)
-        return self._with_point_axes(
-            _hypot([_norm_over_copies(value, part) for part, value in pairs]), keepdims
-        )
+        lengths = [part.weighted(_norm_over_copies(value, part), 0.5) for part, value in pairs]
+        return self._with_point_axes(_hypot(lengths), keepdims)
 
     def _all(self, whole: Tensor, conditions: list[Tensor]) -> Tensor:
         result = every(whole, self.ndims)
@@ -285,6 +295,11 @@ def as_shape(shape: Any, owner: str) -> tuple[int, ...]:
     if not all(is_integer(size, least=1) for size in sizes):
         raise ValueError(f"{owner}: `shape` must be positive integers; got {shape!r}.")
     return tuple(map(int, sizes))
+
+
+def is_weight(value: Any) -> bool:
+    """Whether an argument can be the factor on a metric: a positive and finite number."""
+    return isinstance(value, numbers.Real) and 0 < value < math.inf
 
 
 def ends_in(shape: Shape, end: tuple[int, ...]) -> bool:

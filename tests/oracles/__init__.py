@@ -55,9 +55,10 @@ BASIC = [
             (manifolds.Sphere(), (2, 3)),
             (manifolds.Positive(), 2),
             (manifolds.Euclidean(2), (1, 2)),
+            weights=(1, 1, 2.5),
         ),
         composite.Product(
-            [(Sphere(), (3,))] * 2 + [(Positive(), ())] * 2 + [(composite.Weighted(1.0), (1, 2))]
+            [(Sphere(), (3,))] * 2 + [(Positive(), ())] * 2 + [(composite.Weighted(2.5), (1, 2))]
         ),
         ((10,),),
     ),
