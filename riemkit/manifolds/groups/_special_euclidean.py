@@ -1,23 +1,22 @@
 """Rigid motions."""
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Sequence
 
 import keras
 
 from riemkit.backend import Tensor, ops
-from riemkit.backend.dtypes import constant
-from riemkit.manifolds._composite import Composite, Part, Shapes
+from riemkit.manifolds._composite import Composite, Part, Shapes, is_weight
 from riemkit.manifolds._euclidean import Euclidean
 from riemkit.manifolds._manifold import SLACK
-from riemkit.manifolds._mixins import FactoredMetric, Linear, Square
-from riemkit.manifolds._validation import shape_of, validated
+from riemkit.manifolds._mixins import Square
+from riemkit.manifolds._validation import validated
+from riemkit.manifolds.groups._algebra import matrix_size, refuse_matrices, require_vectors
+from riemkit.manifolds.groups._exponential import matvec, motion_adjoint, motion_exp, motion_log
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import some
-from riemkit.numerics.linalg._rotations import hat, skew_size, vee
+from riemkit.numerics.linalg._rotations import hat, vee
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -26,7 +25,7 @@ class SpecialEuclidean(Square, Composite):
     """Rigid motions of Rⁿ, as homogeneous matrices `[[r, t], [0, 1]]` of size `n + 1`.
 
     The metric is `|dr|² + translation_weight · |dt|²`. A geodesic turns evenly and moves in a
-    straight line, so `exp` is not the group's exponential, which is a screw motion.
+    straight line, so `exp` is not `group_exp`, which is a screw motion.
 
     Args:
         translation_weight: The positive weight of a squared translation against a squared turn.
@@ -36,6 +35,9 @@ class SpecialEuclidean(Square, Composite):
         >>> motion = se.exp(keras.ops.eye(3), se.hat([0.0, 3.0, 4.0]))
         >>> round(float(se.dist(motion, se.inverse(motion))), 4)
         10.0
+        >>> half_circle = se.group_exp([3.14159, 3.14159, 0.0])  # Ahead, while turning left.
+        >>> [round(float(z), 4) for z in se.apply(half_circle, [0.0, 0.0])]
+        [0.0, 2.0]
     """
 
     translation_weight: float = 1.0
@@ -44,7 +46,7 @@ class SpecialEuclidean(Square, Composite):
 
     def __post_init__(self) -> None:
         weight = self.translation_weight
-        if not isinstance(weight, numbers.Real) or not 0 < weight < math.inf:
+        if not is_weight(weight):
             raise ValueError(f"`translation_weight` must be positive and finite; got {weight!r}.")
         object.__setattr__(self, "translation_weight", float(weight))
 
@@ -64,14 +66,8 @@ class SpecialEuclidean(Square, Composite):
     @validated("v")
     def hat(self, w: Tensor) -> Tensor:
         """The tangent at I with the coordinates `w`: the rotation's, then the translation."""
-        size = skew_size(w.shape[-1])
-        if size is None or size < 2:
-            raise ValueError(
-                f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n + 1)/2 "
-                "coordinates: 3 in the plane, 6 in space."
-            )
-        turns = w.shape[-1] - (size - 1)
-        return self._join([hat(w[..., :turns]), w[..., turns:, None]])
+        turn, shift = self._split_coordinates(w)
+        return self._join([hat(turn), shift[..., None]])
 
     @validated("p")
     def vee(self, u: Tensor) -> Tensor:
@@ -79,9 +75,41 @@ class SpecialEuclidean(Square, Composite):
         turn, shift = self._split(u)
         return ops.concatenate([vee(turn), shift[..., 0]], axis=-1)
 
+    @validated("v", gives_point=True)
+    def group_exp(self, w: Tensor) -> Tensor:
+        """`expm(hat(w))`: the screw motion of the twist `w`, whose rotation comes first."""
+        turn, shift = motion_exp(*self._split_coordinates(refuse_matrices(self, w)))
+        return self._join_point([turn, shift[..., None]])
+
+    @validated("p")
+    def group_log(self, x: Tensor) -> Tensor:
+        """The twist `w` of the least turn with `group_exp(w) = x`; at a half turn, one of them."""
+        turn, shift = self._split(x)
+        return ops.concatenate(list(motion_log(turn, shift[..., 0])), axis=-1)
+
+    @validated("p")
+    def adjoint(self, x: Tensor) -> Tensor:
+        """The matrix `a` with `group_exp(a w) = x group_exp(w) x⁻¹`.
+
+        In space it is `[[r, 0], [hat(t) r, r]]`.
+        """
+        turn, shift = self._split(x)
+        return motion_adjoint(turn, shift[..., 0])
+
+    @validated("pv")
+    def apply(self, x: Tensor, v: Tensor) -> Tensor:
+        """`r v + t`: the positions `v`, `[..., n]`, moved. The two batches broadcast."""
+        turn, shift = self._split(x)
+        require_vectors(self, v, turn.shape[-1])
+        return matvec(turn, v) + shift[..., 0]
+
+    def _split_coordinates(self, w: Tensor) -> tuple[Tensor, Tensor]:
+        n = matrix_size(self, w, "n(n + 1)/2 coordinates: 3 in the plane, 6 in space") - 1
+        return w[..., :-n], w[..., -n:]
+
     @property
     def _parts(self) -> Sequence[Part]:
-        return [Part(SpecialOrthogonal()), Part(_Translations(weight=self.translation_weight))]
+        return [Part(SpecialOrthogonal()), Part(Euclidean(2), weight=self.translation_weight)]
 
     def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return [(shape[0] - 1, shape[0] - 1), (shape[0] - 1, 1)]
@@ -101,26 +129,3 @@ class SpecialEuclidean(Square, Composite):
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         last_row = some(ops.abs(x[..., -1:, :] - identity(x)[-1]) > SLACK)
         return last_row | super()._is_far_off(x, rounding)
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Translations(FactoredMetric, Euclidean):
-    """Columns, with a multiple of the Euclidean metric."""
-
-    ndims: int = 2
-    weight: float = 1.0
-
-    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
-        return g / constant(self.weight, g)
-
-    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._chart(u)[..., 0]
-
-    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
-        return c[..., None] / constant(math.sqrt(self.weight), c)
-
-    def _metric_factor(self, x: Tensor) -> Linear:
-        return self._chart
-
-    def _chart(self, x: Tensor) -> Tensor:
-        return x if self.weight == 1 else constant(math.sqrt(self.weight), x) * x

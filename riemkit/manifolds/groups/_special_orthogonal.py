@@ -9,6 +9,13 @@ from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._mixins import Square
 from riemkit.manifolds._validation import shape_of, validated
+from riemkit.manifolds.groups._algebra import matrix_size, refuse_matrices, require_vectors
+from riemkit.manifolds.groups._exponential import (
+    matvec,
+    rotation_adjoint,
+    rotation_exp,
+    rotation_log,
+)
 from riemkit.manifolds.orthogonal._frames import Frames
 from riemkit.numerics._matrix import (
     is_reflection,
@@ -18,18 +25,22 @@ from riemkit.numerics._matrix import (
     tmatmul,
     transpose,
 )
-from riemkit.numerics._norms import clip_angle, clip_length
+from riemkit.numerics._norms import clip_angle, clip_length, every, normalize
 from riemkit.numerics._pairwise import pairwise_sine
+from riemkit.numerics._refusal import refuse_where
 from riemkit.numerics.linalg._orthonormal import polar_factor, rotation_factor
 from riemkit.numerics.linalg._rotations import (
     generator,
     hat,
+    nearest_quaternion,
     quaternion,
+    quaternion_matrix,
     rotation,
     rotation_distance,
-    skew_size,
     vee,
 )
+
+_COORDINATES = "n(n - 1)/2 coordinates: 1, 3, 6, 10, ..."
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -44,6 +55,9 @@ class SpecialOrthogonal(Square, Frames):
         >>> turn = so.exp(keras.ops.eye(3), so.hat([0.0, 0.0, 1.0]))
         >>> round(float(so.dist(keras.ops.eye(3), turn)), 4)
         1.4142
+        >>> quarter = so.from_quaternion([0.0, 0.0, 1.0, 1.0])
+        >>> round(float(so.group_log(quarter)[2]), 4)
+        1.5708
     """
 
     _points_are = "orthogonal matrices of determinant +1"
@@ -108,17 +122,63 @@ class SpecialOrthogonal(Square, Frames):
     @validated("v")
     def hat(self, w: Tensor) -> Tensor:
         """The skew matrix with `n(n − 1)/2` coordinates. For `n = 3`, `hat(w) a = w × a`."""
-        if skew_size(w.shape[-1]) is None:
-            raise ValueError(
-                f"{self!r}: `w` has shape {shape_of(w)}, but needs a last axis of n(n - 1)/2 "
-                "coordinates: 1, 3, 6, 10, ..."
-            )
+        matrix_size(self, w, _COORDINATES)
         return hat(w)
 
     @validated("p")
     def vee(self, u: Tensor) -> Tensor:
         """The coordinates of a skew matrix: the inverse of `hat`."""
         return vee(u)
+
+    @validated("v", gives_point=True)
+    def group_exp(self, w: Tensor) -> Tensor:
+        """`expm(hat(w))`. For `n = 3`, `w` is the axis times the angle; for `n = 2`, `[angle]`."""
+        matrix_size(self, w, _COORDINATES)
+        return rotation_exp(refuse_matrices(self, w))
+
+    @validated("p")
+    def group_log(self, x: Tensor) -> Tensor:
+        """The shortest `w` with `group_exp(w) = x`; at a half turn, one of them."""
+        return rotation_log(x)
+
+    @validated("p")
+    def adjoint(self, x: Tensor) -> Tensor:
+        """The matrix `a` with `group_exp(a w) = x group_exp(w) xᵀ`. For `n = 3` it is `x`."""
+        return rotation_adjoint(x)
+
+    @validated("pv")
+    def apply(self, x: Tensor, v: Tensor) -> Tensor:
+        """`x v`: the vectors `v`, `[..., n]`, rotated. The two batches broadcast."""
+        require_vectors(self, v, x.shape[-1])
+        return matvec(x, v)
+
+    @validated("v", gives_point=True)
+    def from_quaternion(self, q: Tensor) -> Tensor:
+        """The 3 x 3 rotation of `q = (x, y, z, w)`, scalar last, of any length but 0."""
+        if shape_of(q)[-1] != 4:
+            raise ValueError(
+                f"{self!r}: `q` has shape {shape_of(q)}, but needs a last axis of 4: (x, y, z, w)."
+            )
+        q = normalize(q, default=ops.zeros_like(q))
+        q = refuse_where(
+            every(ops.equal(q, 0))[..., 0],
+            q,
+            lambda index: (
+                f"{self!r}: `q{list(index) or ''}` has length 0, and so is no rotation. The "
+                "identity is (0, 0, 0, 1)."
+            ),
+        )
+        return quaternion_matrix(q[..., :3], q[..., 3:])
+
+    @validated("p")
+    def to_quaternion(self, x: Tensor) -> Tensor:
+        """The unit quaternion `(x, y, z, w)` of a 3 x 3 rotation: scalar last, with `w >= 0`."""
+        if shape_of(x)[-2:] != (3, 3):
+            raise ValueError(
+                f"{self!r}: `x` has shape {shape_of(x)}, but only 3 x 3 rotations have quaternions."
+            )
+        q = nearest_quaternion(x)
+        return ops.concatenate([q[..., 1:], q[..., :1]], axis=-1)
 
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         """Up to SO(3), by one product of quaternions, which gives the cosine of half the angle."""

@@ -66,8 +66,7 @@ def _generator(relative: Tensor, offset: Tensor) -> Tensor:
     if n == 2:
         return hat(ops.arctan2(vee(sin), total(diagonal(cos))[..., 0] / 2))
     if n == 3:
-        q = _quaternion(cos, sin)
-        return hat(2 * Arc(q[..., 1:], q[..., :1]).log(default=ops.zeros_like(q[..., 1:])))
+        return hat(rotation_vector(_unit(_largest_row(_quaternion_square(cos, sin)))))
     return _differentiable_log(relative, rotation_log(cos, sin))
 
 
@@ -103,19 +102,56 @@ _differentiable_log = native.with_derivative(
 def quaternion(x: Tensor) -> Tensor:
     """A unit quaternion, real part first, of a rotation in at most three dimensions."""
     x = nan_where(is_reflection(x), padded_to_3(x))
-    return _quaternion(sym(x), skew(x))
+    return _unit(_largest_row(_quaternion_square(sym(x), skew(x))))
 
 
-def _quaternion(cos: Tensor, sin: Tensor) -> Tensor:
-    """The largest row of `4 q qᵀ`, normalised (Shepperd, 1978), with a real part of at least 0."""
+def nearest_quaternion(x: Tensor) -> Tensor:
+    """The unit quaternion of the rotation nearest to a 3 x 3 `x`, to first order in its defect.
+
+    That is the leading eigenvector of `_quaternion_square` (Bar-Itzhack, 2000). The other
+    eigenvalues are as small as the defect, so one step of the power method finds it.
+    """
+    square = _quaternion_square(sym(x), skew(x))
+    return _unit(dot(square, _largest_row(square)[..., None, :])[..., 0])
+
+
+def rotation_vector(q: Tensor) -> Tensor:
+    """The axis times the angle, for a unit quaternion whose first part is real and not negative."""
+    return 2 * Arc(q[..., 1:], q[..., :1]).log(default=ops.zeros_like(q[..., 1:]))
+
+
+def quaternion_matrix(vector: Tensor, real: Tensor) -> Tensor:
+    """The rotation of the unit quaternion with the parts `[..., 3]` and `[..., 1]`."""
+    x, y, z, w = vector[..., 0], vector[..., 1], vector[..., 2], real[..., 0]
+    xx, yy, zz, ww = x * x, y * y, z * z, w * w
+    xy, xz, yz, wx, wy, wz = x * y, x * z, y * z, w * x, w * y, w * z
+    size = xx + yy + zz + ww  # It is 1 but for a rounding error, which would otherwise be doubled.
+    entries = [
+        *(ww + xx - yy - zz, 2 * (xy - wz), 2 * (xz + wy)),
+        *(2 * (xy + wz), ww - xx + yy - zz, 2 * (yz - wx)),
+        *(2 * (xz - wy), 2 * (yz + wx), ww - xx - yy + zz),
+    ]
+    return ops.reshape(ops.stack(entries, axis=-1) / size[..., None], (*ops.shape(x), 3, 3))
+
+
+def _quaternion_square(cos: Tensor, sin: Tensor) -> Tensor:
+    """`4 q qᵀ`, from the symmetric and the skew part of the rotation of `q`."""
     trace, axis = total(diagonal(cos)), 2 * vee(sin)
     first = ops.concatenate([1 + trace, axis[..., None, :]], axis=-1)
     others = ops.concatenate([axis[..., None], 2 * cos + (1 - trace) * identity(cos)], axis=-1)
-    outer = ops.concatenate([first, others], axis=-2)
-    largest = ops.argmax(ops.cast(diagonal(outer), "float32"), axis=-1)[..., None]
-    pick = ops.cast(ops.equal(largest, native.arange(4, cos)), dtype_of(cos))
-    row = matmul(pick, outer)[..., 0, :]
-    return normalize(ops.where(row[..., :1] < 0, -row, row), default=row)
+    return ops.concatenate([first, others], axis=-2)
+
+
+def _largest_row(square: Tensor) -> Tensor:
+    """The multiple of `q` in `4 q qᵀ` that has cancelled least (Shepperd, 1978)."""
+    largest = ops.argmax(ops.cast(diagonal(square), "float32"), axis=-1)[..., None]
+    pick = ops.cast(ops.equal(largest, native.arange(4, square)), dtype_of(square))
+    return matmul(pick, square)[..., 0, :]
+
+
+def _unit(q: Tensor) -> Tensor:
+    """The unit multiple of a quaternion whose real part is at least 0."""
+    return normalize(ops.where(q[..., :1] < 0, -q, q), default=q)
 
 
 def skew_size(coordinates: int) -> int | None:
@@ -128,7 +164,7 @@ def hat(w: Tensor) -> Tensor:
     """The skew matrix with the coordinates `w`; in three dimensions, `hat(w) v = w × v`."""
     n = skew_size(w.shape[-1])
     assert n is not None
-    rows, columns, signs = _coordinates(n)
+    rows, columns, signs = skew_entries(n)
     places, factors = np.zeros((n, n), "int32"), np.zeros((n, n))
     places[rows, columns] = places[columns, rows] = 1 + np.arange(len(rows))
     factors[rows, columns], factors[columns, rows] = signs, -signs
@@ -138,12 +174,12 @@ def hat(w: Tensor) -> Tensor:
 def vee(a: Tensor) -> Tensor:
     """The coordinates of the skew part of `a`: the inverse of `hat`."""
     n = a.shape[-1]
-    rows, columns, signs = _coordinates(n)
+    rows, columns, signs = skew_entries(n)
     flat = ops.reshape(skew(a), (*ops.shape(a)[:-2], n * n))
-    return ops.take(flat, (rows * n + columns).astype("int32"), axis=-1) * constant(signs, a)
+    return ops.take(flat, rows * n + columns, axis=-1) * constant(signs, a)
 
 
-def _coordinates(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The upper triangle backwards, with signs that give the cross product for `n = 3`."""
-    rows, columns = (index[::-1] for index in np.triu_indices(n, 1))
+def skew_entries(n: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, column and sign of each coordinate: the upper triangle, read backwards."""
+    rows, columns = (index[::-1].astype("int32") for index in np.triu_indices(n, 1))
     return rows, columns, (-1.0) ** (rows + columns)

@@ -4,11 +4,13 @@ import functools
 
 import numpy as np
 import torch
+from scipy.spatial.transform import Rotation
 
 import riemkit
 
 # The arguments of each method: points `x` and `y`, tangents `u` and `v` at `x`, a number `t`, a
-# matrix `m`, coordinates `c`, stacks of points `xs` and `ys`, and weights `w`.
+# matrix `m`, coordinates `c`, stacks of points `xs` and `ys`, and weights `w`; for groups, a
+# vector `a`, a quaternion `q` and a 3 x 3 rotation `r`.
 ARGUMENTS = {
     "projx": "rough",
     "proju": "x rough",
@@ -43,6 +45,12 @@ ARGUMENTS = {
     "inverse": "x",
     "hat": "c",
     "vee": "u",
+    "group_exp": "c",
+    "group_log": "x",
+    "adjoint": "x",
+    "apply": "x a",
+    "from_quaternion": "q",
+    "to_quaternion": "r",
     "split": "x",
     "frechet_mean": "xs w",
 }
@@ -78,6 +86,7 @@ def _arrays(geometry, count):
     # From a step that needs no iteration to one that needs many.
     u = geometry.tangents(rng, x, np.geomspace(1e-3, 0.7, count) * geometry.unit)
     dim = geometry.manifold.dim(geometry.shape)
+    is_motion = isinstance(geometry.manifold, riemkit.manifolds.SpecialEuclidean)
     scales = np.geomspace(1e-4, 0.5, count).reshape(-1, *[1] * (x.ndim - 1))
     return {
         "x": x,
@@ -91,6 +100,9 @@ def _arrays(geometry, count):
         "xs": np.stack([x, y, z], 1),
         "ys": np.stack([z, y], 1),
         "w": rng.uniform(1, 2, (count, 3)) * [8, 1, 1],
+        "a": rng.standard_normal((count, x.shape[-1] - is_motion)),
+        "q": rng.standard_normal((count, 4)),
+        "r": Rotation.random(count, rng).as_matrix(),
     }
 
 
