@@ -12,7 +12,15 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.layers._arguments import checked_size
 from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
-from riemkit.manifolds.protocol import Hyperbolic, Shape
+from riemkit.layers._masks import point_mask
+from riemkit.manifolds.protocol import (
+    Hyperbolic,
+    Shape,
+    fixed_shape,
+    from_features,
+    require_geodesics,
+    to_features,
+)
 from riemkit.numerics._matrix import matmul, transpose
 
 
@@ -34,53 +42,80 @@ class HyperbolicLayer(ManifoldLayer):
         return _widened(self._expect_points(input_shape), -self.manifold.time_coordinates)[-1]
 
     def _exp0(self, features: Tensor) -> Tensor:
-        return self.manifold.exp0(self.manifold.from_spatial(features))
+        return from_features(self.manifold, features)
 
     def _log0(self, points: Tensor) -> Tensor:
-        return self.manifold.to_spatial(self.manifold.unchecked().log0(points))
+        return to_features(self.manifold, points)
+
+
+class OriginMap(ManifoldLayer):
+    """A map between features and the points of hyperbolic space, or of a product."""
+
+    _has_weights = False
+
+    def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
+        super().__init__(manifold, **kwargs)
+        if not (isinstance(self.manifold, Hyperbolic) or fixed_shape(self.manifold)):
+            raise TypeError(
+                f"{type(self).__name__}: `manifold` must be a Poincare or a Hyperboloid, a "
+                f"Stereographic, a Product or a Reshaped; got {self.manifold!r}. Give it the shape "
+                f"of its points, as Product(({self.manifold!r}, shape))."
+            )
+        require_geodesics(self.manifold, type(self).__name__)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
-class ExpMap0(HyperbolicLayer):
-    """From Euclidean features to hyperbolic space, by `exp0`.
+class ExpMap0(OriginMap):
+    """From Euclidean features to hyperbolic space or a product, by `exp` at the origin.
 
     See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). On the hyperboloid, `d`
     features are the spatial part of a tangent, and give `d + 1` outputs.
 
+    A `Product` or `Reshaped` takes `manifold.dim(shape)` features, and gives each factor in turn as
+    many as it has dimensions, whatever its weight. A factor that is not hyperbolic reads them as
+    the coordinates of a tangent: a sphere of `d + 1` coordinates takes `d`, at `(1, 0, …)`.
+
     Args:
-        manifold: A `Poincare` or a `Hyperboloid`.
+        manifold: A `Poincare`, `Hyperboloid` or `Stereographic`; or a `Product` or `Reshaped` of
+            any geometries that have `exp` and `log`.
 
     Examples:
-        >>> from riemkit.manifolds import Hyperboloid
+        >>> from riemkit.manifolds import Hyperboloid, Product, Sphere
         >>> tuple(ExpMap0(Hyperboloid())(ops.ones((4, 2))).shape)
         (4, 3)
+        >>> mixed = Product((Hyperboloid(), 3), (Sphere(), 4))
+        >>> tuple(ExpMap0(mixed)(ops.ones((4, 2 + 3))).shape)
+        (4, 7)
     """
-
-    _has_weights = False
 
     _needs_32_bits = False  # It takes features.
 
     def build(self, input_shape: InputShape) -> None:
         """Check the input's shape. There are no weights."""
-        self._expect(input_shape, "(batch, ..., features)", rank=2, known=1)
+        shape = self._expect(input_shape, "(batch, ..., features)", rank=2, known=1)
+        if (point := fixed_shape(self.manifold)) and shape[-1] != (dim := self.manifold.dim(point)):
+            self._refuse(shape, f"(batch, ..., {dim}), for the dimensions of {self.manifold!r}")
 
     def call(self, inputs: Tensor) -> Tensor:
         """The points of features, `[..., d]`."""
-        return self._exp0(self._floats(inputs))
+        return from_features(self.manifold, self._floats(inputs))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
-        """`[..., d]` in the ball, and `[..., d + 1]` on the hyperboloid."""
-        return _widened(input_shape, self.manifold.time_coordinates)
+        """`[..., d]` in the ball, and `[..., d + 1]` on the hyperboloid; else `[..., *point]`."""
+        if isinstance(self.manifold, Hyperbolic):
+            return _widened(input_shape, self.manifold.time_coordinates)
+        return (*input_shape[:-1], *(fixed_shape(self.manifold) or ()))
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
-class LogMap0(HyperbolicLayer):
-    """From hyperbolic space to Euclidean features, by `log0`: the inverse of `ExpMap0`.
+class LogMap0(OriginMap):
+    """From hyperbolic space or a product to Euclidean features: the inverse of `ExpMap0`.
 
-    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018).
+    See Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018). Where several tangents
+    lead to a point, as on a sphere, it gives the features of a shortest one.
 
     Args:
-        manifold: A `Poincare` or a `Hyperboloid`.
+        manifold: As in `ExpMap0`.
 
     Examples:
         >>> from riemkit.manifolds import Poincare
@@ -88,19 +123,23 @@ class LogMap0(HyperbolicLayer):
         0.5493
     """
 
-    _has_weights = False
-
     def build(self, input_shape: InputShape) -> None:
         """Check the input's shape. There are no weights."""
         self._expect_points(input_shape)
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The features of points. One outside the ball is refused, unless it is masked."""
-        return self._log0(self._points(inputs, mask))
+        return to_features(self.manifold, self._points(inputs, mask))
 
     def compute_output_shape(self, input_shape: InputShape) -> Shape:
         """`[..., d]`, for a space of `d` dimensions."""
-        return _widened(input_shape, -self.manifold.time_coordinates)
+        if isinstance(self.manifold, Hyperbolic):
+            return _widened(input_shape, -self.manifold.time_coordinates)
+        return (*input_shape[: -self.manifold.ndims], self.manifold.dim(fixed_shape(self.manifold)))
+
+    def compute_mask(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor | None:
+        """The mask, with one boolean for each point."""
+        return point_mask(mask, len(inputs.shape) - self.manifold.ndims)
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -6,6 +6,7 @@
 from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoefficients
 from riemkit.manifolds._manifold import as_manifold
 from riemkit.manifolds._mixins import BOUND
+from riemkit.manifolds._origin import fixed_shape, from_features, require_geodesics, to_features
 from riemkit.manifolds._symbolic import is_symbolic
 from riemkit.manifolds._validation import Shape, convert, shape_of, static_shape
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
@@ -21,9 +22,13 @@ __all__ = [
     "as_manifold",
     "batch_axis",
     "convert",
+    "fixed_shape",
+    "from_features",
     "is_symbolic",
     "masked_mean",
+    "require_geodesics",
     "require_mean",
     "shape_of",
     "static_shape",
+    "to_features",
 ]
