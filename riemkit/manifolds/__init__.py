@@ -7,6 +7,7 @@ from riemkit.manifolds._product import Product
 from riemkit.manifolds._reshaped import Reshaped
 from riemkit.manifolds._sphere import Sphere
 from riemkit.manifolds.complex._euclidean import ComplexEuclidean
+from riemkit.manifolds.complex._siegel import Siegel
 from riemkit.manifolds.complex._sphere import ComplexCircle, ComplexSphere
 from riemkit.manifolds.groups._special_euclidean import SpecialEuclidean
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
@@ -19,6 +20,7 @@ from riemkit.manifolds.probability._simplex import Simplex
 from riemkit.manifolds.spd._affine_invariant import SPDAffineInvariant
 from riemkit.manifolds.spd._bures_wasserstein import SPDBuresWasserstein
 from riemkit.manifolds.spd._cholesky import Cholesky
+from riemkit.manifolds.spd._correlation import Correlation
 from riemkit.manifolds.spd._log_cholesky import SPDLogCholesky
 from riemkit.manifolds.spd._log_euclidean import SPDLogEuclidean
 from riemkit.manifolds.statistics._mean import frechet_mean
@@ -28,6 +30,7 @@ __all__ = [
     "ComplexCircle",
     "ComplexEuclidean",
     "ComplexSphere",
+    "Correlation",
     "DoublyStochastic",
     "Euclidean",
     "Grassmannian",
@@ -41,6 +44,7 @@ __all__ = [
     "SPDBuresWasserstein",
     "SPDLogCholesky",
     "SPDLogEuclidean",
+    "Siegel",
     "Simplex",
     "SpecialEuclidean",
     "SpecialOrthogonal",

@@ -7,7 +7,7 @@ the optimizers and the embedding layer.
 
 from riemkit import manifolds
 from tests.budget import share
-from tests.oracles import complex_vectors, composite, spd
+from tests.oracles import complex_vectors, composite, correlation, siegel, spd
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
 from tests.oracles.geometry import Geometry
@@ -72,6 +72,8 @@ BASIC = [
 # tests/manifolds/test_compiled.py, and cannot afford the other shared tests.
 FURTHER = [
     *complex_vectors.ROWS,
+    *correlation.ROWS,
+    *siegel.ROWS,
 ]
 GEOMETRIES = share(BASIC + FURTHER, BASIC)
 BY_NAME = {repr(geometry): geometry for geometry in BASIC + FURTHER}

@@ -31,6 +31,8 @@ from riemkit.numerics.linalg._spectral import (
 )
 from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
+LONGEST_STEP = 8  # Up to here, the retraction's polynomial rises with the step.
+
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -59,12 +61,8 @@ class SPDAffineInvariant(SPD):
         The usual I + w + w²/2 grows again beyond w = −1, so that a long step would climb.
         """
         start = CholeskyFactor.of(x)
-        w = clip_length(start.whiten(clip_step(x, u)), constant(8, x), 2) / 8
-        excess = w + matmul(w, w) / 2  # The power less I, beside which a short step would round.
-        for _ in range(2):
-            excess = 2 * excess + matmul(excess, excess)
-        change = matmul(start.lower, excess)
-        return saturate(from_factor(start.lower + change, change, near=start.lower, x=x), start=x)
+        w = clip_length(start.whiten(clip_step(x, u)), constant(LONGEST_STEP, x), 2)
+        return retract_whitened(x, start, w)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""
@@ -146,6 +144,16 @@ class SPDAffineInvariant(SPD):
         excess = half.from_eigenbasis(identity(x) * ops.expm1(half.values))
         change = straight_through(new - start.lower, matmul(start.lower, excess))
         return from_factor(new, change, near=start.lower, x=x)
+
+
+def retract_whitened(x: Tensor, start: CholeskyFactor, w: Tensor) -> Tensor:
+    """`retr` from `x`, which `start` factorises, for a whitened step of at most `LONGEST_STEP`."""
+    w = w / 8
+    excess = w + matmul(w, w) / 2  # The power less I, beside which a short step would round.
+    for _ in range(2):
+        excess = 2 * excess + matmul(excess, excess)
+    change = matmul(start.lower, excess)
+    return saturate(from_factor(start.lower + change, change, near=start.lower, x=x), start=x)
 
 
 def _whitened_log(start: CholeskyFactor, end: CholeskyFactor, offset: Tensor) -> Tensor:

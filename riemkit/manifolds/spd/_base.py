@@ -104,9 +104,14 @@ class SPD(Square, FactoredMetric):
 
 
 def clip_step(x: Tensor, u: Tensor) -> Tensor:
-    """The symmetric part of `u`, shortened to a length that saturates every SPD geometry."""
+    """The symmetric part of `u`, shortened to the `saturating_length`."""
+    return sym(clip_length(u, saturating_length(x), 2))
+
+
+def saturating_length(x: Tensor) -> Tensor:
+    """The Euclidean length of a step from `x` that saturates every SPD geometry."""
     bound = constant(BOUND[dtype_of(x)], x)
-    return sym(clip_length(u, ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound, 2))
+    return ops.minimum(length(ops.stop_gradient(x), 2), bound * 1e6) * bound
 
 
 def from_factor(new: Tensor, change: Tensor, *, near: Tensor, x: Tensor) -> Tensor:

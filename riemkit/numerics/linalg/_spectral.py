@@ -136,6 +136,14 @@ def _inverse_sqrt_second(values: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
+def _asinh_second(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
+    """From those of the inverse function, by the chain rule for divided differences."""
+    angles = native.asinh(values)
+    (up, unit), (down, _) = _exp_second(angles, loewner), _exp_second(-angles, loewner)
+    ab, ac, bc = loewner[..., None], loewner[..., None, :], loewner[..., None, :, :]
+    return (down - up) / 2 * ab * ac * bc, unit
+
+
 def second_quotient(values: Tensor, loewner: Tensor) -> tuple[Tensor, Tensor]:
     """The numerators and denominators of the second divided differences.
 
@@ -157,6 +165,7 @@ LOG = SpectralFunction("a matrix logarithm", _log_second, log_third_derivative)
 _FLOORED_LOG = SpectralFunction("a matrix logarithm", _floored_log_second)
 _EXP = SpectralFunction("a matrix exponential", _exp_second)
 _INVERSE_SQRT = SpectralFunction("an inverse matrix square root", _inverse_sqrt_second)
+_ASINH = SpectralFunction("a matrix asinh", _asinh_second)
 _CLAMP = SpectralFunction("clamped eigenvalues", _piecewise_linear_second)
 
 
@@ -183,6 +192,13 @@ def expm(x: Spectrum) -> Tensor:
     """The exponential of a symmetric matrix."""
     loewner = exp_divided_difference(transpose(x.values), x.values)
     return _EXP.apply(x, ops.exp(x.values), loewner).matrix()
+
+
+def asinhm(x: Spectrum) -> Tensor:
+    """The inverse hyperbolic sine of a symmetric matrix."""
+    angles = native.asinh(x.values)
+    up, down = (exp_divided_difference(transpose(a), a) for a in (angles, -angles))
+    return _ASINH.apply(x, angles, 2 / (up + down)).matrix()
 
 
 def sqrtm(x: Spectrum) -> Tensor:

@@ -1,0 +1,290 @@
+"""Siegel's upper half space.
+
+The map `z ↦ l⁻¹ (z − X) l⁻ᵀ` is an isometry that takes the point `X + i l lᵀ` to `iI`, so formulas
+work there, on whitened tangents. Their singular values are lengths in `n` hyperbolic planes.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from riemkit.backend import Tensor, native, ops
+from riemkit.backend.dtypes import constant, dtype_of, epsilon
+from riemkit.manifolds._manifold import SLACK, MeanSolver
+from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
+from riemkit.manifolds._validation import as_static_shape
+from riemkit.manifolds.complex._base import Complex
+from riemkit.manifolds.spd._affine_invariant import (
+    LONGEST_STEP,
+    SPDAffineInvariant,
+    retract_whitened,
+)
+from riemkit.manifolds.spd._base import saturating_length
+from riemkit.manifolds.spd._saturation import LIMITS, saturate
+from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._complex import from_real_form, real_form
+from riemkit.numerics._derivatives import straight_through
+from riemkit.numerics._matrix import (
+    congruence,
+    finite_or_identity,
+    identity,
+    matmul,
+    skew,
+    sym,
+    transpose,
+)
+from riemkit.numerics._memoize import memoized
+from riemkit.numerics._norms import clip_length, dot, length, total
+from riemkit.numerics._scalar import clamp
+from riemkit.numerics.linalg._cholesky import CholeskyFactor
+from riemkit.numerics.linalg._eigen import Spectrum
+from riemkit.numerics.linalg._orthonormal import polar_factor
+from riemkit.numerics.linalg._spectral import asinhm, expm
+from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
+
+_CONE = SPDAffineInvariant().unchecked()  # Of the imaginary parts.
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Siegel(Complex, FactoredMetric):
+    """Complex symmetric matrices `X + iY` with a positive definite `Y`, as `[..., n, n, 2]`.
+
+    The metric is `Re tr(Y⁻¹ u Y⁻¹ ū)`, which no real symplectic map `(a z + b)(c z + d)⁻¹` changes.
+    For `n = 1` this is the upper half plane of curvature −1, and the points with `X = 0` are
+    `SPDAffineInvariant`. See Siegel, "Symplectic geometry" (1943), and López et al., "Symmetric
+    spaces for graph embeddings: a Finsler-Riemannian approach" (2021).
+
+    Examples:
+        >>> round(float(Siegel().dist([[1j]], [[2 + 1j]])), 4)
+        1.7627
+    """
+
+    ndims = 3
+    _points_are = "complex symmetric matrices with a positive definite imaginary part"
+
+    def check_shape(self, shape_or_tensor: Any) -> bool:
+        """Whether the last three axes hold the two parts of a square matrix."""
+        shape = as_static_shape(shape_or_tensor)
+        return super().check_shape(shape) and _CONE.check_shape(shape[:-1])
+
+    @property
+    def shape_requirement(self) -> str:
+        return "complex square matrices, a shape [..., n, n, 2]"
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The symmetric part, with `Y` moved inside the cone unless it is safely definite."""
+        real, imag = _parts(x)
+        return _join(sym(_in_range(real)), _CONE.projx(imag))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """The symmetric part of `u`."""
+        return _symmetric(u)
+
+    def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
+        """`Y g Y`, for the symmetric part of `g`."""
+        return _congruence(_parts(x)[1], g)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """Add to `X`, and retract `Y` as `SPDAffineInvariant` does. A step is cut at 8."""
+        (real, imag), start = _parts(x), _factor(x)
+        u = _clip_step(imag, u)
+        w = _congruence(start.inverse, u)
+        limit = constant(LONGEST_STEP, x)
+        cut = limit / ops.maximum(length(w, 3)[..., 0], limit)
+        moved = retract_whitened(imag, start, cut * _parts(w)[1])
+        return _join(_in_range(sym(real + cut * _parts(u)[0])), moved)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Keep the whitened `v`: parallel transport without its rotation."""
+        return _congruence(matmul(_factor(y).lower, _factor(x).inverse), v)
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic. It saturates as `SPDAffineInvariant.exp` does."""
+        (real, imag), start = _parts(x), _factor(x)
+        w = _congruence(start.inverse, _clip_step(imag, u))
+        change, root = _exp_at_origin(w)
+        bound = constant(BOUND[dtype_of(x)], x)
+        room = bound * bound / ops.maximum(length(ops.stop_gradient(imag), 2), 1)
+        along, up = (start.colour(clip_length(part, room, 2)) for part in _parts(change))
+        factor = clip_length(matmul(start.lower, root), 2 * root.shape[-1] * bound, 2)
+        # A short step is added, as rounding the factor may have dropped it.
+        moved = ops.where(length(w, 3)[..., 0] < 0.5, imag + up, matmul(factor, transpose(factor)))
+        return _join(_in_range(sym(real + along)), saturate(sym(moved)))
+
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The tangent that `exp` takes from `x` to `y`."""
+        return _congruence(_factor(x).lower, _whitened_log(x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """`transp`, with the unitary congruence by which the geodesic turns a whitened tangent."""
+        w = _takagi_form(_congruence(_factor(x).inverse, v))
+        turned = congruence(transpose(_turn(x, y)), w)
+        return _congruence(_factor(y).lower, _from_takagi_form(turned))
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The 2-norm of `2 asinh σ`, for the singular values σ of `√Y⁻¹ (y − x) √Y'⁻¹ / 2`.
+
+        Here `Y` and `Y'` are the imaginary parts of `x` and `y`.
+        """
+        return self._per_point(length(_whitened_log(x, y), 3), keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        w = _whitened_log(x, y)
+        return self._per_point(dot(w, w, 3), keepdims)
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """The coordinates of `SPDAffineInvariant` at `Y`, for the real and the imaginary part."""
+        parts = _parts(_congruence(_factor(x).inverse, u))
+        return ops.concatenate([pack_symmetric(part) for part in parts], -1)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """The tangent whose real and imaginary part have the two halves of `c` as coordinates."""
+        n, half = x.shape[-2], c.shape[-1] // 2
+        w = _join(unpack_symmetric(c[..., :half], n), unpack_symmetric(c[..., half:], n))
+        return _congruence(_factor(x).lower, w)
+
+    def _metric_factor(self, x: Tensor) -> Linear:
+        return lambda u: _congruence(_factor(x).inverse, u)
+
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
+        return shape[0] * (shape[0] + 1)
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        real, imag = _parts(noise)
+        unit = constant(4 * math.sqrt(real.shape[-1]), noise)
+        return _join(sym(real) / unit, _CONE._from_noise(imag))
+
+    def origin_like(self, x: Tensor) -> Tensor:
+        eye = _CONE.origin_like(_parts(x)[1])
+        return _join(ops.zeros_like(eye), eye)
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        """The search sees real parts about 0, and imaginary parts of about the size 1."""
+        real, imag = _parts(ops.stop_gradient(points))
+        fixed = ops.stop_gradient(weights)
+        centre = _join(middle := sym(weighted_sum(fixed, real)), ops.zeros_like(middle))
+        unit = ops.exp(weighted_sum(fixed, ops.log(length(imag, 2))))[..., None]
+        return centre + unit * solve(self, (points - centre) / unit, weights)
+
+    def _mean_resolution(self, mean: Tensor) -> Tensor:
+        return super()._mean_resolution(mean) + _CONE._mean_resolution(_parts(mean)[1])[..., None]
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        is_symmetric = self._close(ops.swapaxes(x, -2, -3), x, atol, rtol)
+        return is_symmetric & _CONE._contains(_parts(x)[1], atol, rtol)[..., None]
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        real, imag = _parts(x)
+        is_skew = length(skew(real), 2)[..., None] > SLACK * length(x, 3)
+        return is_skew | _CONE._is_far_off(imag, rounding)[..., None]
+
+    def has_no_projection(self, x: Tensor) -> Tensor:
+        return _CONE.has_no_projection(_parts(x)[1])
+
+    @property
+    def needs_32_bits(self) -> bool:
+        return True
+
+    def cast_point(self, x: Tensor, dtype: str) -> Tensor:
+        if dtype == dtype_of(x):
+            return x
+        real, imag = _parts(x)
+        return _join(ops.cast(_in_range(real, dtype), dtype), _CONE.cast_point(imag, dtype))
+
+
+@memoized
+def _parts(z: Tensor) -> tuple[Tensor, Tensor]:
+    return native.batch_last(z[..., 0]), native.batch_last(z[..., 1])
+
+
+def _join(real: Tensor, imag: Tensor) -> Tensor:
+    return ops.stack([real, imag], -1)
+
+
+def _factor(x: Tensor) -> CholeskyFactor:
+    return CholeskyFactor.of(_parts(x)[1])
+
+
+def _symmetric(z: Tensor) -> Tensor:
+    return (z + ops.swapaxes(z, -2, -3)) / 2
+
+
+def _congruence(a: Tensor, z: Tensor) -> Tensor:
+    """`a z aᵀ` for a real `a`, symmetrised."""
+    return _join(*(sym(congruence(a, part)) for part in _parts(z)))
+
+
+def _in_range(real: Tensor, dtype: str | None = None) -> Tensor:
+    high = constant(LIMITS[dtype or dtype_of(real)][1], real)
+    return clamp(real, -high, high)
+
+
+def _clip_step(imag: Tensor, u: Tensor) -> Tensor:
+    """`u`, shortened to a length that saturates, so that it can be whitened."""
+    return clip_length(u, saturating_length(imag)[..., None], 3)
+
+
+def _takagi_form(z: Tensor) -> Tensor:
+    """`[[A, B], [B, −A]]` for `A + iB`. If symmetric, its eigenvalues are ± singular values.
+
+    An odd function of it is the form of `q f(σ) qᵀ`, where `z = q σ qᵀ` with a unitary `q`.
+    """
+    return real_form(z) * _conjugation(z.shape[-2], z)
+
+
+def _from_takagi_form(m: Tensor) -> Tensor:
+    return from_real_form(m * _conjugation(m.shape[-1] // 2, m))
+
+
+def _conjugation(n: int, like: Tensor) -> Tensor:
+    return constant(np.repeat([1, -1], n), like)
+
+
+def _mixed(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    """Half of the real `a`, whitened by `x` from the left and by `y` from the right."""
+    return matmul(matmul(_factor(x).inverse, sym(a) / 2), transpose(_factor(y).inverse))
+
+
+def _turn(x: Tensor, y: Tensor) -> Tensor:
+    """The real form of the unitary polar factor of the whitened `i (ȳ − x)`."""
+    (real, imag), (other_real, other_imag) = _parts(x), _parts(y)
+    parts = _mixed(x, y, other_imag + imag), _mixed(x, y, other_real - real)
+    return polar_factor(real_form(_join(*parts)))
+
+
+def _whitened_log(x: Tensor, y: Tensor) -> Tensor:
+    """The whitened `y − x`, turned back, is `sinh(w / 2)` for the whitened logarithm `w`.
+
+    As it starts from that difference, close points and large real parts keep their accuracy.
+    """
+    chord = _takagi_form(_join(*(_mixed(x, y, part) for part in _parts(y - x))))
+    return 2 * _from_takagi_form(asinhm(Spectrum.of(matmul(chord, transpose(_turn(x, y))))))
+
+
+def _exp_at_origin(w: Tensor) -> tuple[Tensor, Tensor]:
+    """For `z = exp(iI, w)`: `z − iI`, and an `n x 2n` factor of its imaginary part.
+
+    The point is `(a i + b)(c i + d)⁻¹`, for the blocks of the symplectic `expm(h / 2)`, where
+    `h` is the Takagi form of `i w̄`. Its imaginary part is `m mᴴ`, where `m = (c i + d)⁻ᵀ`.
+    """
+    n, half = w.shape[-2], Spectrum.of(_takagi_form(_join(*_parts(w)[::-1])) / 2)
+    limit = constant(math.log(BOUND[dtype_of(w)]), w)
+    half = half._replace(values=clamp(half.values, -limit, limit))
+    whole, eye = expm(half), identity(half.basis)
+    excess = straight_through(whole - eye, half.from_eigenbasis(eye * ops.expm1(half.values)))
+    system = real_form(_join(whole[..., n:, n:], whole[..., :n, n:]))
+    # One rounding on the diagonal: after a very long step the system is singular without it.
+    sizes = total(ops.abs(ops.stop_gradient(system)))
+    system = finite_or_identity(system + constant(epsilon(dtype_of(w)), w) * sizes * eye)
+    rise = ops.concatenate(
+        [excess[..., :n, n:] + excess[..., n:, :n], excess[..., :n, :n] - excess[..., n:, n:]], -2
+    )
+    sides = ops.concatenate([rise, eye[:, :n] + 0 * rise], -1)
+    solved = native.factorize(ops.solve, system, sides)
+    real, imag = solved[..., :n, :], solved[..., n:, :]
+    return _join(real[..., :n], imag[..., :n]), ops.concatenate([real[..., n:], imag[..., n:]], -1)
