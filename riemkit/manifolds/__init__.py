@@ -7,8 +7,11 @@ from riemkit.manifolds._product import Product
 from riemkit.manifolds._reshaped import Reshaped
 from riemkit.manifolds._sphere import Sphere
 from riemkit.manifolds.complex._euclidean import ComplexEuclidean
+from riemkit.manifolds.complex._frames import ComplexGrassmannian, ComplexStiefel
+from riemkit.manifolds.complex._hermitian import HermitianPositiveDefinite
 from riemkit.manifolds.complex._siegel import Siegel
 from riemkit.manifolds.complex._sphere import ComplexCircle, ComplexSphere
+from riemkit.manifolds.complex._unitary import SpecialUnitary, Unitary
 from riemkit.manifolds.groups._special_euclidean import SpecialEuclidean
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.manifolds.hyperbolic._hyperboloid import Hyperboloid
@@ -29,11 +32,14 @@ __all__ = [
     "Cholesky",
     "ComplexCircle",
     "ComplexEuclidean",
+    "ComplexGrassmannian",
     "ComplexSphere",
+    "ComplexStiefel",
     "Correlation",
     "DoublyStochastic",
     "Euclidean",
     "Grassmannian",
+    "HermitianPositiveDefinite",
     "Hyperboloid",
     "Manifold",
     "Poincare",
@@ -48,7 +54,9 @@ __all__ = [
     "Simplex",
     "SpecialEuclidean",
     "SpecialOrthogonal",
+    "SpecialUnitary",
     "Sphere",
     "Stiefel",
+    "Unitary",
     "frechet_mean",
 ]

@@ -7,7 +7,7 @@ the optimizers and the embedding layer.
 
 from riemkit import manifolds
 from tests.budget import share
-from tests.oracles import complex_vectors, composite, correlation, siegel, spd
+from tests.oracles import complex_matrices, complex_vectors, composite, correlation, siegel, spd
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
 from tests.oracles.geometry import Geometry
@@ -74,6 +74,7 @@ FURTHER = [
     *complex_vectors.ROWS,
     *correlation.ROWS,
     *siegel.ROWS,
+    *complex_matrices.ROWS,
 ]
 GEOMETRIES = share(BASIC + FURTHER, BASIC)
 BY_NAME = {repr(geometry): geometry for geometry in BASIC + FURTHER}

@@ -86,11 +86,11 @@ class SpecialOrthogonal(Square, Frames):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`x logm(xᵀy)`; at a half turn, one of the shortest."""
-        return matmul(x, generator(x, y))
+        return matmul(x, self._generator(x, y))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`y hᵀ (xᵀv) h`, where `h = expm(logm(xᵀy) / 2)`."""
-        half = rotation(generator(x, y) / 2)
+        half = rotation(self._generator(x, y) / 2)
         return matmul(y, skew(matmul(tmatmul(half, _body(x, v)), half)))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
@@ -179,6 +179,10 @@ class SpecialOrthogonal(Square, Frames):
             )
         q = nearest_quaternion(x)
         return ops.concatenate([q[..., 1:], q[..., :1]], axis=-1)
+
+    def _generator(self, x: Tensor, y: Tensor) -> Tensor:
+        """The shortest logarithm of `xᵀy` within the group."""
+        return generator(x, y)
 
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         """Up to SO(3), by one product of quaternions, which gives the cosine of half the angle."""

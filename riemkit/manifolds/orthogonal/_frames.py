@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from riemkit.backend import Tensor, native, ops
+from riemkit.backend import Tensor, ops
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.numerics._circle import planar_mean
 from riemkit.numerics._matrix import expm, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import every, some
+from riemkit.numerics.linalg._fields import REAL, Field
 from riemkit.numerics.linalg._householder import Complement
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
@@ -19,6 +20,7 @@ class Frames(Manifold):
     ndims = 2
     _points_are = "matrices with orthonormal columns"
     _period = 2 * math.pi  # The least turn of the plane that leaves a point of two rows as it is.
+    _field: Field = REAL  # Points are real forms of matrices over it, and so must results be.
 
     def projx(self, x: Tensor) -> Tensor:
         """The nearest matrix with orthonormal columns: the polar factor."""
@@ -45,16 +47,26 @@ class Frames(Manifold):
         return self._period / 4.5 if shape[0] > 2 else math.inf
 
     def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
-        return every(ops.abs(tmatmul(x, x) - identity(x)) <= atol + rtol, 2)
+        return every(orthonormality_error(x) <= atol + rtol, 2)
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
-        return some(ops.abs(tmatmul(x, x) - identity(x)) > 2 * SLACK, 2)
+        return some(orthonormality_error(x) > 2 * SLACK, 2)
 
 
-def stiefel_tangent(x: Tensor, u: Tensor) -> Tensor:
+def orthonormality_error(x: Tensor, field: Field = REAL) -> Tensor:
+    """The size of each real number in `xᴴx − I`."""
+    return ops.abs(field.tmatmul(x, x) - field.identity(x))
+
+
+def grassmann_tangent(x: Tensor, u: Tensor, field: Field = REAL) -> Tensor:
+    """The part of `u` that is orthogonal to the columns of `x`."""
+    return field.subtract_product(u, x, field.tmatmul(x, u))
+
+
+def stiefel_tangent(x: Tensor, u: Tensor, field: Field = REAL) -> Tensor:
     """The nearest change of `x` to `u` that keeps its columns orthonormal."""
-    along = tmatmul(x, u)
-    return native.subtract_product(u, x, along + transpose(along), 0.5)
+    along = field.tmatmul(x, u)
+    return field.subtract_product(u, x, along + field.adjoint(along), 0.5)
 
 
 def normal_coordinates(x: Tensor, u: Tensor) -> Tensor:

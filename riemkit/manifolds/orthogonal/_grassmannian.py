@@ -12,6 +12,7 @@ from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
     geodesic_flow,
+    grassmann_tangent,
     normal_coordinates,
     normal_part,
 )
@@ -30,7 +31,7 @@ from riemkit.numerics._matrix import (
 )
 from riemkit.numerics._norms import clip_angle, dot, length
 from riemkit.numerics._pairwise import CANCELLED, all_pairs
-from riemkit.numerics.linalg._orthonormal import polar_factor
+from riemkit.numerics.linalg._orthonormal import polar_factor, polar_form
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -50,11 +51,11 @@ class Grassmannian(Frames):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""
-        return native.subtract_product(u, x, tmatmul(x, u))
+        return grassmann_tangent(x, u)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""
-        return matmul(self.proju(y, v), transpose(_alignment(x, y)))
+        return matmul(self.proju(y, v), transpose(self._alignment(x, y)))
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The polar factor `y` of `x + u`, and `proju(y, v)`."""
@@ -68,11 +69,11 @@ class Grassmannian(Frames):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """A shortest tangent to the subspace of `y`. `exp` of it may be another basis of that."""
-        return matmul(self._across(x, y), _log_factor(tmatmul(x, y)))
+        return matmul(self._across(x, y), self._log_factor(tmatmul(x, y)))
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`v − (x + y)(I + xᵀy)⁻¹ yᵀv` in aligned bases, where `I + xᵀy` has condition <= 2."""
-        alignment = _alignment(x, y)
+        alignment = self._alignment(x, y)
         y = matmul(y, alignment)
         system = identity(x) + sym(tmatmul(x, y))
         inverse = native.factorize(ops.inv, finite_or_identity(system))
@@ -98,7 +99,7 @@ class Grassmannian(Frames):
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         """By a `p x p` product for each pair, whose singular values are the cosines."""
         overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
-        factor = _log_factor(overlap)
+        factor = self._log_factor(overlap)
         value = dot(matmul(identity(overlap) - tmatmul(overlap, overlap), factor), factor, 2)
         gradient = -transpose(factor)
         squares = with_distance_gradient(value, [(overlap, gradient)], squared=True)[..., 0, 0]
@@ -112,9 +113,9 @@ class Grassmannian(Frames):
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         """In the basis nearest to that of the heaviest point, as are the bases it starts from."""
         anchor = max_weight_entry(weights, points)
-        aligned = matmul(points, ops.stop_gradient(_alignment(anchor, points)))
+        aligned = matmul(points, ops.stop_gradient(self._alignment(anchor, points)))
         mean = super()._mean(aligned, weights, solve)
-        return matmul(mean, _alignment(anchor, mean))
+        return matmul(mean, self._alignment(anchor, mean))
 
     def _distance(self, x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
         """Its gradient needs no derivative of the alignment, which blows up at the cut locus."""
@@ -122,7 +123,7 @@ class Grassmannian(Frames):
         # These are I but for rounding. They orthonormalise a basis that a derivative has moved.
         fix_x, fix_y = (1.5 * identity(z) - tmatmul(z, z) / 2 for z in (x, y))
         overlap = matmul(matmul(fix_x, tmatmul(x, y)), fix_y)
-        u = matmul(self._across(x, y), matmul(fix_y, _log_factor(overlap)))
+        u = matmul(self._across(x, y), matmul(fix_y, self._log_factor(overlap)))
         value = dot(u, u, 2) if squared else length(u, 2)
         # No rotation of space changes the distance, so the moments at its two ends cancel.
         along_x = matmul(fix_x, matmul(matmul(tmatmul(u, y), fix_y), fix_y))
@@ -134,19 +135,17 @@ class Grassmannian(Frames):
         # From y − x, so that it is exact for close bases; twice, so that it is tangent for others.
         return self.proju(x, self.proju(x, y - x))
 
+    def _log_factor(self, overlap: Tensor) -> Tensor:
+        """From `xᵀy`, the matrix that takes the part of `y` orthogonal to `x` to the logarithm.
 
-def _log_factor(overlap: Tensor) -> Tensor:
-    """From `xᵀy`, the matrix that takes the part of `y` orthogonal to `x` to the logarithm.
+        In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`.
+        """
+        alignment = polar_form(transpose(overlap), self._field)
+        return matmul(alignment, _angle_over_sine(sym(matmul(overlap, alignment))))
 
-    In aligned bases `y = x cos + sin`, and the logarithm is `sin · θ / sin θ`.
-    """
-    alignment = polar_factor(transpose(overlap))
-    return matmul(alignment, _angle_over_sine(sym(matmul(overlap, alignment))))
-
-
-def _alignment(x: Tensor, y: Tensor) -> Tensor:
-    """The orthogonal `r` that brings `y r` nearest to `x`, which makes `xᵀ y r` symmetric."""
-    return polar_factor(tmatmul(y, x))
+    def _alignment(self, x: Tensor, y: Tensor) -> Tensor:
+        """The orthogonal `r` that brings `y r` nearest to `x`, which makes `xᵀ y r` symmetric."""
+        return polar_form(tmatmul(y, x), self._field)
 
 
 def _angle_over_sine(cos: Tensor) -> Tensor:

@@ -100,22 +100,22 @@ class Stiefel(Frames):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """The velocity of a geodesic to `y`, by iteration. NaN where that does not converge."""
-        u, failed = logarithm(x, y, self.metric)
+        u, failed = logarithm(x, y, self.metric, self._field)
         return nan_where(failed, u)
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Parallel transport along the geodesic of `log(x, y)`, and NaN where that is."""
-        u, failed = logarithm(x, y, self.metric)
+        u, failed = logarithm(x, y, self.metric, self._field)
         moved = parallel_transport(x, _split(x, u), _split(x, v), self.metric)
         return nan_where(failed, stiefel_tangent(y, moved))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The length of `log(x, y)`, and NaN where that is."""
-        return self._per_point(distance(x, y, self.metric, squared=False), keepdims)
+        return self._per_point(distance(x, y, self.metric, self._field, squared=False), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        return self._per_point(distance(x, y, self.metric, squared=True), keepdims)
+        return self._per_point(distance(x, y, self.metric, self._field, squared=True), keepdims)
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """Those of the skew matrix `xᵀu`, and then those of the part of `u` orthogonal to `x`."""

@@ -2,6 +2,8 @@
 
 Two frames span at most 2p dimensions, which hold the geodesic too. In a basis of those that starts
 with `x`, Levenberg–Marquardt steps adjust the velocity until the geodesic ends at `y`.
+
+Where the frames are real forms of matrices over `field`, the search is kept among those.
 """
 
 import functools
@@ -18,27 +20,28 @@ from riemkit.numerics._derivatives import first_order_only, straight_through, wi
 from riemkit.numerics._matrix import matmul, reorthonormalize, tmatmul, transpose
 from riemkit.numerics._norms import clip_length, dot, length, normalize
 from riemkit.numerics._scalar import clamp, nan_where
-from riemkit.numerics.linalg._orthonormal import polar_factor
+from riemkit.numerics.linalg._fields import Field
+from riemkit.numerics.linalg._orthonormal import polar_form
 
 _MAX_ITERATIONS = 60
 
 
-def logarithm(x: Tensor, y: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+def logarithm(x: Tensor, y: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
     """`log(x, y)`, and a mask of the pairs for which it was not found and 0 stands in for it."""
     x, y = broadcast(x, y)
-    basis, z, failed = _solver(metric)(x, y)
+    basis, z, failed = _solver(metric, field)(x, y)
     # One argument holds both points, so that a gradient solves one linear system for the two.
     u = _differentiable(metric)(matmul(basis, z), ops.stack([x, y]), basis, z)
     return first_order_only(u, "the Stiefel logarithm"), failed
 
 
-def distance(x: Tensor, y: Tensor, metric: str, *, squared: bool) -> Tensor:
+def distance(x: Tensor, y: Tensor, metric: str, field: Field, *, squared: bool) -> Tensor:
     """The length of `log(x, y)`, or its square, as `[..., 1, 1]`; NaN where that was not found."""
     # The gradients below are then those of the distance between the points' projections.
     x, y = broadcast(
         *(straight_through(reorthonormalize(z), _reorthonormalized(z)) for z in (x, y))
     )
-    u, failed = logarithm(x, y, metric)
+    u, failed = logarithm(x, y, metric, field)
     along = matmul(x, tmatmul(x, u)) if metric == "canonical" else 0
     isometric = u - along * constant(1 - math.sqrt(0.5), u)
     value = dot(isometric, isometric, 2) if squared else length(isometric, 2)
@@ -56,13 +59,13 @@ def _endpoint_gradients(x: Tensor, y: Tensor, g: Tensor) -> list[tuple[Tensor, T
 
 
 @functools.cache
-def _solver(metric: str) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+def _solver(metric: str, field: Field) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
     """From two frames to a basis, the logarithm's coordinates in it, and the mask of failures."""
 
     def solve(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, y = map(_reorthonormalized, (x, y))
-        basis = _basis(x, y)
-        return basis, *_shoot(tmatmul(basis, y - x), metric)
+        x, y = (_reorthonormalized(field.nearest_form(z)) for z in (x, y))
+        basis = _basis(x, y, field)
+        return basis, *_shoot(tmatmul(basis, y - x), metric, field)
 
     return native.nondifferentiable(solve)
 
@@ -134,7 +137,7 @@ def _reorthonormalized(x: Tensor) -> Tensor:
     return ops.where(length(frame - x, 2) > 512 * epsilon(dtype_of(x)), frame, x)
 
 
-def _basis(x: Tensor, y: Tensor) -> Tensor:
+def _basis(x: Tensor, y: Tensor, field: Field) -> Tensor:
     """`x`, and then orthonormal columns that with it span `y`."""
     n, p = x.shape[-2:]
     if n == p:
@@ -147,10 +150,10 @@ def _basis(x: Tensor, y: Tensor) -> Tensor:
     if n < 2 * p:
         rest = across(native.generic((n, n - p), x))
     rest = across(normalize(rest, 2, default=rest))
-    return ops.concatenate([x, polar_factor(ops.concatenate([x, rest], axis=-1))[..., p:]], -1)
+    return ops.concatenate([x, polar_form(ops.concatenate([x, rest], -1), field)[..., p:]], -1)
 
 
-def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+def _shoot(target: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
     """The velocity of a geodesic that ends at `[I; 0] + target`, and the mask of failures."""
     (size, p), eps = target.shape[-2:], epsilon(dtype_of(target))
     chord = length(target, 2)
@@ -174,11 +177,11 @@ def _shoot(target: Tensor, metric: str) -> tuple[Tensor, Tensor]:
         gradient = geodesic.jacobian(residual, adjoint=True)
         tolerance = clamp(error, constant(math.sqrt(eps), chord), constant(0.05, chord))
         newton_step = geodesic.solve(gradient, tolerance, damping=error * error / (16 * p))
-        newton_step = clip_length(newton_step, constant(math.sqrt(p), z), 2)
+        newton_step = clip_length(field.nearest_form(newton_step), constant(math.sqrt(p), z), 2)
         z, best = ops.where(better, z + step, z), ops.where(better, error, best)
         return iteration + 1, z, ops.where(better | done, newton_step, step / 4), best
 
-    guess, longest = initial_velocity(target, metric)
+    guess, longest = initial_velocity(target, metric, field)
     is_near = chord < 0.25
     guess = ops.where(is_near, tangent(target), guess)
     start = native.full((), 0, chord, "int32"), 0 * guess, guess, 0 * chord + constant(1e9, chord)

@@ -4,10 +4,11 @@ Nothing here factorises the tall matrix: XLA's QR and SVD are several times slow
 and form an `n x n` matrix on TensorFlow.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
-from riemkit.backend import Tensor, native, ops
+from riemkit.backend import Function, Tensor, native, ops
 from riemkit.backend.dtypes import dtype_of, epsilon
 from riemkit.numerics._matrix import (
     congruence,
@@ -25,10 +26,11 @@ from riemkit.numerics._matrix import (
 from riemkit.numerics._norms import dot, normalize, range_scale
 from riemkit.numerics._scalar import nonzero
 from riemkit.numerics.linalg._eigen import Spectrum, eigh
+from riemkit.numerics.linalg._fields import COMPLEX, REAL, Field
 from riemkit.numerics.linalg._spectral import sylvester
 
 
-def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
+def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor], field: Field = REAL) -> Tensor:
     """The polar factor, by `q ← q − q (qᵀq − I) / 2` (Higham, Functions of Matrices, §8.3).
 
     A small singular value grows by half in each iteration. One that has not reached 1 after
@@ -38,10 +40,11 @@ def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
         a: The matrices.
         structure: The projection on a subspace that holds `a`. It is applied to each iterate, so
             that neither the filling nor amplified rounding leaves the subspace.
+        field: That of the entries.
     """
-    n, p = a.shape[-2:]
+    n, p = a.shape[-2], a.shape[-1] // field.width
     dtype = dtype_of(a)
-    eye = identity(a)
+    eye = field.identity(a)
     eps = epsilon(dtype)
     max_growth_steps = 12 + math.ceil(math.log(1 / eps, 1.5))
     # A round squares the defect, which rounding keeps above a few p eps.
@@ -49,16 +52,17 @@ def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
 
     def iterate(q: Tensor, rounds: Tensor, _: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         is_due = ops.equal(rounds % max_growth_steps, max_growth_steps - 1)
-        q = structure(native.cond(is_due, _fill_null_space, q))
-        gram = tmatmul(q, q)
+        q = structure(native.cond(is_due, functools.partial(_fill_null_space, field), q))
+        gram = field.tmatmul(q, q)
         defect2 = dot(gram - eye, gram - eye, 2)
         # The iteration needs eigenvalues below 3; 1 + |defect| bounds them, and later rounds keep
         # them at most 1.
         shrink = nonzero(2 / (1 + ops.sqrt(defect2)), (rounds > 0) | (defect2 <= 1))
-        q = (q - matmul(q, (gram * shrink - eye) / 2)) * ops.sqrt(shrink)
+        q = (q - field.matmul(q, (gram * shrink - eye) / 2)) * ops.sqrt(shrink)
         return q, rounds + 1, ops.any(defect2 > tolerance2)
 
-    start = normalize(a, 2, default=native.eye(n, p, a) / math.sqrt(p)) * math.sqrt(p)
+    first_axes = field.from_real_form(native.eye(n * field.width, a.shape[-1], a))
+    start = normalize(a, 2, default=first_axes / math.sqrt(p)) * math.sqrt(p)
     return ops.while_loop(
         lambda _, rounds, unfinished: unfinished & (rounds < 4 * max_growth_steps),
         iterate,
@@ -66,31 +70,30 @@ def newton_schulz(a: Tensor, structure: Callable[[Tensor], Tensor]) -> Tensor:
     )[0]
 
 
-def _fill_null_space(q: Tensor) -> Tensor:
+def _fill_null_space(field: Field, q: Tensor) -> Tensor:
     """Map the null space of a partial isometry to fixed generic directions outside its range."""
     n, p = q.shape[-2:]
-    fill = matmul(native.generic((n, p), q) / math.sqrt(n * p), identity(q) - tmatmul(q, q))
-    return q + fill - matmul(q, tmatmul(q, fill))
+    null_space = field.identity(q) - field.tmatmul(q, q)
+    fill = field.matmul(native.generic((n, p), q) / math.sqrt(n * p), null_space)
+    return q + fill - field.matmul(q, field.tmatmul(q, fill))
 
 
-@native.nondifferentiable
-def _polar_value(a: Tensor) -> Tensor:
+def _polar_value(field: Field, a: Tensor) -> Tensor:
     """`a (aᵀa)^(−1/2)`: three terms of a series in `aᵀa − I` where they suffice, else the loop."""
-    defect = tmatmul(a, a) - identity(a)
+    defect = field.tmatmul(a, a) - field.identity(a)
 
     def by_series() -> Tensor:
-        return native.subtract_product(
-            a, a, native.subtract_product(defect, defect, defect, 0.75), 0.5
-        )
+        series = field.subtract_product(defect, defect, defect, 0.75)
+        return field.subtract_product(a, a, series, 0.5)
 
     is_near = dot(defect, defect, 2) <= epsilon(dtype_of(a)) ** (2 / 3)
-    return ops.cond(ops.all(is_near), by_series, lambda: newton_schulz(a, lambda q: q))
+    return ops.cond(ops.all(is_near), by_series, lambda: newton_schulz(a, lambda q: q, field))
 
 
 @native.nondifferentiable
 def _rotation_value(a: Tensor) -> Tensor:
     """The polar factor, reflected in the weakest singular direction if its determinant is −1."""
-    q = _polar_value(a)
+    q = _polar_value(REAL, a)
     is_mirror = is_reflection(q)
 
     def unmirror(q: Tensor) -> Tensor:
@@ -118,13 +121,28 @@ def _polar_derivative(da: Tensor, q: Tensor, a: Tensor) -> Tensor:
     return dq * scale
 
 
-_polar = native.with_derivative(_polar_value, _polar_derivative)
+def _polar_over(field: Field) -> Function:
+    def value(a: Tensor) -> Tensor:
+        return _polar_value(field, a)
+
+    def derivative(*matrices: Tensor) -> Tensor:
+        return field.from_real_form(_polar_derivative(*map(field.real_form, matrices)))
+
+    return native.with_derivative(native.nondifferentiable(value), derivative)
+
+
+_real_polar, _complex_polar = _polar_over(REAL), _polar_over(COMPLEX)
 _rotation = native.with_derivative(_rotation_value, _polar_derivative)
 
 
-def polar_factor(a: Tensor) -> Tensor:
+def polar_factor(a: Tensor, field: Field = REAL) -> Tensor:
     """The nearest matrix with orthonormal columns; one of the nearest if `a` is rank-deficient."""
-    return _polar(a)
+    return _real_polar(a) if field is REAL else _complex_polar(a)
+
+
+def polar_form(m: Tensor, field: Field) -> Tensor:
+    """The polar factor of a real form. It is one too, even where it is not unique."""
+    return field.real_form(polar_factor(field.from_real_form(m), field))
 
 
 def rotation_factor(a: Tensor) -> Tensor:

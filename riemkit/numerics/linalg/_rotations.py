@@ -49,25 +49,35 @@ def rotation_distance(x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
     """The Frobenius norm of `generator(x, y)`, or its square, as `[..., 1, 1]`."""
     relative = tmatmul(x, y)
     turn = _generator(relative, tmatmul(x, y - x))
+    return nan_where(is_reflection(relative), generator_length(relative, turn, squared=squared))
+
+
+def generator_length(relative: Tensor, turn: Tensor, *, squared: bool) -> Tensor:
+    """The Frobenius norm of `turn`, a logarithm of the rotation `relative`, or its square."""
     distance = dot(turn, turn, 2) if squared else length(turn, 2)
-    if relative.shape[-1] > 3:
-        gradient = _polar_vjp(relative, turn)
-        distance = with_distance_gradient(distance, [(relative, gradient)], squared=squared)
-    return nan_where(is_reflection(relative), distance)
+    if relative.shape[-1] <= 3:
+        return distance
+    gradient = _polar_vjp(relative, turn)
+    return with_distance_gradient(distance, [(relative, gradient)], squared=squared)
+
+
+def cos_and_sin(relative: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """The symmetric and the skew part of the rotation nearest to `relative = I + offset`."""
+    defect = _defect(relative)
+    return sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
 
 
 def _generator(relative: Tensor, offset: Tensor) -> Tensor:
     """The logarithm of a rotation, given also `offset = relative − I` without cancellation."""
     n = relative.shape[-1]
-    defect = _defect(relative)
-    cos, sin = sym(relative - matmul(relative, defect)), skew(offset - matmul(offset, defect))
+    cos, sin = cos_and_sin(relative, offset)
     if n == 1:
         return sin
     if n == 2:
         return hat(ops.arctan2(vee(sin), total(diagonal(cos))[..., 0] / 2))
     if n == 3:
         return hat(rotation_vector(_unit(_largest_row(_quaternion_square(cos, sin)))))
-    return _differentiable_log(relative, rotation_log(cos, sin))
+    return differentiable_log(relative, rotation_log(cos, sin))
 
 
 def _defect(r: Tensor) -> Tensor:
@@ -90,7 +100,7 @@ def _polar_vjp(r: Tensor, turn: Tensor) -> Tensor:
     return matmul(r, turn - correction - skew(correction))
 
 
-_differentiable_log = native.with_derivative(
+differentiable_log = native.with_derivative(
     lambda _r, turn: turn,
     (
         lambda dr, turn, r, _: log_derivative(turn, _polar_jvp(r, dr)),

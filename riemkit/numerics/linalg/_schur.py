@@ -17,6 +17,7 @@ from riemkit.numerics._matrix import (
 from riemkit.numerics._norms import largest, length
 from riemkit.numerics._scalar import nonzero, sinc
 from riemkit.numerics.linalg._eigen import eigh
+from riemkit.numerics.linalg._fields import COMPLEX, REAL, Field
 from riemkit.numerics.linalg._orthonormal import newton_schulz
 
 
@@ -70,14 +71,18 @@ class RealSchur(NamedTuple):
         return (e + matmul(matmul(self.complex_structure, e), self.complex_structure)) / 2
 
 
-@native.nondifferentiable
-def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
+def rotation_log(cos: Tensor, sin: Tensor, field: Field = REAL) -> Tensor:
     """A shortest generator of the rotation whose symmetric and skew parts are given.
 
     `θ / sin θ` blows up at a half turn. So the planes are split, at a gap among the cosines, into
     near and far ones. A far plane turns by π less a small angle, in the sense that the polar factor
-    of `sin` gives; at an exact half turn, that factor picks one.
+    of `sin` gives; at an exact half turn, that factor picks one. The generator of a real form over
+    `field` is one too.
     """
+    return _real_log(cos, sin) if field is REAL else _complex_log(cos, sin)
+
+
+def _log(field: Field, cos: Tensor, sin: Tensor) -> Tensor:
     values, basis = eigh(cos)
     is_far = values < _widest_gap(values)
     both_far = is_far & transpose(is_far)
@@ -89,6 +94,9 @@ def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
     rest = sin * nonzero(angles / nonzero(sines, still), still)
 
     def on_far_planes(q: Tensor) -> Tensor:
+        if field is not REAL:
+            far = congruence(basis, ops.where(both_far, q, ops.zeros_like(q)))
+            q = congruence(transpose(basis), field.nearest_form(far))
         return ops.where(both_far, skew(q), identity(q))
 
     def turn_far_planes(rest: Tensor) -> Tensor:
@@ -96,6 +104,10 @@ def rotation_log(cos: Tensor, sin: Tensor) -> Tensor:
         return ops.where(both_far, constant(math.pi, rest) * complex_structure - rest, rest)
 
     return skew(congruence(basis, native.cond(ops.any(is_far), turn_far_planes, rest)))
+
+
+_real_log = native.nondifferentiable(lambda cos, sin: _log(REAL, cos, sin))
+_complex_log = native.nondifferentiable(lambda cos, sin: _log(COMPLEX, cos, sin))
 
 
 def _widest_gap(cosines: Tensor) -> Tensor:

@@ -1,0 +1,189 @@
+"""Complex matrices with orthonormal columns, and the subspaces that they span."""
+
+import dataclasses
+import math
+
+import keras
+
+from riemkit.backend import Tensor, ops
+from riemkit.manifolds._manifold import SLACK, Manifold, MeanSolver
+from riemkit.manifolds.complex._matrices import (
+    ComplexMatrices,
+    form,
+    from_form,
+    pack_hermitian,
+    unpack_hermitian,
+)
+from riemkit.manifolds.complex._sphere import ComplexSphere
+from riemkit.manifolds.orthogonal._frames import (
+    grassmann_tangent,
+    orthonormality_error,
+    stiefel_tangent,
+)
+from riemkit.manifolds.orthogonal._grassmannian import Grassmannian
+from riemkit.manifolds.orthogonal._stiefel import Stiefel
+from riemkit.numerics._batches import flatten_last
+from riemkit.numerics._norms import every, some
+from riemkit.numerics.linalg._fields import COMPLEX, from_pairs, times_i, to_pairs
+from riemkit.numerics.linalg._householder import Complement
+from riemkit.numerics.linalg._orthonormal import polar_factor
+
+
+class ComplexFrames(ComplexMatrices):
+    """A manifold whose points have `xᴴx = I`, with the metric `Re tr(uᴴv)`.
+
+    What an optimizer's step needs is computed by complex products, at half the twin's cost.
+    """
+
+    _points_are = "complex matrices with orthonormal columns"
+
+    def projx(self, x: Tensor) -> Tensor:
+        """The nearest matrix with orthonormal columns: the polar factor."""
+        return to_pairs(polar_factor(from_pairs(x), COMPLEX))
+
+    def exp(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic that leaves `x` with velocity `u`."""
+        return self.projx(super().exp(x, u))  # The rounding of a long step is not a real form.
+
+    def _contains(self, x: Tensor, atol: float, rtol: float) -> Tensor:
+        return every(to_pairs(orthonormality_error(from_pairs(x), COMPLEX)) <= atol + rtol, 3)
+
+    def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        return some(to_pairs(orthonormality_error(from_pairs(x), COMPLEX)) > 2 * SLACK, 3)
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        if points.shape[-3] == 1:  # On a circle the twin finds the global mean.
+            return self.projx(from_form(self._twin._mean_guess(form(points), weights)))
+        return super()._mean_guess(points, weights)
+
+    def _convexity_radius(self, shape: tuple[int, ...]) -> float:
+        return self._twin._convexity_radius((2 * shape[0], 2 * shape[1])) / math.sqrt(2)
+
+
+class _TallFrames(ComplexFrames):
+    @property
+    def shape_requirement(self) -> str:
+        return "a shape [..., n, p, 2] with n >= p >= 1 (p orthonormal columns of length n)"
+
+
+class _StiefelForms(Stiefel):
+    _field = COMPLEX
+
+
+class _GrassmannianForms(Grassmannian):
+    _field = COMPLEX
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ComplexStiefel(_TallFrames):
+    """Complex `n x p` matrices with `xᴴx = I`, `n >= p`, and the metric `Re tr(uᴴv)`.
+
+    The geodesics are those of `Stiefel` in its Euclidean metric, and the retraction is the polar
+    factor. `log` is iterative, and NaN for a pair that does not converge; so are the distances and
+    `ptransp`.
+
+    Examples:
+        >>> round(float(ComplexStiefel().dist([[1], [0j]], [[1j], [0]])), 4)
+        1.5708
+    """
+
+    _twin = _StiefelForms().unchecked()
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x (xᴴu + uᴴx) / 2`."""
+        return to_pairs(stiefel_tangent(from_pairs(x), from_pairs(u), COMPLEX))
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """Those of the Hermitian `−i xᴴu`, and then those of the part of `u` orthogonal to `x`."""
+        return ops.concatenate([turn_coordinates(x, u), _normal_coordinates(x, u)], axis=-1)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`i x` times a Hermitian matrix, plus a matrix that is orthogonal to `x`."""
+        count = x.shape[-2] ** 2
+        return turn_part(x, c[..., :count]) + _normal_part(x, c[..., count:])
+
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
+        n, p, _ = shape
+        return (2 * n - p) * p
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        if points.shape[-2] == 1:  # It is the sphere, whose `log` is global.
+            mean = ComplexSphere().unchecked()._mean(points[..., 0, :], weights, solve)
+            return mean[..., None, :]
+        return super()._mean(points, weights, solve)
+
+
+@keras.saving.register_keras_serializable(package="riemkit")
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ComplexGrassmannian(_TallFrames):
+    """The `p`-dimensional subspaces of Cⁿ, each given by an orthonormal `n x p` basis.
+
+    As on `Grassmannian`, the distance is the 2-norm of the principal angles, and a tangent is
+    expressed in the basis of its point. With one column it is complex projective space, with the
+    Fubini–Study distance `arccos |xᴴy|`.
+
+    Examples:
+        >>> round(float(ComplexGrassmannian().dist([[1], [0j]], [[0.6j], [0.8]])), 4)
+        0.9273
+    """
+
+    _twin = _GrassmannianForms().unchecked()
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u − x xᴴu`: the part of `u` that is orthogonal to the subspace."""
+        return to_pairs(grassmann_tangent(from_pairs(x), from_pairs(u), COMPLEX))
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""
+        return from_form(self._twin.transp(form(x), form(y), form(v)))
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """The polar factor `y` of `x + u`, which is aligned with `x`, and `proju(y, v)`."""
+        y = self.retr(x, u)
+        return y, self.proju(y, v)
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """Those of the columns of `u`, in an orthonormal real basis of the complement of `x`."""
+        return _normal_coordinates(x, u)
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """That basis times `c` as a `2(n − p) x p` matrix."""
+        return _normal_part(x, c)
+
+    def _point_dim(self, shape: tuple[int, ...]) -> int:
+        n, p, _ = shape
+        return 2 * (n - p) * p
+
+    def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
+        """The twin aligns the bases. Its own search could leave the complex subspaces."""
+
+        def search(_twin: Manifold, aligned: Tensor, weights: Tensor) -> Tensor:
+            return form(solve(self, from_form(aligned), weights))
+
+        return from_form(self._twin._mean(form(points), weights, search))
+
+
+def turn_coordinates(x: Tensor, u: Tensor) -> Tensor:
+    """The `p²` orthonormal coordinates of the part `i x h` of `u`, where `h` is Hermitian."""
+    return pack_hermitian(to_pairs(-times_i(COMPLEX.tmatmul(from_pairs(x), from_pairs(u)))))
+
+
+def turn_part(x: Tensor, c: Tensor) -> Tensor:
+    """The inverse of `turn_coordinates`."""
+    turn = times_i(from_pairs(unpack_hermitian(c, x.shape[-2])))
+    return to_pairs(COMPLEX.matmul(from_pairs(x), turn))
+
+
+def _normal_coordinates(x: Tensor, u: Tensor) -> Tensor:
+    """The `2(n − p) p` orthonormal coordinates of the part of `u` that is orthogonal to `x`."""
+    n, p = x.shape[-3:-1]
+    columns = form(u)[..., ::2]  # They decide the others.
+    return flatten_last(Complement(form(x)).coordinates(columns), (2 * (n - p), p))
+
+
+def _normal_part(x: Tensor, c: Tensor) -> Tensor:
+    """The inverse of `_normal_coordinates`."""
+    n, p = x.shape[-3:-1]
+    columns = Complement(form(x)).combination(ops.reshape(c, (*ops.shape(c)[:-1], 2 * (n - p), p)))
+    return ops.stack([columns[..., ::2, :], -columns[..., 1::2, :]], axis=-1)
