@@ -26,11 +26,14 @@ Arrays: TypeAlias = dict[int, jax.Array]
 _START, _END = "<start>", "<end>"
 # A step from anywhere ends on these, and the rounding of `x + (y − x)` takes no point off them.
 _ALWAYS_REACHED = (
+    manifolds.ComplexGrassmannian,
+    manifolds.ComplexStiefel,
     manifolds.Euclidean,
     manifolds.Grassmannian,
     manifolds.Poincare,
     manifolds.Sphere,
     manifolds.Stiefel,
+    manifolds.Unitary,
 )
 _SHRINK = 16  # A point may shrink by this factor in one step, and still be accurate.
 

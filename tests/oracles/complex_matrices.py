@@ -22,10 +22,13 @@ def on_pairs(method):
 
     @functools.wraps(method)
     def converted(self, *pairs):
-        z = method(self, *map(to_complex, pairs))
-        return np.stack([_real(z), _imag(z)], -1) if is_exact(z) else to_pairs(z)
+        return split(method(self, *map(to_complex, pairs)))
 
     return converted
+
+
+def split(z):
+    return np.stack([_real(z), _imag(z)], -1) if is_exact(z) else to_pairs(z)
 
 
 def adjoint(a):
@@ -96,12 +99,12 @@ class Stiefel(Frames):
             x, u, v = state.reshape(3, *shape)
             return np.ravel([u, -x @ adjoint(u) @ u, -x @ hermitian(adjoint(u) @ v)])
 
-        shape, start = x.shape, np.ravel([x, u, v])
-        path = scipy.integrate.solve_ivp(slope, (0, 1), start, "DOP853", rtol=3e-14, atol=1e-16)
+        shape, options = x.shape, {"rtol": 1e-13, "atol": 1e-15, "max_step": 1 / 32}
+        path = scipy.integrate.solve_ivp(slope, (0, 1), np.ravel([x, u, v]), "DOP853", **options)
         return path.y[:, -1].reshape(3, *shape)[2]
 
     def exact_dist(self, x, y):
-        x, y = (on_pairs(lambda _: orthonormal(z))(self) for z in (x, y))  # noqa: B023
+        x, y = split(orthonormal(x)), split(orthonormal(y))
         u, correction = self.shoot(x.astype(float), y.astype(float))
         for _ in range(3):
             u = self.proju(x, exact(u))

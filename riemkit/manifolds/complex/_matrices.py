@@ -54,6 +54,10 @@ class ComplexMatrices(Complex):
     def shape_requirement(self) -> str:
         return "square matrices, a shape [..., n, n, 2] with n >= 1"
 
+    @property
+    def _recenters_by_ptransp(self) -> bool:
+        return self._twin._recenters_by_ptransp
+
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         return self._twin._pairwise_by_products(form(xs), form(ys)) * constant(math.sqrt(0.5), xs)
 
