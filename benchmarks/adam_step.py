@@ -36,6 +36,7 @@ class Case(NamedTuple):
     torch: tuple[float, float]
     batch: int | None = None
     variables: int = 1
+    arguments: tuple[float, ...] = ()  # Of both manifolds.
 
 
 TABLE, FRAME, FRAMES, SPD = (
@@ -48,10 +49,18 @@ CASES = {
     "Poincaré 100,000x64": Case("Poincare", TABLE, "PoincareBall", (5, 15), (3, 8)),
     "Sphere 100,000x64": Case("Sphere", TABLE, "Sphere", (5, 12), (3, 8)),
     "Hyperboloid 100,000x64": Case("Hyperboloid", TABLE, "Lorentz", (5, 12), (3, 8)),
+    **{
+        f"Stereographic({k:g}) 100,000x64": Case(
+            "Stereographic", TABLE, "Stereographic", (3, 3), (3, 3), arguments=(k,)
+        )
+        for k in (-1.0, 0.0, 1.0)
+    },
     "Stiefel 1024x128": Case("Stiefel", FRAME, FRAMES, (1.2, 3), (1.2, 2)),
     "Grassmannian 1024x128": Case("Grassmannian", FRAME, FRAMES, (1.2, 3), (1.2, 2)),
     "4,096 Stiefel 16x4": Case("Stiefel", (4096, 16, 4), FRAMES, (1.2, 10), (1.5, 4)),
     "512 SPD 16x16": Case("SPDAffineInvariant", (512, 16, 16), SPD, (2, 4), (2, 5)),
+    "4,096 Siegel 4x4": Case("Siegel", (4096, 4, 4, 2), "UpperHalf", (1.5, 1.5), (1.5, 1.5)),
+    "512 Siegel 16x16": Case("Siegel", (512, 16, 16, 2), "UpperHalf", (1.5, 1.5), (1.5, 1.5)),
     "4,096 rows of 1,000,000x64": Case(
         "Poincare", (10**6, 64), "PoincareBall", (1.5, 5), (1.5, 3), BATCH
     ),
@@ -64,13 +73,14 @@ Seconds = dict[str, list[float]]
 def measure(name: str, rounds: int) -> Seconds:
     """Keras on the present backend, and that backend's own front end."""
     case, backend = CASES[name], keras.backend.backend()
-    problem = Problem(getattr(manifolds, case.manifold)(), case.shape, case.batch, case.variables)
+    manifold = getattr(manifolds, case.manifold)(*case.arguments)
+    problem = Problem(manifold, case.shape, case.batch, case.variables)
     ours = {backend: with_riemkit(problem)}
     if backend == "torch":
         ours["riemkit.torch"] = with_riemkit_torch(problem)
     if backend == "jax" and not case.batch:
         ours["riemkit.optax"] = importlib.import_module("optax_contestant").with_optax(problem)
-    others = with_geoopt(problem, case.peer), with_plain_adam(problem)
+    others = with_geoopt(problem, case.peer, *case.arguments), with_plain_adam(problem)
     *own, peer, floor = race(name, rounds, *ours.values(), *others)
     return {way: [seconds, peer, floor] for way, seconds in zip(ours, own, strict=True)}
 
@@ -86,11 +96,11 @@ def summarize(results: list[dict[str, Seconds]]) -> None:
     rows = {name: {w: t for run in results for w, t in run[name].items()} for name in results[0]}
     ways = list(dict.fromkeys(way for row in rows.values() for way in row))
     print("\nTimes as fast as geoopt (and times the cost of plain Adam)\n")
-    print(f"{'':28}{''.join(f'{way:>15}' for way in ways)}")
+    print(f"{'':32}{''.join(f'{way:>15}' for way in ways)}")
     for name, row in rows.items():
         speeds = {way: peer / own for way, (own, peer, _) in row.items()}
         cells = (f"{speeds[w]:.1f} ({row[w][0] / row[w][2]:.1f})" if w in row else "" for w in ways)
-        line = f"{name:28}{''.join(f'{cell:>15}' for cell in cells)}"
+        line = f"{name:32}{''.join(f'{cell:>15}' for cell in cells)}"
         targets = {"tensorflow": CASES[name].keras, "riemkit.torch": CASES[name].torch}
         for way, (least, aim) in targets.items():
             if speeds.get(way, aim) < aim:

@@ -95,19 +95,20 @@ def with_riemkit_torch(problem: Problem) -> Contestant:
     return Contestant("riemkit.torch", _with_gradients(problem, variables, optimizer), is_sound)
 
 
-def with_geoopt(problem: Problem, manifold: str) -> Contestant:
+def with_geoopt(problem: Problem, manifold: str, *arguments: float) -> Contestant:
     geoopt, torch = map(importlib.import_module, ("geoopt", "torch"))
-    space = getattr(geoopt, manifold)()
+    space, is_complex = getattr(geoopt, manifold)(*arguments), problem.manifold.is_complex
+    start = torch.tensor(problem.start)
+    start = torch.view_as_complex(start) if is_complex else start
     variables = [
-        geoopt.ManifoldParameter(torch.tensor(problem.start), manifold=space)
-        for _ in range(problem.variables)
+        geoopt.ManifoldParameter(start.clone(), manifold=space) for _ in range(problem.variables)
     ]
     kind = geoopt.optim.SparseRiemannianAdam if problem.batch else geoopt.optim.RiemannianAdam
 
     def is_sound() -> bool:
         points = variables[-1].detach()
         is_inside = space.check_point_on_manifold(points, atol=1e-3, rtol=1e-3)
-        return problem.has_moved(points.numpy()) and is_inside
+        return not torch.equal(points, start) and is_inside
 
     return Contestant("geoopt", _with_gradients(problem, variables, kind(variables)), is_sound)
 
@@ -122,7 +123,7 @@ def _with_gradients(problem: Problem, variables: list[Any], optimizer: Any) -> C
             if problem.batch:
                 ids = torch.tensor(problem.ids(rng))[None]
                 grad = torch.sparse_coo_tensor(ids, grad, problem.shape, check_invariants=False)
-            variable.grad = grad
+            variable.grad = torch.view_as_complex(grad) if variable.is_complex() else grad
         return optimizer.step
 
     return prepare
