@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
 from riemkit.numerics._derivatives import with_distance_gradient
@@ -22,8 +22,9 @@ from riemkit.numerics._matrix import (
     skew,
     sym,
     tmatmul,
+    transpose,
 )
-from riemkit.numerics._norms import dot, length, normalize, total
+from riemkit.numerics._norms import dot, length, total
 from riemkit.numerics._scalar import nan_where, sinc_sqrt, versinc_sqrt
 from riemkit.numerics.linalg._log_derivative import log_derivative
 from riemkit.numerics.linalg._orthonormal import polar_factor
@@ -112,7 +113,7 @@ differentiable_log = native.with_derivative(
 def quaternion(x: Tensor) -> Tensor:
     """A unit quaternion, real part first, of a rotation in at most three dimensions."""
     x = nan_where(is_reflection(x), padded_to_3(x))
-    return _unit(_largest_row(_quaternion_square(sym(x), skew(x))))
+    return _unit(_largest_row(_quaternion_square(x, x)))
 
 
 def nearest_quaternion(x: Tensor) -> Tensor:
@@ -121,8 +122,8 @@ def nearest_quaternion(x: Tensor) -> Tensor:
     That is the leading eigenvector of `_quaternion_square` (Bar-Itzhack, 2000). The other
     eigenvalues are as small as the defect, so one step of the power method finds it.
     """
-    square = _quaternion_square(sym(x), skew(x))
-    return _unit(dot(square, _largest_row(square)[..., None, :])[..., 0])
+    square = _quaternion_square(x, x)
+    return _unit(ops.sum(square * _largest_row(square), axis=1))
 
 
 def rotation_vector(q: Tensor) -> Tensor:
@@ -145,23 +146,43 @@ def quaternion_matrix(vector: Tensor, real: Tensor) -> Tensor:
 
 
 def _quaternion_square(cos: Tensor, sin: Tensor) -> Tensor:
-    """`4 q qᵀ`, from the symmetric and the skew part of the rotation of `q`."""
-    trace, axis = total(diagonal(cos)), 2 * vee(sin)
-    first = ops.concatenate([1 + trace, axis[..., None, :]], axis=-1)
-    others = ops.concatenate([axis[..., None], 2 * cos + (1 - trace) * identity(cos)], axis=-1)
-    return ops.concatenate([first, others], axis=-2)
+    """`4 q qᵀ` as `[4, 4, ...]`: with the batch last, a large one is quick.
+
+    The rotation of `q` has the symmetric part of `cos`, and the skew part of `sin`.
+    """
+    entries = ops.reshape(ops.concatenate([cos, sin], axis=-1), (-1, 18))
+    square = matmul(constant(_SQUARE, cos), transpose(entries))
+    return ops.reshape(
+        square + constant(np.eye(4).reshape(16, 1), cos), (4, 4, *ops.shape(cos)[:-2])
+    )
+
+
+def _square_table() -> np.ndarray:
+    """The map from `[c s]` to `4 q qᵀ − I = [[tr c, 2 vee(s)ᵀ], [2 vee(s), c + cᵀ − I tr c]]`."""
+    eye, table = np.eye(3), np.zeros((4, 4, 3, 6))
+    entry = np.einsum("ki,lj->klij", eye, eye)
+    table[0, 0, :, :3] = eye
+    table[0, 1:, :, 3:] = table[1:, 0, :, 3:] = np.cross(eye, eye[:, None])
+    table[1:, 1:, :, :3] = entry + entry.swapaxes(0, 1) - np.multiply.outer(eye, eye)
+    return table.reshape(16, 18)
+
+
+_SQUARE = _square_table()
 
 
 def _largest_row(square: Tensor) -> Tensor:
     """The multiple of `q` in `4 q qᵀ` that has cancelled least (Shepperd, 1978)."""
-    largest = ops.argmax(ops.cast(diagonal(square), "float32"), axis=-1)[..., None]
-    pick = ops.cast(ops.equal(largest, native.arange(4, square)), dtype_of(square))
-    return matmul(pick, square)[..., 0, :]
+    rows, sizes = ops.unstack(square), ops.stop_gradient(square)
+    best, size = rows[0], sizes[0, 0]
+    for i in (1, 2, 3):
+        best, size = ops.where(sizes[i, i] > size, rows[i], best), ops.maximum(sizes[i, i], size)
+    return best
 
 
 def _unit(q: Tensor) -> Tensor:
-    """The unit multiple of a quaternion whose real part is at least 0."""
-    return normalize(ops.where(q[..., :1] < 0, -q, q), default=q)
+    """The unit multiple `[..., 4]`, with a real part of at least 0, of a quaternion `[4, ...]`."""
+    size = ops.sqrt(ops.sum(q * q, axis=0))
+    return ops.moveaxis(q / ops.where(q[0] < 0, -size, size), 0, -1)
 
 
 def skew_size(coordinates: int) -> int | None:
