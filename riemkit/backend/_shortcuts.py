@@ -3,6 +3,7 @@
 A formula asks whether its data is ordinary, and then leaves out a guard that would change nothing.
 """
 
+from riemkit.backend._ops import ops
 from riemkit.backend._types import Tensor
 
 
@@ -28,6 +29,10 @@ class Shortcuts:
     def has_quick_float64(self, x: Tensor) -> bool:
         """Whether to work on the float32 `x` in float64, in place of compensated arithmetic."""
         return False
+
+    def pair(self, a: Tensor, b: Tensor, axis: int) -> Tensor:
+        """Two batches of matrices, stacked along a negative `axis`. It keeps `batch_last`."""
+        return ops.stack([a, b], axis)
 
     def batch_last(self, matrices: Tensor) -> Tensor:
         """The same matrices, perhaps with the batch innermost in memory, for quicker products."""

@@ -105,7 +105,7 @@ class Update:
                 seen = old | {
                     n: ops.where(mask, old[n], ops.zeros_like(old[n])) for n in self.by_row
                 }
-        if spec.geometry.ndims == 2 and self.is_pointwise:
+        if spec.geometry.ndims - spec.geometry.is_complex == 2 and self.is_pointwise:
             seen, grad = {n: native.batch_last(t) for n, t in seen.items()}, native.batch_last(grad)
         with memoizing(self.is_pointwise):
             new, grad_norm2 = self._unguarded(whole, seen, grad, start)

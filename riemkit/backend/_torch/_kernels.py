@@ -113,11 +113,16 @@ class Kernels(Backend, abc.ABC):
         return torch.full_like(length, bound).addcmul_(length, length, value=-1).to(x.dtype)
 
     def batch_last(self, matrices: Tensor) -> Tensor:
-        if not (matrices.is_cpu and matrices.ndim == 3):
+        if not (matrices.is_cpu and matrices.ndim >= 3 and matrices.shape[3:] in ((), (2,))):
             return matrices
-        count, n, p = matrices.shape
+        count, n, p = *matrices.shape[:2], math.prod(matrices.shape[2:])
         pays = count >= _LEAST_BATCH and n <= _LONGEST_SUM and 1 < n * p * p < _SMALL_PRODUCT
         return _batch_last(matrices) if pays else matrices
+
+    def pair(self, a: Tensor, b: Tensor, axis: int) -> Tensor:
+        if not is_batch_last(a):
+            return super().pair(a, b, axis)
+        return torch.stack([a.movedim(0, -1), b.movedim(0, -1)], axis - 1).movedim(-1, 0)
 
 
 def is_batch_last(a: Tensor) -> bool:

@@ -57,7 +57,7 @@ class _ComplexField(Field):
 
     def real_form(self, a: Tensor) -> Tensor:
         n, columns = a.shape[-2:]
-        rows = ops.concatenate([a, times_i(a)], axis=-1)
+        rows = native.pair(a, times_i(a), -2)
         return ops.reshape(rows, (*ops.shape(a)[:-2], 2 * n, columns))
 
     def from_real_form(self, m: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class _ComplexField(Field):
 
     def adjoint(self, a: Tensor) -> Tensor:
         z = to_pairs(a)
-        return from_pairs(ops.stack([transpose(z[..., 0]), -transpose(z[..., 1])], axis=-1))
+        return from_pairs(native.pair(transpose(z[..., 0]), -transpose(z[..., 1]), -1))
 
     def tmatmul(self, a: Tensor, b: Tensor) -> Tensor:
         return _fold(tmatmul(a, b))
@@ -92,7 +92,7 @@ def to_pairs(a: Tensor) -> Tensor:
 def times_i(a: Tensor) -> Tensor:
     """`i a`, for a complex matrix."""
     z = to_pairs(a)
-    return from_pairs(ops.stack([-z[..., 1], z[..., 0]], axis=-1))
+    return from_pairs(native.pair(-z[..., 1], z[..., 0], -1))
 
 
 def _fold(m: Tensor) -> Tensor:
