@@ -7,6 +7,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
+from riemkit.numerics._complex import real_form
 from tests.budget import (
     all_slow,
     beyond_share,
@@ -56,6 +57,8 @@ def test_every_geometry_finds_a_given_point(geometry, method):
     is_subspace = isinstance(geometry.manifold, manifolds.Grassmannian)
 
     def seen(x):
+        if isinstance(geometry.manifold, manifolds.ComplexGrassmannian):
+            return real_form(x) @ ops.swapaxes(real_form(x), -1, -2)
         return x @ ops.swapaxes(x, -1, -2) if is_subspace else x
 
     def cost(x):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import keras
 
@@ -27,6 +29,8 @@ from riemkit.numerics._norms import every, some
 from riemkit.numerics.linalg._fields import COMPLEX, from_pairs, times_i, to_pairs
 from riemkit.numerics.linalg._householder import Complement
 from riemkit.numerics.linalg._orthonormal import polar_factor
+
+_SPHERE = ComplexSphere().unchecked()
 
 
 class ComplexFrames(ComplexMatrices):
@@ -81,7 +85,7 @@ class ComplexStiefel(_TallFrames):
 
     The geodesics are those of `Stiefel` in its Euclidean metric, and the retraction is the polar
     factor. `log` is iterative, and NaN for a pair that does not converge; so are the distances and
-    `ptransp`.
+    `ptransp`. With one column they are those of `ComplexSphere`, and serve every pair.
 
     Examples:
         >>> round(float(ComplexStiefel().dist([[1], [0j]], [[1j], [0]])), 4)
@@ -94,6 +98,28 @@ class ComplexStiefel(_TallFrames):
         """`u − x (xᴴu + uᴴx) / 2`."""
         return to_pairs(stiefel_tangent(from_pairs(x), from_pairs(u), COMPLEX))
 
+    def log(self, x: Tensor, y: Tensor) -> Tensor:
+        """The velocity of a geodesic to `y`, by iteration. NaN where that does not converge."""
+        return _on_column(_SPHERE.log, x, y) if x.shape[-2] == 1 else super().log(x, y)
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport along the geodesic of `log(x, y)`, and NaN where that is."""
+        if x.shape[-2] == 1:
+            return _on_column(_SPHERE.ptransp, x, y, v)
+        return super().ptransp(x, y, v)
+
+    def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of `log(x, y)`, and NaN where that is."""
+        if x.shape[-2] == 1:
+            return self._per_point(_on_column(_SPHERE.dist, x, y, keepdims=True), keepdims)
+        return super().dist(x, y, keepdims)
+
+    def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
+        """The square of `dist`, which is smooth at `x == y`."""
+        if x.shape[-2] == 1:
+            return self._per_point(_on_column(_SPHERE.dist2, x, y, keepdims=True), keepdims)
+        return super().dist2(x, y, keepdims)
+
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """Those of the Hermitian `−i xᴴu`, and then those of the part of `u` orthogonal to `x`."""
         return ops.concatenate([turn_coordinates(x, u), _normal_coordinates(x, u)], axis=-1)
@@ -103,14 +129,18 @@ class ComplexStiefel(_TallFrames):
         count = x.shape[-2] ** 2
         return turn_part(x, c[..., :count]) + _normal_part(x, c[..., count:])
 
+    def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
+        if xs.shape[-2] == 1:
+            return _SPHERE._pairwise_by_products(xs[..., 0, :], ys[..., 0, :])
+        return super()._pairwise_by_products(xs, ys)
+
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p, _ = shape
         return (2 * n - p) * p
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
-        if points.shape[-2] == 1:  # It is the sphere, whose `log` is global.
-            mean = ComplexSphere().unchecked()._mean(points[..., 0, :], weights, solve)
-            return mean[..., None, :]
+        if points.shape[-2] == 1:
+            return _on_column(_SPHERE._mean, points, weights=weights, solve=solve)
         return super()._mean(points, weights, solve)
 
 
@@ -162,6 +192,11 @@ class ComplexGrassmannian(_TallFrames):
             return form(solve(self, from_form(aligned), weights))
 
         return from_form(self._twin._mean(form(points), weights, search))
+
+
+def _on_column(method: Callable[..., Tensor], *matrices: Tensor, **options: Any) -> Tensor:
+    """A method of vectors, for matrices of one column."""
+    return method(*(z[..., 0, :] for z in matrices), **options)[..., None, :]
 
 
 def turn_coordinates(x: Tensor, u: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def initial_velocity(target: Tensor, metric: str, field: Field) -> tuple[Tensor,
     generator = rotation_log(sym(rotation), skew(rotation), field)
     z = generator[..., :p]
     bound = ops.sqrt(dot(z, z * row_weights(z, not is_canonical), 2)) * (1 + 2.0**-10)
-    is_long = length(target, 2) > _SHORT_CHORD
+    is_long = length(target, 2) > _SHORT_CHORD * math.sqrt(field.width)
 
     def by_straightening(z: Tensor) -> Tensor:
         path = _straighten(_initial_path(generator, p, field), is_canonical, field)

@@ -93,6 +93,16 @@ def test_frames_whose_columns_change_phase(shape, dtype):
 
 
 @beyond_share
+def test_one_column_reaches_up_to_its_antipode(dtype):
+    geometry, rng = BY_NAME["ComplexStiefel"], np.random.default_rng(0)
+    x, lengths = geometry.points(rng, 4, (3, 1, 2)), PI - np.array([1e-1, 1e-2, 1e-3, 1e-5])
+    y = geometry.each("exp", x, geometry.tangents(rng, x, lengths)).astype(dtype)
+    assert_close(geometry.manifold.dist(x.astype(dtype), y), lengths, 10 * eps(dtype))
+    table = array(geometry.manifold.pairwise_dist(np.tile(x, (64, 1, 1, 1)).astype(dtype), y))
+    assert_close(np.diag(table), lengths, 10 * eps(dtype))
+
+
+@beyond_share
 @pytest.mark.parametrize(
     ("name", "twin"),
     [
