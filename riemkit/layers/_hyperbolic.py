@@ -33,8 +33,8 @@ class HyperbolicLayer(ManifoldLayer):
         super().__init__(manifold, **kwargs)
         if not isinstance(self.manifold, Hyperbolic):
             raise TypeError(
-                f"{type(self).__name__}: `manifold` must be a Poincare or a Hyperboloid; got "
-                f"{self.manifold!r}."
+                f"{type(self).__name__}: `manifold` must be a Poincare or a Hyperboloid, or a "
+                f"Stereographic; got {self.manifold!r}."
             )
 
     def _dimensions(self, input_shape: InputShape) -> int | None:

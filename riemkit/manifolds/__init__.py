@@ -16,6 +16,7 @@ from riemkit.manifolds.groups._special_euclidean import SpecialEuclidean
 from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.manifolds.hyperbolic._hyperboloid import Hyperboloid
 from riemkit.manifolds.hyperbolic._poincare import Poincare
+from riemkit.manifolds.hyperbolic._stereographic import Stereographic
 from riemkit.manifolds.orthogonal._grassmannian import Grassmannian
 from riemkit.manifolds.orthogonal._stiefel import Stiefel
 from riemkit.manifolds.probability._doubly_stochastic import DoublyStochastic
@@ -56,6 +57,7 @@ __all__ = [
     "SpecialOrthogonal",
     "SpecialUnitary",
     "Sphere",
+    "Stereographic",
     "Stiefel",
     "Unitary",
     "frechet_mean",

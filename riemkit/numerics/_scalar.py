@@ -77,6 +77,31 @@ def sech2_sqrt(t: Tensor) -> Tensor:
     return _even(lambda r: 4 * ops.exp(-2 * r) / ops.square(1 + ops.exp(-2 * r)), t, 3, 2, 3)
 
 
+def sinc_and_cos_sqrt(t: Tensor) -> tuple[Tensor, Tensor]:
+    """`sinc_sqrt` and `cos_sqrt` for `t >= −1`, with two accurate derivatives in `t` itself.
+
+    A curvature is a factor of `t`, and its derivatives need a longer series than a length's do.
+    """
+    is_small = t < 1
+    small = ops.where(is_small, t, ops.zeros_like(t))
+    sine, cosine = 1, 1
+    for n in range(20 if dtype_of(t) == "float64" else 12, 0, -2):
+        sine, cosine = 1 - small * sine / (n * (n + 1)), 1 - small * cosine / (n * (n - 1))
+    if native.is_known(is_small):
+        return sine, cosine
+    r = ops.sqrt(nonzero(t, is_small))
+    return ops.where(is_small, sine, ops.sin(r) / r), ops.where(is_small, cosine, ops.cos(r))
+
+
+def small_atanc_sqrt(t: Tensor) -> Tensor:
+    """`atanc_sqrt` for `|t| <= 1/4`, likewise, by Gauss's continued fraction."""
+    depth = 17 if dtype_of(t) == "float64" else 9
+    fraction = 2 * depth + 1
+    for n in range(depth, 0, -1):
+        fraction = (2 * n - 1) + n * n * t / fraction
+    return ops.reciprocal(fraction)
+
+
 def log_ratio(a: Tensor, b: Tensor, difference: Tensor) -> Tensor:
     """log(a / b) for positive numbers, as accurate near `a = b` as their `difference`, `a − b`."""
     near, falls = ops.abs(difference) < b / 2, difference < 0

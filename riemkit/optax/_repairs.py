@@ -32,6 +32,7 @@ _ALWAYS_REACHED = (
     manifolds.Grassmannian,
     manifolds.Poincare,
     manifolds.Sphere,
+    manifolds.Stereographic,
     manifolds.Stiefel,
     manifolds.Unitary,
 )

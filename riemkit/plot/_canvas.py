@@ -12,7 +12,7 @@ from matplotlib.text import Annotation
 
 from riemkit.plot import _globe
 from riemkit.plot._arguments import Floats
-from riemkit.plot._surfaces import Surface
+from riemkit.plot._surfaces import Surface, on_globe
 
 _MARGIN = 1.06
 _TINT = (0.5, 0.5, 0.5, 0.05)  # Clear enough for any background, and for what the user has drawn.
@@ -32,7 +32,7 @@ class Canvas:
 
     def curves(self, places: Floats, style: dict[str, Any]) -> None:
         curves = LineCollection(list(places[..., :2]), **style)
-        self._place(self.ax.add_collection(curves, autolim=False), places)
+        self._place(self.ax.add_collection(curves, autolim=self.surface.radius == np.inf), places)
 
     def labels(self, places: Floats, texts: dict[int, str], *, is_above: bool) -> None:
         halo = [withStroke(linewidth=2.5, foreground=self.ax.get_facecolor())]
@@ -54,6 +54,10 @@ class Canvas:
     def backdrop(self) -> None:
         """Draw the outline and frame it, unless an earlier call has: the user may have zoomed."""
         ax, radius = self.ax, self.surface.radius
+        if radius == np.inf:  # The plane has no outline, and the data sets the frame.
+            ax.set_aspect("equal")
+            ax.autoscale_view()
+            return
         name = f"riemkit-outline-{radius:.6g}"
         outlines = [p for p in ax.patches if (p.get_gid() or "").startswith("riemkit-outline")]
         if any(outline.get_gid() == name for outline in outlines):
@@ -83,6 +87,4 @@ def _graticule() -> Floats:
     turn, marks = np.linspace(0, 2 * np.pi, 121), np.radians(np.arange(0, 180, 30))[:, None]
     meridians = np.broadcast_arrays(turn, marks)
     parallels = np.broadcast_arrays(marks[1:], turn)
-    down, around = np.concatenate([meridians, parallels], axis=1)
-    across = np.sin(down)
-    return np.stack([across * np.cos(around), across * np.sin(around), np.cos(down)], axis=-1)
+    return on_globe(*np.concatenate([meridians, parallels], axis=1))

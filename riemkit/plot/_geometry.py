@@ -28,7 +28,9 @@ def points(
 
     Args:
         manifold: `Poincare` with 2 coordinates, or `Hyperboloid` with 3, both drawn in the Poincaré
-            disc of their curvature; or `Sphere`, with 3 coordinates or with 2 for the circle.
+            disc of their curvature; or `Sphere`, with 3 coordinates or with 2 for the circle; or
+            `Stereographic` with 2, drawn in the disc, in the plane, or on the unit sphere with its
+            origin at the top.
         x: One point or any batch of them: a tensor, variable, array or list. Points on the rim of
             the disc are allowed.
         labels: A text for each point, with `None` for none; or a dict of texts by index.

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from riemkit.manifolds import Hyperboloid, Manifold, Poincare, Sphere
+from riemkit.manifolds import Hyperboloid, Manifold, Poincare, Sphere, Stereographic
 from riemkit.plot._arguments import Floats, as_floats
 
 STEPS = 48  # Straight pieces of a drawn geodesic.
@@ -21,7 +21,10 @@ _RIM_SLACK = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Surface:
-    """A disc, a circle or a sphere, centred on the origin of axes with `dim` dimensions."""
+    """A disc, a circle or a sphere, centred on the origin of axes with `dim` dimensions.
+
+    A disc of infinite radius is the plane.
+    """
 
     dim: int
     radius: float = 1.0
@@ -29,6 +32,8 @@ class Surface:
 
     def arcs(self, starts: Floats, ends: Floats) -> Floats:
         """`[..., STEPS + 1, dim]`: the geodesics between two batches of places of one shape."""
+        if self.radius == np.inf:
+            return starts[..., None, :] + _TIMES[:, None] * (ends - starts)[..., None, :]
         if self.is_disc:
             return self.radius * _disc_arcs(starts / self.radius, ends / self.radius)
         return _great_arcs(starts, ends)
@@ -43,7 +48,16 @@ def locate(manifold: Manifold, value: Any, name: str, ax: Any) -> tuple[Surface,
         norms = np.linalg.norm(x, axis=-1, keepdims=True)
         _require(manifold, x, name, np.abs(norms[..., 0] - 1) <= _SLACK)
         return Surface(x.shape[-1]), x / norms
-    if isinstance(manifold, Poincare):
+    if isinstance(manifold, Stereographic) and (curvature := _curvature(manifold)) >= 0:
+        if not curvature:
+            return Surface(2, np.inf, is_disc=True), _coordinates(manifold, value, name, (2,))
+        x = _coordinates(manifold, value, name, (2,)) * curvature**0.5
+        down, around = (
+            2 * np.arctan(np.hypot(x[..., 0], x[..., 1])),
+            np.arctan2(x[..., 1], x[..., 0]),
+        )
+        return Surface(3), on_globe(down, around)
+    if isinstance(manifold, Poincare | Stereographic):
         x, radius = _coordinates(manifold, value, name, (2,)), _radius(manifold)
         _require(manifold, x, name, np.hypot(x[..., 0], x[..., 1]) <= radius * (1 + _RIM_SLACK))
         return Surface(2, radius, is_disc=True), x
@@ -53,7 +67,15 @@ def locate(manifold: Manifold, value: Any, name: str, ax: Any) -> tuple[Surface,
         _require(manifold, x, name, np.abs(x[..., 0] - time) <= _SLACK * time)
         return Surface(2, radius, is_disc=True), x[..., 1:] / (1 + time[..., None] / radius)
     given = repr(manifold) if isinstance(manifold, Manifold | type) else type(manifold).__name__
-    raise TypeError(f"`manifold` must be a Poincare(), Hyperboloid() or Sphere(); got {given}.")
+    raise TypeError(
+        f"`manifold` must be a Poincare(), Hyperboloid(), Stereographic() or Sphere(); got {given}."
+    )
+
+
+def on_globe(down: Floats, around: Floats) -> Floats:
+    """The places on the unit sphere at these angles from its top and about its axis."""
+    across = np.sin(down)
+    return np.stack([across * np.cos(around), across * np.sin(around), np.cos(down)], axis=-1)
 
 
 def _coordinates(manifold: Manifold, value: Any, name: str, sizes: tuple[int, ...]) -> Floats:
@@ -82,7 +104,14 @@ def _require(
         raise ValueError(f"{manifold!r}: `{name}{index}` = {x[first]} {fault}")
 
 
-def _radius(manifold: Poincare | Hyperboloid) -> float:
+def _curvature(manifold: Stereographic) -> float:
+    curvature = as_floats(manifold.curvature, "curvature")
+    if curvature.size != 1 or not np.isfinite(curvature.item()):
+        raise ValueError(f"A picture has one finite curvature; got {curvature}.")
+    return float(curvature.item())
+
+
+def _radius(manifold: Poincare | Hyperboloid | Stereographic) -> float:
     curvature = as_floats(manifold.curvature, "curvature")
     if curvature.size != 1 or not -np.inf < curvature.item() < 0:
         raise ValueError(f"A disc has one negative curvature; got {curvature}.")

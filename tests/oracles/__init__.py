@@ -7,7 +7,15 @@ the optimizers and the embedding layer.
 
 from riemkit import manifolds
 from tests.budget import share
-from tests.oracles import complex_matrices, complex_vectors, composite, correlation, siegel, spd
+from tests.oracles import (
+    complex_matrices,
+    complex_vectors,
+    composite,
+    correlation,
+    siegel,
+    spd,
+    stereographic,
+)
 from tests.oracles.elementary import DoublyStochastic, Flat, Positive, Simplex, Sphere
 from tests.oracles.frames import Frames, Grassmannian, Rotations, Stiefel
 from tests.oracles.geometry import Geometry
@@ -75,6 +83,7 @@ FURTHER = [
     *correlation.ROWS,
     *siegel.ROWS,
     *complex_matrices.ROWS,
+    *stereographic.ROWS,
 ]
 GEOMETRIES = share(BASIC + FURTHER, BASIC)
 BY_NAME = {repr(geometry): geometry for geometry in BASIC + FURTHER}

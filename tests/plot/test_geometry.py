@@ -6,7 +6,7 @@ import pytest
 from matplotlib import pyplot
 
 from riemkit import plot
-from riemkit.manifolds import Hyperboloid, Poincare, Sphere
+from riemkit.manifolds import Hyperboloid, Poincare, Sphere, Stereographic
 from tests.support import BACKEND, assert_close, tensor, variable
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
@@ -172,3 +172,19 @@ def test_no_points_give_the_outline_alone(manifold):
     plot.path(manifold, [], ax=ax)
     assert pixels(ax.figure).std() > 0.01
     assert len(ax.patches) == 1
+
+
+@pytest.mark.parametrize("curvature", [-0.5, 0.0, 4.0])
+def test_a_stereographic_geodesic_in_the_disc_the_plane_and_on_the_globe(curvature):
+    space, (x, y) = Stereographic(curvature), in_disc(2)
+    ax = plot.geodesics(space, x, y)
+    [curve] = curves(ax)
+    if curvature > 0:
+        curve = curve[:, :2] / (1 + curve[:, 2:]) / curvature**0.5
+    assert_close(curve[[0, -1]], [x, y], 1e-14)
+    assert_close(space.dist(x, curve) + space.dist(curve, y), space.dist(x, y), 1e-13)
+    if not curvature:
+        assert ax.viewLim.count_contains(curve) == len(curve)
+        assert ax.viewLim.width < 1.5 * abs(x[0] - y[0])
+    with pytest.raises(ValueError, match="one finite curvature"):
+        plot.points(Stereographic(np.array([curvature, 1])), x)

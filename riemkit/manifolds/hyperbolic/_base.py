@@ -1,4 +1,4 @@
-"""What the ball and the hyperboloid share: Möbius operations, means and hyperplanes."""
+"""What the models of constant curvature share: Möbius operations, means and hyperplanes."""
 
 import abc
 import dataclasses
@@ -20,7 +20,7 @@ from riemkit.numerics._scalar import asinhc_sqrt, nonzero, tanhc_sqrt
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Hyperbolic(Curved):
-    """A model of hyperbolic space, of curvature `−c`."""
+    """A model of hyperbolic space, of curvature `−c`. `Stereographic` continues it to `c <= 0`."""
 
     # How many more coordinates a point has than space has dimensions.
     time_coordinates: ClassVar[int]
@@ -59,11 +59,15 @@ class Hyperbolic(Curved):
         """Each point adds 1 along its geodesic, and θ coth θ across it, where θ = √c dist."""
         logs = self.log(mean, points)
         dist2 = self.inner(mean, logs, logs, keepdims=True)
-        across = 1 / tanhc_sqrt(self._c(mean) * dist2)
+        across = self._angle_coth(self._c(mean) * dist2)
         along = (1 - across) / nonzero(dist2, ops.equal(dist2, 0)) * logs
         return lambda u: weighted_sum(
             weights, across * u + self.inner(mean, logs, u, keepdims=True) * along
         )
+
+    def _angle_coth(self, angle2: Tensor) -> Tensor:
+        """θ coth θ, from θ²."""
+        return 1 / tanhc_sqrt(angle2)
 
     # What layers need of either model
 

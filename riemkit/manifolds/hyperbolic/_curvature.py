@@ -1,4 +1,4 @@
-"""A negative curvature, which is a number, or a tensor that broadcasts over the batch."""
+"""A curvature, which is a number, or a tensor that broadcasts over the batch."""
 
 import dataclasses
 import math
@@ -22,30 +22,31 @@ class Curved(Manifold):
 
     curvature: Any = -1.0
     ndims = 1
+    _is_negative = True  # Whether the curvature must be.
     _bound_c = None  # On the copy that serves one call: `c`, in the shape of its batch.
 
     def __post_init__(self) -> None:
-        given = self.curvature
+        given, bound = self.curvature, 0 if self._is_negative else math.inf
         if isinstance(given, np.ndarray) and not given.ndim:
             given = given.item()
         if isinstance(given, numbers.Real):
             object.__setattr__(self, "curvature", float(given))
-            is_valid = -math.inf < self.curvature < 0
+            is_valid = -math.inf < self.curvature < bound
         elif isinstance(given, np.ndarray):
-            is_valid = np.all(np.isfinite(given) & (given < 0))
+            is_valid = np.all(np.isfinite(given) & (given < bound))
         elif ops.is_tensor(given) or native.is_variable(given):
             require_float(dtype_of(given), "`curvature`")
             given = native.read(given)
             if not native.is_cheap_to_read(given):
                 return
-            is_valid = ops.all((given < 0) & (given > -math.inf))
+            is_valid = ops.all((given < bound) & (given > -math.inf))
         else:
-            raise TypeError(
-                f"`curvature` must be a negative number, tensor or variable; got {given!r}."
-            )
+            number = "negative number" if self._is_negative else "number"
+            raise TypeError(f"`curvature` must be a {number}, tensor or variable; got {given!r}.")
         if not is_valid:
             shown = ops.convert_to_numpy(given) if ops.is_tensor(given) else given
-            raise ValueError(f"`curvature` must be negative and finite; got {shown}.")
+            wanted = "negative and finite" if self._is_negative else "finite"
+            raise ValueError(f"`curvature` must be {wanted}; got {shown}.")
 
     @property
     def has_tensor_parameters(self) -> bool:
@@ -70,7 +71,7 @@ class Curved(Manifold):
         return self._copy_with(_bound_c=self._bound_c[..., None]).dist(*all_pairs(xs, ys, 1))
 
     def _broadcast_c(self, arguments: Named, takes: str) -> Tensor:
-        """`c` with the axes of a point or table; NaN where training has changed its sign."""
+        """`c` with the axes of a point or table; NaN where training has given it a wrong sign."""
         own_axes = 2 if "t" in takes else 1
         points = [x for x, kind in zip(arguments.values(), takes, strict=True) if kind in "pt"]
         c = -native.read(as_tensor(self.curvature, dtype_of(points[0]), points[0]))
@@ -78,7 +79,7 @@ class Curved(Manifold):
         for _ in range(own_axes):  # It may have been given with those axes already.
             if len(c.shape) > batch_axes and c.shape[-1] == 1:
                 c = c[..., 0]
-        c = nan_where(c <= 0, c)[(..., *[None] * own_axes)]
+        c = (nan_where(c <= 0, c) if self._is_negative else c)[(..., *[None] * own_axes)]
         shapes = {name: shape_of(x) for name, x in (arguments | {"curvature": c}).items()}
         require_compatible(self, shapes, takes + ("m" if "t" in takes else "n"))
         return c

@@ -16,7 +16,7 @@ from riemkit.manifolds._fused import (
     row_dot,
 )
 from riemkit.manifolds._validation import validated
-from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.manifolds.hyperbolic._conformal import Conformal
 from riemkit.manifolds.hyperbolic._saturation import MARGIN, inside_rim, slack
 from riemkit.numerics._ball import pairwise_squares, rim_gap
 from riemkit.numerics._close_pairs import refined_sqrt
@@ -28,7 +28,7 @@ from riemkit.numerics._scalar import asinhc_sqrt, nan_where, sech2_sqrt, tanhc_s
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Poincare(Hyperbolic):
+class Poincare(Conformal):
     """The open ball of radius `1/√c`, with curvature `−c` and conformal factor `2 / (1 − c|x|²)`.
 
     The operations are those of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018),
@@ -45,16 +45,11 @@ class Poincare(Hyperbolic):
         3.0
     """
 
-    time_coordinates, _origin_factor = 0, 2
     _points_are = "vectors shorter than the radius, 1 / sqrt(-curvature)"
 
     def projx(self, x: Tensor) -> Tensor:
         """`x`, shortened if it is beyond the bound at which results saturate."""
         return inside_rim(x, self._radius(x), dtype_of(x))
-
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """`u` itself: every vector is a tangent."""
-        return u
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`g / λ²`, where `λ` is the conformal factor at `x`."""
@@ -63,10 +58,6 @@ class Poincare(Hyperbolic):
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """`λ² u·v`, where `λ` is the conformal factor at `x`."""
         return self._per_point(ops.square(2 / self._gap(x)) * dot(u, v), keepdims)
-
-    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
-        """`λ |u|`, where `λ` is the conformal factor at `x`."""
-        return self._per_point(2 / self._gap(x) * length(u), keepdims)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`projx(x + u)`."""
@@ -124,14 +115,6 @@ class Poincare(Hyperbolic):
         chord2 = dot(y - x, y - x) / (self._gap(x) * self._gap(y))
         return self._per_point(self._dist2(chord2), keepdims)
 
-    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
-        """`λ u`, where `λ` is the conformal factor at `x`."""
-        return 2 / self._gap(x) * u
-
-    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
-        """`c / λ`, where `λ` is the conformal factor at `x`."""
-        return self._gap(x) / 2 * c
-
     @validated("p", gives_point=True)
     def exp0(self, u: Tensor) -> Tensor:
         """`exp` at the origin: tanh(√c|u|) u / (√c|u|)."""
@@ -143,20 +126,10 @@ class Poincare(Hyperbolic):
         gap = self._gap(y)
         return asinhc_sqrt(self._c_dot(y, y) / gap) * ops.rsqrt(gap) * y
 
-    @validated("pp")
-    def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
-        """Parallel transport of `v` from the origin to `y`."""
-        return self._gap(y) * v
-
     @validated("pp", gives_point=True, reads_all=True)
     def mobius_add(self, x: Tensor, y: Tensor) -> Tensor:
         """x ⊕ y: the image of `y` under the translation that takes the origin to `x`."""
         return self._add(x, self._gap(x), y, self._gap(y))
-
-    @validated("mp", gives_point=True)
-    def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
-        """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
-        return self.exp0(self._matvec(m, self.log0(x)))
 
     @validated("p")
     def to_hyperboloid(self, x: Tensor) -> Tensor:
@@ -187,9 +160,6 @@ class Poincare(Hyperbolic):
         squares, bound = pairwise_squares(xs, ys, self._exact_c(xs))
         offsets = refined_sqrt(squares, bound, Euclidean(1).unchecked().dist, xs, ys, 1)
         return self._dist(offsets * ops.rsqrt(self._gap(xs)) * transpose(ops.rsqrt(self._gap(ys))))
-
-    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return x, 2 / self._gap(x)
 
     def _from_origin(self, u: Tensor, divisor: Tensor) -> tuple[Tensor, Tensor]:
         """exp0(u / divisor) and its gap, which stays accurate where the point rounds to the rim."""

@@ -1,4 +1,4 @@
-"""Where points of the ball and of the hyperboloid saturate."""
+"""Where points of the ball, the hyperboloid and the projected sphere saturate."""
 
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
@@ -11,6 +11,9 @@ MARGIN = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 1e-5, "float64": 
 FARTHEST = {"float32": 1e12, "float64": 1e80}
 # Its `retr` goes no farther out than the ball does: there one rounding moves a point by 0.01 radii.
 DEEPEST = {"float32": 1e5, "float64": 1e14}
+# On the projected sphere, at this many radii, whose fourth power is still in range. The point at
+# infinity is then less than a rounding error away.
+NEAR_INFINITY = {"float16": 1e4, "bfloat16": 1e9, "float32": 1e9, "float64": 1e75}
 
 
 def slack(dtype: str) -> float:

@@ -20,29 +20,44 @@ _MAX_CG_ITERATIONS = 200
 
 def iterative_mean(manifold: Manifold, points: Tensor, weights: Tensor) -> Tensor:
     """The minimum of `Σ w dist²`, over the first axis, that descent reaches; NaN if none."""
+    if manifold.is_builtin and manifold.has_tensor_parameters:
+        return _kept_solver(type(manifold))(points, weights, *manifold.array_parameters())
     solver = _kept_solver if manifold.is_builtin else _solver
     return solver(manifold)(points, weights)
 
 
-def _solver(manifold: Manifold) -> Callable[..., Tensor]:
-    """The function from points and weights to their mean, with its derivative rule."""
+def _solver(given: Manifold | Callable[..., Manifold]) -> Callable[..., Tensor]:
+    """The function from points and weights to their mean, with its derivative rule.
+
+    For a class in place of a manifold, it also takes the tensors that are the class's arguments.
+    """
+
+    def manifold(*parameters: Tensor) -> Manifold:
+        return given if isinstance(given, Manifold) else given(*parameters)
+
+    def covector(u: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
+        return _covector(manifold(*sample[2:]), mean, u)
+
+    def newton_step(g: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
+        return _newton_step(manifold(*sample[2:]), g, mean, *sample[:2])
+
     # The inverse Hessian is symmetric as a map from covectors, so the metric first makes one.
-    lower = native.with_derivative(lambda u, mean: _covector(manifold, mean, u), linear=True)
-    newton = native.with_derivative(functools.partial(_newton_step, manifold), linear=True)
+    lower = native.with_derivative(covector, linear=True)
+    newton = native.with_derivative(newton_step, linear=True)
 
-    def jvp(change: Tensor, _y: Tensor, _residual: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
-        return newton(lower(change, mean), mean, *sample)
+    def jvp(change: Tensor, _y: Tensor, _residual: Tensor, *at: Tensor) -> Tensor:
+        return newton(lower(change, *at), *at)
 
-    def vjp(change: Tensor, _y: Tensor, _residual: Tensor, mean: Tensor, *sample: Tensor) -> Tensor:
-        return lower(newton(change, mean, *sample), mean)
+    def vjp(change: Tensor, _y: Tensor, _residual: Tensor, *at: Tensor) -> Tensor:
+        return lower(newton(change, *at), *at)
 
     root = native.with_derivative(lambda _residual, mean, *_: mean, (jvp, vjp))
 
     @native.jit
-    def solve(points: Tensor, weights: Tensor) -> Tensor:
-        sample = ops.stop_gradient(points), ops.stop_gradient(weights)
-        mean = ops.stop_gradient(karcher_descent(manifold, *sample))
-        residual = weighted_sum(weights, manifold.log(mean, points))
+    def solve(points: Tensor, weights: Tensor, *parameters: Tensor) -> Tensor:
+        sample = [ops.stop_gradient(z) for z in (points, weights, *parameters)]
+        mean = ops.stop_gradient(karcher_descent(manifold(*sample[2:]), *sample[:2]))
+        residual = weighted_sum(weights, manifold(*parameters).log(mean, points))
         return first_order_only(root(residual, mean, *sample), "an iterative Fréchet mean")
 
     return solve

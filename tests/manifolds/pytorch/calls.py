@@ -62,7 +62,9 @@ NEEDS = {"geodesic": "exp"} | dict.fromkeys(
 def methods(geometry):
     """The names of the methods that a geometry has."""
     own = [n for n in ARGUMENTS if n == "frechet_mean" or hasattr(geometry.manifold, n)]
-    lacks = {"hat", "vee"} if geometry.shape == (5, 5) else ()
+    lacks = {"hat", "vee"} if geometry.shape == (5, 5) else set()
+    if getattr(geometry.manifold, "curvature", -1) >= 0:
+        lacks.add("to_hyperboloid")
     return [n for n in own if geometry.has(NEEDS.get(n, n)) and n not in lacks]
 
 

@@ -1,0 +1,49 @@
+"""What the ball and the stereographic model share: a metric that rescales the Euclidean one."""
+
+import abc
+import dataclasses
+
+from riemkit.backend import Tensor
+from riemkit.manifolds._validation import validated
+from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.numerics._norms import length
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Conformal(Hyperbolic):
+    """A model with the conformal factor `λ = 2 / (1 − c|x|²)`."""
+
+    time_coordinates, _origin_factor = 0, 2
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        """`u` itself: every vector is a tangent."""
+        return u
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """`λ |u|`, where `λ` is the conformal factor at `x`."""
+        return self._per_point(2 / self._gap(x) * length(u), keepdims)
+
+    def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        """`λ u`, where `λ` is the conformal factor at `x`."""
+        return 2 / self._gap(x) * u
+
+    def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
+        """`c / λ`, where `λ` is the conformal factor at `x`."""
+        return self._gap(x) / 2 * c
+
+    @validated("pp")
+    def ptransp0(self, y: Tensor, v: Tensor) -> Tensor:
+        """Parallel transport of `v` from the origin to `y`."""
+        return self._gap(y) * v
+
+    @validated("mp", gives_point=True)
+    def mobius_matvec(self, m: Tensor, x: Tensor) -> Tensor:
+        """m ⊗ x = exp0(m log0(x)), for a matrix of shape `[..., outputs, inputs]`."""
+        return self.exp0(self._matvec(m, self.log0(x)))
+
+    def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x, 2 / self._gap(x)
+
+    @abc.abstractmethod
+    def _gap(self, x: Tensor) -> Tensor:
+        """1 − c|x|²."""
