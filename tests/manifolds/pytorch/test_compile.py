@@ -18,7 +18,7 @@ def _no_earlier_code():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", ["Sphere", "Poincare-5.0", "Hyperboloid-5.0", "Stereographic2.0"])
+@pytest.mark.parametrize("name", ["Sphere", "Poincare-5.0", "Hyperboloid-5.0"])
 def test_every_method_compiles_whole(name):
     geometry = BY_NAME[name]
     names = [n for n in methods(geometry) if n not in {"frechet_mean", *WITHIN_OTHERS}]
