@@ -23,8 +23,8 @@ class ManifoldBatchNorm(ManifoldLayer):
     """Move a batch so that its Fréchet mean `m` comes to lie at a learned centre `c`.
 
     The output is `exp(c, s · ptransp(m, c, log(m, x)))`, as in Lou et al., "Differentiating through
-    the Fréchet mean" (2020). On `Stiefel` and `SPDBuresWasserstein`, whose `ptransp` is costly, on
-    a geometry that has none, and on a product with such a factor, `transp` stands in for it.
+    the Fréchet mean" (2020). `transp` stands in for a `ptransp` that is missing, or costly as on
+    the Stiefel manifolds and `SPDBuresWasserstein`, and then on all factors of a product.
     Outside training, running statistics stand in for the batch's. Masked points do not count. On
     several devices, the statistics are those of the whole batch.
 

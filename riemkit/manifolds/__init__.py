@@ -17,8 +17,10 @@ from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.manifolds.hyperbolic._hyperboloid import Hyperboloid
 from riemkit.manifolds.hyperbolic._poincare import Poincare
 from riemkit.manifolds.hyperbolic._stereographic import Stereographic
+from riemkit.manifolds.orthogonal._generalized_stiefel import GeneralizedStiefel
 from riemkit.manifolds.orthogonal._grassmannian import Grassmannian
 from riemkit.manifolds.orthogonal._stiefel import Stiefel
+from riemkit.manifolds.orthogonal._symplectic_stiefel import SymplecticStiefel
 from riemkit.manifolds.probability._doubly_stochastic import DoublyStochastic
 from riemkit.manifolds.probability._simplex import Simplex
 from riemkit.manifolds.spd._affine_invariant import SPDAffineInvariant
@@ -39,6 +41,7 @@ __all__ = [
     "Correlation",
     "DoublyStochastic",
     "Euclidean",
+    "GeneralizedStiefel",
     "Grassmannian",
     "HermitianPositiveDefinite",
     "Hyperboloid",
@@ -59,6 +62,7 @@ __all__ = [
     "Sphere",
     "Stereographic",
     "Stiefel",
+    "SymplecticStiefel",
     "Unitary",
     "frechet_mean",
 ]

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 from riemkit import frechet_mean, layers
-from riemkit.manifolds import ComplexStiefel, Euclidean, SPDBuresWasserstein, Stiefel
+from riemkit.manifolds import Euclidean, SPDBuresWasserstein, Stiefel
 from tests.budget import beyond_jax_share, share, slow_to_compile
 from tests.layers import formulas
 from tests.layers.table import BALL, SPACES, SPD, SPHERE
@@ -31,7 +31,7 @@ def test_every_geometry_is_centred_pooled_and_classified(geometry):
     assert manifold.dist(frechet_mean(manifold, y), centre) < 1e-9
     assert manifold.dist(norm.moving_mean, mean) < 1e-9
     assert ops.max(manifold.dist(norm(x), y)) < 1e-9
-    by_transp = isinstance(manifold, Stiefel | ComplexStiefel | SPDBuresWasserstein)
+    by_transp = "Stiefel" in repr(geometry) or isinstance(manifold, SPDBuresWasserstein)
     if geometry.has("ptransp") and not by_transp:
         assert_close(manifold.dist(centre, y), manifold.dist(mean, x), 1e-9)
 

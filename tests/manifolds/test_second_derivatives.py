@@ -139,7 +139,7 @@ def along_curves(geometry, method):
 # Each method, and the operation that a geometry needs for it.
 NEEDS = {m: m for m in ("retr", "transp", "exp", "log", "ptransp")}
 NEEDS |= dict.fromkeys(["dist", "dist2", "pairwise_dist", "pairmean"], "log")
-STIEFELS = [repr(g) for g in DISTINCT_CODE if repr(g).startswith(("Stiefel", "ComplexStiefel"))]
+STIEFELS = [repr(g) for g in DISTINCT_CODE if "Stiefel" in repr(g) and g.has("log")]
 REFUSED = list(itertools.product(STIEFELS, ["log", "pairmean", "ptransp"]))
 SUPPORTED = [
     (repr(g), method)

@@ -12,6 +12,7 @@ from tests.oracles import (
     complex_vectors,
     composite,
     correlation,
+    other_frames,
     siegel,
     spd,
     stereographic,
@@ -80,6 +81,7 @@ BASIC = [
 # tests/manifolds/test_compiled.py, and cannot afford the other shared tests.
 FURTHER = [
     *complex_vectors.ROWS,
+    *other_frames.ROWS,
     *correlation.ROWS,
     *siegel.ROWS,
     *complex_matrices.ROWS,

@@ -180,6 +180,11 @@ class Native(Kernels):
             return factor
         return torch.where(failed[..., None, None] > 0, torch.nan, factor)
 
+    def constant_folding(self) -> contextlib.AbstractContextManager[Any]:
+        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+            return contextlib.nullcontext()
+        return torch.inference_mode(False)  # Or its values could not be kept for later training.
+
     def is_concrete(self, tensor: Tensor) -> bool:
         if torch.compiler.is_compiling() or tensor.is_meta or is_inferring_shapes():
             return False

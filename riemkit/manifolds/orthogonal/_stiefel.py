@@ -134,16 +134,21 @@ class Stiefel(Frames):
         return type(self).ptransp is not Stiefel.ptransp
 
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
-        """The overlap of two tall frames decides their place in a space of `2p` rows."""
-        n, p = xs.shape[-2:]
-        if n <= 2 * p:
+        if xs.shape[-2] <= 2 * xs.shape[-1]:
             return self._pairwise_directly(xs, ys)
+        return refined_sqrt(*self._pairwise_squares(xs, ys), self.dist, xs, ys, 2)
+
+    def _pairwise_squares(self, xs: Tensor, ys: Tensor) -> tuple[Tensor, Tensor]:
+        """A table of squared distances, and the bound below which one of them has cancelled.
+
+        The overlap of two tall frames decides their place in a space of `2p` rows.
+        """
+        p = xs.shape[-1]
         overlap = tmatmul(*all_pairs(reorthonormalize(xs), reorthonormalize(ys), 2))
         rest = Spectrum.of(identity(overlap) - tmatmul(overlap, overlap))
         rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
         start, end = native.eye(2 * p, p, xs), ops.concatenate([overlap, rest], -2)
-        bound = constant(CANCELLED * p, xs)
-        return refined_sqrt(self.dist2(start, end), bound, self.dist, xs, ys, 2)
+        return self.dist2(start, end), constant(CANCELLED * p, xs)
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape

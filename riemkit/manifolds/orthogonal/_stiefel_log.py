@@ -35,13 +35,19 @@ def logarithm(x: Tensor, y: Tensor, metric: str, field: Field) -> tuple[Tensor, 
     return first_order_only(u, "the Stiefel logarithm"), failed
 
 
-def distance(x: Tensor, y: Tensor, metric: str, field: Field, *, squared: bool) -> Tensor:
-    """The length of `log(x, y)`, or its square, as `[..., 1, 1]`; NaN where that was not found."""
+def distance(
+    x: Tensor, y: Tensor, metric: str, field: Field, *, squared: bool, lost: Tensor = 0
+) -> Tensor:
+    """The length of `log(x, y)`, or its square, as `[..., 1, 1]`; NaN where that was not found.
+
+    `lost` is added to the logarithm: a constant tangent, which rounding took from `y − x`.
+    """
     # The gradients below are then those of the distance between the points' projections.
     x, y = broadcast(
         *(straight_through(reorthonormalize(z), _reorthonormalized(z)) for z in (x, y))
     )
     u, failed = logarithm(x, y, metric, field)
+    u = u + lost
     along = matmul(x, tmatmul(x, u)) if metric == "canonical" else 0
     isometric = u - along * constant(1 - math.sqrt(0.5), u)
     value = dot(isometric, isometric, 2) if squared else length(isometric, 2)

@@ -40,7 +40,7 @@ def test_the_mean_is_stationary_and_its_gradient_equals_finite_differences(geome
     rng, manifold = np.random.default_rng(0), geometry.manifold
     x = geometry.points(rng, 1)
     points = np.concatenate([x, geometry.others(rng, np.repeat(x, 4, axis=0))])
-    if isinstance(manifold, manifolds.Stiefel | manifolds.ComplexStiefel):  # Its `log` is local.
+    if "Stiefel" in repr(geometry):  # Its `log` is local.
         points = geometry.each("exp", x.repeat(5, 0), geometry.tangents(rng, x.repeat(5, 0), 0.6))
     weights, cotangent = rng.uniform(0.5, 2, 5), rng.standard_normal(geometry.shape)
     mean = frechet_mean(manifold, tensor(points, dtype), weights)
