@@ -12,6 +12,7 @@ from riemkit.manifolds import (
     ComplexCircle,
     ComplexEuclidean,
     ComplexSphere,
+    ComplexStiefel,
     DoublyStochastic,
     Euclidean,
     Hyperboloid,
@@ -179,6 +180,15 @@ def test_the_pair_of_a_complex_number_is_no_part_of_the_matrix(transpose):
     assert vectors.dim(x.shape) == (8 * 5 if transpose else 3 * 15)
     phases = Reshaped(ComplexCircle(), x.shape[1:], transpose)
     assert_close(phases.projx(x), x / np.linalg.norm(x, axis=-1, keepdims=True), 1e-15)
+
+
+@beyond_share
+@pytest.mark.parametrize(("axis", "transpose"), [(-1, False), (1, True)])
+def test_a_complex_kernel_is_projected_on_its_polar_factor(axis, transpose):
+    z = np.random.default_rng(0).standard_normal((3, 3, 4, 8, 2)) @ [1, 1j]
+    u, _, vh = np.linalg.svd(z.reshape((3, 96) if transpose else (36, 8)), full_matrices=False)
+    found = Reshaped(ComplexStiefel(), (3, 3, 4, 8, 2), transpose, axis=axis).projx(z)
+    np.testing.assert_allclose(array(found), (u @ vh).reshape(z.shape), atol=1e-14)
 
 
 def test_join_takes_complex_parts_for_complex_factors():

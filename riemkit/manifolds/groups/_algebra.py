@@ -30,7 +30,7 @@ def refuse_matrices(group: Any, w: Tensor) -> Tensor:
     A matrix that does not turn cannot be told from vectors that are mostly 0, and passes.
     """
     shape = shape_of(w)
-    if len(shape) < 2 or shape[-2] != shape[-1] or shape[-1] in (0, 1):
+    if len(shape) < 2 or shape[-2] != shape[-1] or shape[-1] in (None, 0, 1):
         return w
     a = ops.stop_gradient(w)
     rounding = 64 * epsilon(dtype_of(a)) * largest(ops.abs(a), 2)

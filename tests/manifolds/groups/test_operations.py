@@ -9,9 +9,9 @@ from keras import ops
 from scipy.spatial.transform import RigidTransform, Rotation
 
 from riemkit.manifolds import SpecialEuclidean, SpecialOrthogonal
-from tests.budget import beyond_jax_share, beyond_share, dtypes, share
+from tests.budget import beyond_jax_share, beyond_share, dtypes, share, slow_to_compile
 from tests.derivatives import along, float64_throughout, gradients
-from tests.support import array, assert_close, assert_refused, compiled, eps, tensor
+from tests.support import array, assert_close, assert_refused, compiled, eps, only_on, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 so, se, PI = SpecialOrthogonal(), SpecialEuclidean(2.5), np.pi
@@ -201,6 +201,23 @@ def test_a_matrix_is_not_taken_for_three_vectors():
         assert_close(se.group_exp(w.astype("float32")), expected, 1e-6)
 
 
+@only_on("tensorflow")
+@each_group([2, 3, 4])
+def test_a_batch_of_unknown_size(group, n):
+    import tensorflow as tf
+
+    def run(w):
+        x = group.group_exp(w)
+        return group.group_log(x), group.adjoint(x), group.apply(x, w[..., -1:] * ops.ones(n))
+
+    w = tensor(coordinates(group, n, [0, 1, 3]), "float32")
+    traced = tf.function(run, input_signature=[tf.TensorSpec((None, w.shape[1]))])
+    for batch in (w, w[:0]):
+        for found, expected in zip(traced(batch), run(batch), strict=True):
+            assert_close(found, expected, 1e-5)
+
+
+@slow_to_compile
 def test_in_a_model_that_saves(tmp_path):
     twist, q = keras.Input((6,)), keras.Input((4,))
     x = se.group_exp(twist)
