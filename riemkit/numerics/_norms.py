@@ -59,7 +59,9 @@ def range_scale(u: Tensor, ndims: int = 1) -> Tensor:
     exponent, (low, high) = _EXPONENT[dtype_of(u)], _ORDINARY[dtype_of(u)]
     u = ops.stop_gradient(u)
     length2 = dot(u, u, ndims)
-    up = ops.where(length2 < constant(low, u), constant(2.0 ** (exponent // 2), u), constant(1, u))
+    # Its square must be finite: for a constant `u`, XLA turns (u s)² into u² s².
+    most = constant(2.0 ** (exponent // 2 - 1), u)
+    up = ops.where(length2 < constant(low, u), most, constant(1, u))
     return ops.where(length2 > constant(high, u), constant(2.0 ** (-exponent // 2 - 8), u), up)
 
 
