@@ -299,7 +299,7 @@ def as_shape(shape: Any, owner: str) -> tuple[int, ...]:
 
 def is_weight(value: Any) -> bool:
     """Whether an argument can be the factor on a metric: a positive and finite number."""
-    return isinstance(value, numbers.Real) and 0 < value < math.inf
+    return isinstance(value, numbers.Real) and 0 < float(value) < math.inf
 
 
 def ends_in(shape: Shape, end: tuple[int, ...]) -> bool:

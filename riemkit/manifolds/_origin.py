@@ -32,6 +32,7 @@ def require_geodesics(manifold: Manifold, caller: str) -> None:
         )
 
 
+@native.no_autograph
 def from_features(manifold: Manifold, features: Tensor, shape: tuple[int, ...] = ()) -> Tensor:
     """The points that have the features `[..., dim]`.
 
@@ -50,6 +51,7 @@ def from_features(manifold: Manifold, features: Tensor, shape: tuple[int, ...] =
     return manifold.exp(origin, manifold.from_coordinates(origin, features))
 
 
+@native.no_autograph
 def to_features(manifold: Manifold, x: Tensor) -> Tensor:
     """The inverse of `from_features`."""
     manifold, shape = manifold.unchecked(), manifold._point_shape(x)

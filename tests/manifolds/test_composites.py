@@ -22,7 +22,7 @@ from riemkit.manifolds import (
     Sphere,
     Stiefel,
 )
-from tests.budget import beyond_share, share, slow_to_compile
+from tests.budget import beyond_share, slow_to_compile
 from tests.optimizers.table import each_kind_of_state, slots_of
 from tests.support import array, assert_close, assert_same, sparse, tensor, variable
 
@@ -92,8 +92,8 @@ def test_weights_multiply_the_metrics_of_factors():
         assert_close(riemkit.frechet_mean(manifold, x[:3, at]), mean[at], 1e-12)
 
 
-@slow_to_compile
-@pytest.mark.parametrize("limit", share([None, 0.1], [None]))
+@beyond_share
+@pytest.mark.parametrize("limit", [None, 0.1])
 def test_adam_steps_each_factor_by_its_rate_in_the_weighted_metric(limit):
     x = array(NESTED.random(9, "float64", seed=0))
     g, point = np.random.default_rng(0).standard_normal(9), variable(x, NESTED)

@@ -127,7 +127,8 @@ def _coth_series(terms: int) -> list[float]:
     """The coefficients of `(z / 2) coth(z / 2)` in `z²`: the even ones of `z / (eᶻ − 1)`."""
     series = [Fraction(1)]
     for n in range(1, 2 * terms):
-        series.append(-sum(Fraction(b, math.factorial(n - k + 1)) for k, b in enumerate(series)))
+        earlier = sum(b / math.factorial(n - k + 1) for k, b in enumerate(series))
+        series.append(-Fraction(earlier))
     return [float(b) for b in series[::2]]
 
 

@@ -192,6 +192,7 @@ def test_quaternions_have_two_derivatives():
         )
 
 
+@beyond_jax_share
 def test_a_matrix_is_not_taken_for_three_vectors():
     for group in (so, se):
         matrices = group.hat(np.float32([[0, 0, 0], [1, 2, 3]]))
