@@ -164,12 +164,10 @@ class Siegel(Complex, FactoredMetric):
         return _join(ops.zeros_like(eye), eye)
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
-        """The search sees real parts about 0, and imaginary parts of about the size 1."""
-        real, imag = _parts(ops.stop_gradient(points))
-        fixed = ops.stop_gradient(weights)
-        centre = _join(middle := sym(weighted_sum(fixed, real)), ops.zeros_like(middle))
-        unit = ops.exp(weighted_sum(fixed, ops.log(length(imag, 2))))[..., None]
-        return centre + unit * solve(self, (points - centre) / unit, weights)
+        # In units that keep the Riemannian gradients of its derivative in range.
+        logs = ops.log(length(points[..., 1], 2))[..., None]
+        unit = ops.stop_gradient(ops.exp(weighted_sum(weights, logs)))
+        return unit * solve(self, points / unit, weights)
 
     def _mean_resolution(self, mean: Tensor) -> Tensor:
         return super()._mean_resolution(mean) + _CONE._mean_resolution(_parts(mean)[1])[..., None]
@@ -247,7 +245,10 @@ def _conjugation(n: int, like: Tensor) -> Tensor:
 
 def _mixed(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
     """Half of the real `a`, whitened by `x` from the left and by `y` from the right."""
-    return matmul(matmul(_factor(x).inverse, sym(a) / 2), transpose(_factor(y).inverse))
+    left, right = _factor(x).inverse, transpose(_factor(y).inverse)
+    # With factors of one size, the first product is in range if the second is.
+    balance = ops.stop_gradient(ops.sqrt(length(right, 2) / length(left, 2)))
+    return matmul(matmul(left * balance, sym(a) / 2), right / balance)
 
 
 def _turn(x: Tensor, y: Tensor) -> Tensor:
