@@ -35,5 +35,8 @@ class Shortcuts:
         return ops.stack([a, b], axis)
 
     def batch_last(self, matrices: Tensor) -> Tensor:
-        """The same matrices, perhaps with the batch innermost in memory, for quicker products."""
+        """The same matrices, perhaps with the batch innermost in memory, for quicker products.
+
+        The batch is one axis. Complex matrices have a fourth axis, for their two parts.
+        """
         return matrices

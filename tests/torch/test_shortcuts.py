@@ -83,6 +83,8 @@ def test_what_a_step_reads_back_and_copies_from_the_host(name, shape, reads, mon
         ("SPDLogEuclidean", (3, 3)),
         ("SPDBuresWasserstein", (2, 2)),
         ("DoublyStochastic", (3, 3)),
+        ("Correlation", (4, 4)),
+        ("Siegel", (3, 3, 2)),
     ],
 )
 @pytest.mark.parametrize("rate", [1e-3, 0.3])

@@ -148,6 +148,27 @@ def batch_last_matmul(a: Tensor, b: Tensor) -> Tensor:
     return total.permute(2, 0, 1)
 
 
+def batch_last_cholesky(a: Tensor) -> Tensor:
+    """The lower factor, a column at a time for the whole batch; NaN for a matrix that has none."""
+    rest = a.permute(1, 2, 0).clone()
+    lower = torch.zeros_like(rest)
+    for k in range(len(rest)):
+        lower[k:, k] = column = rest[k:, k] / rest[k, k].sqrt()
+        rest[k + 1 :, k + 1 :] -= column[1:, None] * column[1:]
+    return (lower + 0 * lower[-1, -1]).permute(2, 0, 1)  # A failure reaches the last pivot.
+
+
+def batch_last_invert_lower(lower: Tensor) -> Tensor:
+    """The inverse of a lower triangular matrix, a row at a time for the whole batch."""
+    lower = lower.permute(1, 2, 0)
+    inverse = torch.zeros_like(lower)
+    for k in range(len(lower)):
+        inverse[k, k] = 1
+        inverse[k] /= lower[k, k]
+        inverse[k + 1 :] -= lower[k + 1 :, k, None] * inverse[k]
+    return inverse.permute(2, 0, 1)
+
+
 def _batch_last(a: Tensor) -> Tensor:
     if a.stride(0) == 1:
         return a

@@ -14,7 +14,13 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._torch import _autocast, ops
 from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
-from riemkit.backend._torch._kernels import Kernels, batch_last_matmul, is_batch_last
+from riemkit.backend._torch._kernels import (
+    Kernels,
+    batch_last_cholesky,
+    batch_last_invert_lower,
+    batch_last_matmul,
+    is_batch_last,
+)
 from riemkit.backend._torch._modules import extend_layers
 from riemkit.backend._torch._parameters import Tag, extend_torch, watch_steps
 from riemkit.backend._torch._sparse import SparseLookup, sparse_lookups, wants_sparse
@@ -172,7 +178,14 @@ class Native(Kernels):
         return _keras_noise(shape, seed, device)
 
     def cholesky(self, a: Tensor) -> Tensor:
+        if is_batch_last(a):
+            return batch_last_cholesky(a)
         return _autocast.unnarrowed(self._cholesky)(a)
+
+    def invert_lower(self, lower: Tensor) -> Tensor:
+        if is_batch_last(lower):
+            return batch_last_invert_lower(lower)
+        return super().invert_lower(lower)
 
     def _cholesky(self, a: Tensor) -> Tensor:
         factor, failed = torch.linalg.cholesky_ex(a)

@@ -14,7 +14,7 @@ import numpy as np
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.manifolds._manifold import SLACK, MeanSolver
-from riemkit.manifolds._mixins import BOUND, FactoredMetric, Linear
+from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds._validation import as_static_shape
 from riemkit.manifolds.complex._base import Complex
 from riemkit.manifolds.spd._affine_invariant import (
@@ -37,7 +37,8 @@ from riemkit.numerics._matrix import (
     transpose,
 )
 from riemkit.numerics._memoize import memoized
-from riemkit.numerics._norms import clip_length, dot, length, total
+from riemkit.numerics._norms import clip_length, dot, every, length, total
+from riemkit.numerics._refusal import refuse_where
 from riemkit.numerics._scalar import clamp
 from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._eigen import Spectrum
@@ -50,7 +51,7 @@ _CONE = SPDAffineInvariant().unchecked()  # Of the imaginary parts.
 
 @keras.saving.register_keras_serializable(package="riemkit")
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Siegel(Complex, FactoredMetric):
+class Siegel(Complex):
     """Complex symmetric matrices `X + iY` with a positive definite `Y`, as `[..., n, n, 2]`.
 
     The metric is `Re tr(Y⁻¹ u Y⁻¹ ū)`, which no real symplectic map `(a z + b)(c z + d)⁻¹` changes.
@@ -82,25 +83,36 @@ class Siegel(Complex, FactoredMetric):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """The symmetric part of `u`."""
-        return _symmetric(u)
+        return (u + ops.swapaxes(u, -2, -3)) / 2
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`Y g Y`, for the symmetric part of `g`."""
         return _congruence(_parts(x)[1], g)
 
+    def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
+        """`Re tr(Y⁻¹ u Y⁻¹ v̄)`."""
+        inverse = _factor(x).inverse
+        first = [congruence(inverse, part) for part in _parts(u)]
+        second = first if v is u else [congruence(inverse, part) for part in _parts(v)]
+        both = dot(first[0], second[0], 2) + dot(first[1], second[1], 2)
+        return self._per_point(both[..., None], keepdims)
+
+    def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
+        """The length of a tangent at `x`. Its gradient at 0 is 0."""
+        return self._per_point(length(_congruence(_factor(x).inverse, u), 3), keepdims)
+
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """Add to `X`, and retract `Y` as `SPDAffineInvariant` does. A step is cut at 8."""
-        (real, imag), start = _parts(x), _factor(x)
-        u = _clip_step(imag, u)
-        w = _congruence(start.inverse, u)
-        limit = constant(LONGEST_STEP, x)
-        cut = limit / ops.maximum(length(w, 3)[..., 0], limit)
-        moved = retract_whitened(imag, start, cut * _parts(w)[1])
-        return _join(_in_range(sym(real + cut * _parts(u)[0])), moved)
+        return _join(*_retract(x, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the whitened `v`: parallel transport without its rotation."""
-        return _congruence(matmul(_factor(y).lower, _factor(x).inverse), v)
+        return _carry(x, _parts(y)[1], v)
+
+    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """`y = retr(x, u)` and `transp(x, y, v)`, sharing their work."""
+        real, imag = _retract(x, u)
+        return _join(real, imag), _carry(x, imag, v)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic. It saturates as `SPDAffineInvariant.exp` does."""
@@ -148,9 +160,6 @@ class Siegel(Complex, FactoredMetric):
         w = _join(unpack_symmetric(c[..., :half], n), unpack_symmetric(c[..., half:], n))
         return _congruence(_factor(x).lower, w)
 
-    def _metric_factor(self, x: Tensor) -> Linear:
-        return lambda u: _congruence(_factor(x).inverse, u)
-
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return shape[0] * (shape[0] + 1)
 
@@ -197,19 +206,16 @@ class Siegel(Complex, FactoredMetric):
 
 @memoized
 def _parts(z: Tensor) -> tuple[Tensor, Tensor]:
-    return native.batch_last(z[..., 0]), native.batch_last(z[..., 1])
+    # Copied, as PyTorch multiplies a batch of interleaved matrices one by one.
+    return native.batch_last(ops.copy(z[..., 0])), native.batch_last(ops.copy(z[..., 1]))
 
 
 def _join(real: Tensor, imag: Tensor) -> Tensor:
-    return ops.stack([real, imag], -1)
+    return native.pair(real, imag, -1)
 
 
 def _factor(x: Tensor) -> CholeskyFactor:
     return CholeskyFactor.of(_parts(x)[1])
-
-
-def _symmetric(z: Tensor) -> Tensor:
-    return (z + ops.swapaxes(z, -2, -3)) / 2
 
 
 def _congruence(a: Tensor, z: Tensor) -> Tensor:
@@ -218,13 +224,33 @@ def _congruence(a: Tensor, z: Tensor) -> Tensor:
 
 
 def _in_range(real: Tensor, dtype: str | None = None) -> Tensor:
-    high = constant(LIMITS[dtype or dtype_of(real)][1], real)
-    return clamp(real, -high, high)
+    high = LIMITS[dtype or dtype_of(real)][1]
+    if native.is_known_between(real, -high, high):
+        return real
+    return clamp(real, constant(-high, real), constant(high, real))
 
 
 def _clip_step(imag: Tensor, u: Tensor) -> Tensor:
     """`u`, shortened to a length that saturates, so that it can be whitened."""
     return clip_length(u, saturating_length(imag)[..., None], 3)
+
+
+def _retract(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    (real, imag), start, (along, up) = _parts(x), _factor(x), _parts(u)
+    # A bound on the step's length spares most steps of eager code the exact one.
+    if native.can_branch_on(x):
+        sizes = length(along, 2) + length(up, 2)
+        if native.is_known(dot(start.inverse, start.inverse, 2) * sizes < LONGEST_STEP):
+            return _in_range(sym(real + along)), retract_whitened(imag, start, start.whiten(up))
+    (along, up), limit = _parts(_clip_step(imag, u)), constant(LONGEST_STEP, x)
+    w = start.whiten(up)
+    cut = limit / ops.maximum(length(ops.concatenate([start.whiten(along), w], -1), 2), limit)
+    return _in_range(sym(real + cut * along)), retract_whitened(imag, start, cut * w)
+
+
+def _carry(x: Tensor, imag: Tensor, v: Tensor) -> Tensor:
+    """`transp` to a point with the imaginary part `imag`."""
+    return _congruence(matmul(native.cholesky(sym(imag)), _factor(x).inverse), v)
 
 
 def _takagi_form(z: Tensor) -> Tensor:
@@ -255,7 +281,18 @@ def _turn(x: Tensor, y: Tensor) -> Tensor:
     """The real form of the unitary polar factor of the whitened `i (ȳ − x)`."""
     (real, imag), (other_real, other_imag) = _parts(x), _parts(y)
     parts = _mixed(x, y, other_imag + imag), _mixed(x, y, other_real - real)
-    return polar_factor(real_form(_join(*parts)))
+    mirrored = real_form(_join(*parts))
+    is_lost = every(ops.isfinite(x + y), 3)[..., 0] & ~every(ops.isfinite(mirrored), 2)
+    return polar_factor(
+        refuse_where(
+            is_lost[..., 0, 0],
+            mirrored,
+            lambda index: (
+                f"Siegel(): the points {list(index) or ''} are too far apart for {dtype_of(x)}, in "
+                "which the sinh of half their distance overflows."
+            ),
+        )
+    )
 
 
 def _whitened_log(x: Tensor, y: Tensor) -> Tensor:
