@@ -129,6 +129,15 @@ class LogEuclidean(Charted):
 _GAUSS = np.polynomial.legendre.leggauss(20)
 
 
+def complex_step_cholesky(x, u):
+    """Cholesky's own recurrence, whose imaginary part is 1e-100 of the derivative along `u`."""
+    rest, factor = x + 1e-100j * u, np.zeros(x.shape, complex)
+    for j in range(len(x)):
+        factor[j:, j] = rest[j:, j] / np.sqrt(rest[j, j])
+        rest = rest - np.outer(factor[:, j], factor[:, j])
+    return factor
+
+
 class LogCholesky(Charted):
     def chart(self, x):
         factor = cholesky(x)
@@ -143,13 +152,9 @@ class LogCholesky(Charted):
         return 2 * sym((np.tril(w, -1) + np.diag(np.diag(w * factor))) @ factor.T)
 
     def push(self, x, u):
-        """Cholesky's own recurrence, with a complex step."""
         if is_exact(x):
             return super().push(x, u)
-        rest, factor = x + 1e-100j * u, np.zeros(x.shape, complex)
-        for j in range(len(x)):
-            factor[j:, j] = rest[j:, j] / np.sqrt(rest[j, j])
-            rest = rest - np.outer(factor[:, j], factor[:, j])
+        factor = complex_step_cholesky(x, u)
         return (np.tril(factor, -1) + np.diag(np.log(np.diag(factor)))).imag * 1e100
 
 
