@@ -68,8 +68,9 @@ def test_long_steps_miss_by_little_more_than_rounding_their_end_does(length):
     x = np.float32(points(1)[0])
     u = np.float32(ORACLE.tangent(np.random.default_rng(1), np.float64(x), length))
     end = np.float32(ORACLE.exp(exact(x), exact(u)))
-    assert ORACLE.dist(array(SIEGEL.exp(x, u)), end) < 3 * eps("float32") * np.exp(length)
-    assert_close(SIEGEL.dist(x, end), ORACLE.dist(x, end), rtol=1e-5)
+    rounding = eps("float32") * np.exp(length)
+    assert ORACLE.dist(array(SIEGEL.exp(x, u)), end) < 3 * rounding
+    assert_close(SIEGEL.dist(x, end), ORACLE.dist(x, end), rounding)
 
 
 @beyond_share

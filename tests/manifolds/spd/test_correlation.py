@@ -40,7 +40,9 @@ def test_large_nearly_singular_matrices_stay_inside(dtype):
     x = MANIFOLD.projx(np.array(covariances, dtype))
     u = MANIFOLD.random_tangent(x, seed=0)
     ends = [x, MANIFOLD.retr(x, u), MANIFOLD.exp(x, 1e6 * u), MANIFOLD.pairmean(x, x[:1])]
-    assert all(ORACLE.is_point(np.float64(end), 0) for batch in ends for end in array(batch))
+    ends = np.float64([array(batch) for batch in ends])
+    assert (np.diagonal(ends, axis1=-2, axis2=-1) == 1).all()
+    np.linalg.cholesky(ends - 10 * eps(dtype) * np.eye(100))  # It raises unless all are definite.
     assert_close(x[2], standardized(covariances[2]), 4 * eps(dtype))
 
 
@@ -89,8 +91,11 @@ def test_maximum_likelihood_with_known_variances(dtype):
 @beyond_share
 def test_the_nearest_correlation_matrix_which_is_singular():
     given = np.array([[1.0, 0.9, 0.7], [0.9, 1, -0.4], [0.7, -0.4, 1]])
-    result = minimize(
-        lambda x: ops.sum((x - tensor(given)) ** 2), np.eye(3), MANIFOLD, method="trust-region"
-    )
+
+    def cost(x):
+        return ops.sum((x - tensor(given)) ** 2)
+
+    # It is infinitely far away, so it is only approached.
+    result = minimize(cost, np.eye(3), MANIFOLD, method="trust-region", max_iterations=40)
     assert ORACLE.is_point(array(result.x), 0)
     assert_close(result.x, by_scipy(lambda x: np.sum((x - given) ** 2), 3), 1e-4)
