@@ -17,6 +17,8 @@ from riemkit.manifolds.groups._special_orthogonal import SpecialOrthogonal
 from riemkit.manifolds.hyperbolic._hyperboloid import Hyperboloid
 from riemkit.manifolds.hyperbolic._poincare import Poincare
 from riemkit.manifolds.hyperbolic._stereographic import Stereographic
+from riemkit.manifolds.low_rank._fixed_rank import FixedRank
+from riemkit.manifolds.low_rank._psd_fixed_rank import PSDFixedRank
 from riemkit.manifolds.orthogonal._generalized_stiefel import GeneralizedStiefel
 from riemkit.manifolds.orthogonal._grassmannian import Grassmannian
 from riemkit.manifolds.orthogonal._stiefel import Stiefel
@@ -42,10 +44,12 @@ __all__ = [
     "DoublyStochastic",
     "Euclidean",
     "GeneralizedStiefel",
+    "FixedRank",
     "Grassmannian",
     "HermitianPositiveDefinite",
     "Hyperboloid",
     "Manifold",
+    "PSDFixedRank",
     "Poincare",
     "Positive",
     "Product",

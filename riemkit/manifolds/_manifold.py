@@ -444,6 +444,15 @@ class Manifold(Value, abc.ABC):
         return step(self, ambient, scalars)
 
     @property
+    def needs_transport(self) -> bool:
+        """Whether a solver must transport its memory, or may project only what it makes of it."""
+        return True
+
+    def coordinate_units(self, x: Tensor) -> Tensor:
+        """For a solver, the unit of each coordinate of `x`, or 0 where the geometry gives none."""
+        return ops.zeros_like(x)
+
+    @property
     def limits_steps(self) -> bool:
         """Whether the manifold has an edge, at which an optimizer needs `limit_step`."""
         return False

@@ -22,6 +22,7 @@ from riemkit.manifolds._validation import (
 )
 from riemkit.numerics._batches import broadcast, flatten_last, ravel, unravel
 from riemkit.numerics._complex import is_complex, pairs_of
+from riemkit.numerics._memoize import memoized
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -148,6 +149,7 @@ class Product(Composite):
     def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return self._shapes
 
+    @memoized  # So that the factors are the same objects each time, and are factorised once.
     def _split(self, x: Tensor) -> Sequence[Tensor]:
         return unravel(x, self._shapes)
 
@@ -199,6 +201,7 @@ class _Scaled(Composite):
     def _part_shapes(self, shape: tuple[int, ...]) -> Shapes:
         return [shape]
 
+    @memoized  # So that the factors are the same objects each time, and are factorised once.
     def _split(self, x: Tensor) -> Sequence[Tensor]:
         return [x]
 

@@ -6,14 +6,15 @@ XLA merges repeated arithmetic but not repeated loops, and PyTorch merges nothin
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from riemkit.backend import native
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_results: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar(
+_results: contextvars.ContextVar[Mapping[Any, Any] | None] = contextvars.ContextVar(
     "results", default=None
 )
 
@@ -31,6 +32,20 @@ def memoizing(is_on: bool) -> Iterator[None]:
         _results.reset(token)
 
 
+@contextlib.contextmanager
+def reusing(prepare: Callable[[], object]) -> Iterator[None]:
+    """`memoizing` for a block that may branch on tensors.
+
+    A result must not escape from a traced branch. So where code is traced, the block only reuses
+    what `prepare()` has computed before it.
+    """
+    with memoizing(True):
+        if native.compiles:
+            prepare()
+            _results.set(types.MappingProxyType(_results.get() or {}))
+        yield
+
+
 def memoized(function: F) -> F:
     """Within `memoizing`, `function` runs once for the same objects as its arguments."""
 
@@ -40,6 +55,8 @@ def memoized(function: F) -> F:
             return function(*args)
         key = function, *map(id, args)
         if key not in results:
+            if not isinstance(results, dict):
+                return function(*args)
             results[key] = function(*args), args  # Held, so that their ids are not used again.
         return results[key][0]
 

@@ -71,7 +71,7 @@ def propose(space: Space, state: Certificate, x: Tensor, least_unit: Tensor) -> 
     u = cond_any(ops.equal(state.products, 0), lambda: space.generic_tangent(x), u)
     unit_of_zero = select(state.is_solved, space.full(1), space.full(TINY_UNIT))
     least_unit = select(least_unit > 0, least_unit, unit_of_zero)
-    return u * (_fraction(space, state) * reach(space, x, ops.maximum(ops.abs(x), least_unit), u))
+    return u * (_fraction(space, state) * reach(space, x, space.units(x, least_unit), u))
 
 
 def update(

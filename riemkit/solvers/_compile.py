@@ -75,7 +75,7 @@ class _Loop:
             return native.compile_constant(lambda arrays, *xs: function(bind_space(arrays), *xs))
 
         # The two halves of a round, and of a sample, for a cost that is called from Python.
-        self._propose = compiled(functools.partial(_loop.propose, method))
+        self._propose = compiled(self._proposal)
         self._update = compiled(self._updated)
         self._take_step = compiled(_sampling.take_step)
         self._pack_sample = compiled(_sampling.pack_sample)
@@ -88,7 +88,7 @@ class _Loop:
             state, history, limits = self._unpack_state(raveled, counts)
 
             def one_round(state: LoopState, history: Tensor) -> tuple[LoopState, Tensor]:
-                proposal = _loop.propose(self._method, space, state, limits)
+                proposal = self._proposal(space, state, limits)
                 evaluation = require_gradient(*evaluate(proposal.end))
                 return self._updated(space, state, history, limits, proposal, *evaluation)
 
@@ -127,7 +127,8 @@ class _Loop:
 
     def _place(self, space_arrays: Any, raveled: Raveled) -> tuple[Tensor, ...]:
         space, state = self._bind_space(space_arrays), self._unravel(raveled)
-        return state.best.x, space.generic_tangent(state.best.x), *_loop.least_units(space, state)
+        x = state.best.x
+        return x, space.generic_tangent(x), space.given_units(x), *_loop.least_units(space, state)
 
     def _resume(self, space_arrays: Any, raveled: Raveled, resumes: Tensor, x: Tensor) -> Raveled:
         space, state = self._bind_space(space_arrays), self._unravel(raveled)
@@ -143,10 +144,15 @@ class _Loop:
         state, limits = self._unravel(raveled), Limits(*ops.unstack(counts[..., None]))
         return state, _loop.init_history(state, self.max_chunk + 1), limits
 
+    def _proposal(self, space: Space, state: LoopState, limits: Limits) -> _loop.Proposal:
+        with space.factorizing(state.point.x):
+            return _loop.propose(self._method, space, state, limits)
+
     def _updated(
         self, space: Space, state: LoopState, history: Tensor, limits: Limits, *evaluated: Any
     ) -> tuple[LoopState, Tensor]:
-        state = _loop.update(self._method, space, state, limits, *evaluated)
+        with space.factorizing(state.point.x, evaluated[0].end):
+            state = _loop.update(self._method, space, state, limits, *evaluated)
         return state, _loop.update_history(history, state, limits)
 
 
@@ -220,7 +226,7 @@ class Run:
         return Report(self.parts, *(ops.convert_to_numpy(n)[..., 0] for n in numbers))
 
     def place(self) -> list[Any]:
-        """With a row for each problem: its best point, a generic tangent there, and its units."""
+        """With a row for each problem: its best point, a generic tangent, and three units."""
         count = math.prod(self._batch)
         return [ops.convert_to_numpy(a).reshape(count, -1) for a in self._place(self._state)]
 

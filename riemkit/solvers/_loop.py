@@ -52,7 +52,8 @@ class Limits(NamedTuple):
 class Proposal(NamedTuple):
     step: Tensor
     end: Tensor  # Where the cost is to be evaluated.
-    transported: Tensor  # A stack of tangents there: the step, the gradient, and the method's.
+    transported: Tensor  # The step and the gradient, as a stack of tangents there.
+    memory: Tensor  # Likewise the method's tangents.
 
 
 def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState:
@@ -105,9 +106,10 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
     moves = _is_stepping(state, limits) | is_probing | is_testing
     moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
     safe = select(moves, step, ops.zeros_like(step))
-    tangents = ops.concatenate([safe[None], point.gradient[None], tangents])
-    end, transported = space.retr_transp(point.x, safe, tangents)
-    return Proposal(step, select(moves, end, point.x), transported)
+    stack = [safe[None], point.gradient[None], *[tangents] * space.needs_transport]
+    end, transported = space.retr_transp(point.x, safe, ops.concatenate(stack))
+    memory = transported[2:] if space.needs_transport else tangents
+    return Proposal(step, select(moves, end, point.x), transported[:2], memory)
 
 
 def update(
@@ -126,7 +128,7 @@ def update(
     is_starting = _has_status(state, Status.STARTING)
 
     def trial() -> Trial:
-        step, old_gradient, others = (proposal.transported[i] for i in (0, 1, slice(2, None)))
+        step, old_gradient, others = *ops.unstack(proposal.transported), proposal.memory
         return Trial(
             end, step, gradient - old_gradient, others, lambda: _change(space, state, proposal, end)
         )

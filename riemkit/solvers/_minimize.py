@@ -21,6 +21,9 @@ from riemkit.solvers.methods import METHODS
 
 # Compiled code returns to Python about this often, so that Ctrl-C works and progress shows.
 _CHUNK_SECONDS = 0.2
+# Each return frees the loop's working memory, and mapping it anew can cost as much as an iteration.
+# So slow iterations get longer chunks.
+_FEW_ITERATIONS, _LONG_CHUNK_SECONDS = 16, 2.0
 
 
 def minimize(
@@ -111,7 +114,8 @@ def _results(
         report = run.advance(first, pause, max_iterations, tests_early=callback is not None)
         taken = int((report.iterations - first).max(initial=0))
         if taken and callback is None:
-            fitting = taken * _CHUNK_SECONDS / (time.perf_counter() - began)
+            rate = taken / (time.perf_counter() - began)
+            fitting = max(rate * _CHUNK_SECONDS, min(rate * _LONG_CHUNK_SECONDS, _FEW_ITERATIONS))
             run.pace.iterations = int(np.clip(fitting, 1, run.max_chunk))
         history = _extended(history, report, first)
         _require_finite_start(report)

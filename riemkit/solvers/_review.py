@@ -51,9 +51,11 @@ class Reviewer:
         if self._has_checked_early or self._run.python_calls <= expected:
             return
         self._has_checked_early = True
-        x, generic, _, unit = (a.astype("float64") for a in self._run.place())
+        x, generic, given, _, unit = (a.astype("float64") for a in self._run.place())
         with np.errstate(all="ignore"):
-            near = Neighbourhood(self._run.sample, x, report.history.dtype.name, unit, generic)
+            near = Neighbourhood(
+                self._run.sample, x, report.history.dtype.name, unit, given, generic
+            )
             _require_right_gradient(near, report.status.ravel() == Status.STEPPING, report)
 
     def pending(self, report: Report) -> Array:
@@ -69,9 +71,9 @@ class Reviewer:
 
     def _judge(self, report: Report, is_due: Array) -> Array:
         status, dtype = report.status.ravel(), report.history.dtype.name
-        x, generic, own, unit = (a.astype("float64") for a in self._run.place())
+        x, generic, given, own, unit = (a.astype("float64") for a in self._run.place())
         grad_norm = report.history[-1, 1].ravel().astype("float64")
-        near = Neighbourhood(self._run.sample, x, dtype, unit, generic)
+        near = Neighbourhood(self._run.sample, x, dtype, unit, given, generic)
         _require_right_gradient(near, is_due, report)
 
         findings, is_stationary = Findings(x), is_due & np.isin(status, _STATIONARY)
@@ -89,8 +91,9 @@ class Reviewer:
                 False,
             ),
         ):
-            if (is_tried := is_stationary & ~findings.has_lower & applies[:, 0]).any():
-                near = Neighbourhood(self._run.sample, x, dtype, other, generic)
+            is_tried = is_stationary & ~findings.has_lower & applies[:, 0] & ~given.all(axis=1)
+            if is_tried.any():
+                near = Neighbourhood(self._run.sample, x, dtype, other, given, generic)
                 if (is_checked := is_tried & np.ravel(checks_gradient)).any():
                     _require_right_gradient(near, is_checked, report)
                 examine(near, findings, is_tried, grad_norm, bounds_error, trusts_model=False)

@@ -40,6 +40,7 @@ class Neighbourhood:
         x: The points.
         dtype: That in which the cost is computed.
         least_unit: The unit of a coordinate that is smaller than this. A larger one is its own.
+        given_units: Where positive, the unit of a coordinate whatever its size.
         generic: A pseudorandom tangent, with a component of about 1 along each direction.
     """
 
@@ -49,16 +50,17 @@ class Neighbourhood:
         x: Array,
         dtype: str,
         least_unit: Array,
+        given_units: Array,
         generic: Array,
     ) -> None:
         self._evaluate, self.x, self.dtype, self.generic = evaluate, x, dtype, generic
         self.epsilon = float(np.finfo(dtype).eps)
-        self.units = np.maximum(np.abs(x), least_unit)
+        self.units = np.where(given_units > 0, given_units, np.maximum(np.abs(x), least_unit))
         self.centre = self.sample(generic, 0.0, np.zeros(len(x), bool))
 
     def around(self, x: Array) -> "Neighbourhood":
         """The same for points that are close to these."""
-        return Neighbourhood(self._evaluate, x, self.dtype, self.units, self.generic)
+        return Neighbourhood(self._evaluate, x, self.dtype, self.units, 0, self.generic)
 
     def sample(self, direction: Array, fraction: Array, active: Array) -> Sample:
         """The end of one step for each problem. One that is not `active` stays at `x`."""

@@ -1,5 +1,6 @@
 """The search space: the product of the manifolds of all unknowns, with vectors as its points."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ from keras import ops
 from riemkit.backend import Binder, Tensor, Trace, native
 from riemkit.backend.dtypes import as_tensor, constant, epsilon
 from riemkit.manifolds import Euclidean, Manifold, Product
-from riemkit.numerics._batches import unravel
+from riemkit.numerics._batches import ravel, unravel
+from riemkit.numerics._memoize import reusing
 
 _PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
 
@@ -36,12 +38,16 @@ class Space:
         batch: `(count,)` for independent problems, and `()` for one.
         dtype: That of all vectors and numbers.
         size: The number of coordinates of one problem.
+        needs_transport: Whether a method's tangents are transported, or kept as they are.
+        has_units: Whether a geometry gives the units of its coordinates.
     """
 
     def __init__(self, factors: Sequence[Factor], batch: tuple[int, ...], dtype: str) -> None:
         self.factors, self.batch, self.dtype = tuple(factors), batch, dtype
         self._shapes = [factor.shape[len(batch) :] for factor in factors]
         self.size, self.epsilon = sum(map(math.prod, self._shapes)), epsilon(dtype)
+        self.needs_transport = any(factor.manifold.needs_transport for factor in factors)
+        self.has_units = any(factor.manifold.implements("coordinate_units") for factor in factors)
 
     @functools.cached_property
     def manifold(self) -> Product:
@@ -65,6 +71,20 @@ class Space:
     def split(self, x: Tensor) -> list[Tensor]:
         """The array of each factor."""
         return unravel(x, self._shapes)
+
+    def factorizing(self, *points: Tensor) -> contextlib.AbstractContextManager[None]:
+        """A context in which the geometry factorises each of `points` once, for all its methods.
+
+        That saves most of the time, and of the compiling, where a point is a matrix.
+        """
+
+        def prepare() -> None:
+            for x in points:
+                self.inner(x, x, self.proju(x, x))
+
+        is_of_matrices = any(factor.manifold.ndims > 1 for factor in self.factors)
+        is_builtin = all(factor.manifold.is_builtin for factor in self.factors)
+        return reusing(prepare) if is_of_matrices and is_builtin else contextlib.nullcontext()
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return self._unchecked.proju(x, u)
@@ -102,6 +122,16 @@ class Space:
         noise = np.random.default_rng(0).uniform(-1, 1, min(self.size, _PERIOD))
         period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
         return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
+
+    def given_units(self, x: Tensor) -> Tensor:
+        """The unit of each coordinate as its geometry gives it, or 0."""
+        pairs = zip(self.factors, self.split(x), strict=True)
+        return ravel([f.manifold.coordinate_units(part) for f, part in pairs], self._shapes)
+
+    def units(self, x: Tensor, least: Tensor) -> Tensor:
+        """The unit of each coordinate: the given one, or else its size, but at least `least`."""
+        own = ops.maximum(ops.abs(x), least)
+        return ops.where((given := self.given_units(x)) > 0, given, own) if self.has_units else own
 
     def size_of(self, x: Tensor, units: Tensor) -> Tensor:
         """The length of a tangent that changes each coordinate by about its entry in `units`."""

@@ -140,7 +140,10 @@ def probe_step(space: Space, point: Point, least: Tensor, progress: Progress) ->
     whole = space.size_of(x, x)
     moved = dot(ops.abs(x), ops.abs(downhill)) / dot(downhill, downhill)
     floor = select(whole > least, least * least / whole, least)  # `least` is meant for all of x.
-    size = ops.maximum(ops.minimum(whole, moved), select(is_relaxed, space.full(1), floor))
+    floor = select(is_relaxed, space.full(1), floor)
+    if space.has_units:  # Then a length in coordinates may be far shorter in the metric.
+        floor = floor / ops.maximum(length(downhill), space.full(1))
+    size = ops.maximum(ops.minimum(whole, moved), floor)
     return downhill * (size * _probe_fraction(space, is_relaxed))
 
 

@@ -12,6 +12,7 @@ from tests.oracles import (
     complex_vectors,
     composite,
     correlation,
+    low_rank,
     other_frames,
     siegel,
     spd,
@@ -86,6 +87,7 @@ FURTHER = [
     *siegel.ROWS,
     *complex_matrices.ROWS,
     *stereographic.ROWS,
+    *low_rank.ROWS,
 ]
 GEOMETRIES = share(BASIC + FURTHER, BASIC)
 BY_NAME = {repr(geometry): geometry for geometry in BASIC + FURTHER}

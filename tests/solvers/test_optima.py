@@ -59,6 +59,8 @@ def test_every_geometry_finds_a_given_point(geometry, method):
     def seen(x):
         if isinstance(geometry.manifold, manifolds.ComplexGrassmannian):
             return real_form(x) @ ops.swapaxes(real_form(x), -1, -2)
+        if hasattr(geometry.manifold, "to_matrix"):
+            return geometry.manifold.to_matrix(x)
         return x @ ops.swapaxes(x, -1, -2) if is_subspace else x
 
     def cost(x):

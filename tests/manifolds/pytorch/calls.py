@@ -52,6 +52,7 @@ ARGUMENTS = {
     "from_quaternion": "q",
     "to_quaternion": "r",
     "split": "x",
+    "to_matrix": "x",
     "frechet_mean": "xs w",
 }
 NEEDS = {"geodesic": "exp"} | dict.fromkeys(

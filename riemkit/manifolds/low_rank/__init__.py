@@ -1,0 +1,1 @@
+"""Matrices of a fixed low rank, held as their factors."""
