@@ -445,7 +445,7 @@ class Manifold(Value, abc.ABC):
 
     @property
     def needs_transport(self) -> bool:
-        """Whether a solver must transport its memory, or may project only what it makes of it."""
+        """Whether a solver must transport old tangents, or need only project its new step."""
         return True
 
     def coordinate_units(self, x: Tensor) -> Tensor:

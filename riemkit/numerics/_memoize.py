@@ -37,13 +37,17 @@ def reusing(prepare: Callable[[], object]) -> Iterator[None]:
     """`memoizing` for a block that may branch on tensors.
 
     A result must not escape from a traced branch. So where code is traced, the block only reuses
-    what `prepare()` has computed before it.
+    what `prepare()`, or an enclosing block, has computed before it.
     """
-    with memoizing(True):
+    results = dict(_results.get() or {})
+    token = _results.set(results)
+    try:
         if native.compiles:
             prepare()
-            _results.set(types.MappingProxyType(_results.get() or {}))
+            _results.set(types.MappingProxyType(results))
         yield
+    finally:
+        _results.reset(token)
 
 
 def memoized(function: F) -> F:

@@ -88,9 +88,10 @@ class _Loop:
             state, history, limits = self._unpack_state(raveled, counts)
 
             def one_round(state: LoopState, history: Tensor) -> tuple[LoopState, Tensor]:
-                proposal = self._proposal(space, state, limits)
-                evaluation = require_gradient(*evaluate(proposal.end))
-                return self._updated(space, state, history, limits, proposal, *evaluation)
+                with space.factorizing(state.point.x):
+                    proposal = _loop.propose(self._method, space, state, limits)
+                    evaluation = require_gradient(*evaluate(proposal.end))
+                    return self._updated(space, state, history, limits, proposal, *evaluation)
 
             def is_active(state: LoopState, _: Tensor) -> Tensor:
                 return _loop.is_active(state, limits)

@@ -52,8 +52,7 @@ class Limits(NamedTuple):
 class Proposal(NamedTuple):
     step: Tensor
     end: Tensor  # Where the cost is to be evaluated.
-    transported: Tensor  # The step and the gradient, as a stack of tangents there.
-    memory: Tensor  # Likewise the method's tangents.
+    transported: tuple[Tensor, Tensor, Tensor]  # To there: the step, the gradient, the method's.
 
 
 def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState:
@@ -106,10 +105,13 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
     moves = _is_stepping(state, limits) | is_probing | is_testing
     moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
     safe = select(moves, step, ops.zeros_like(step))
-    stack = [safe[None], point.gradient[None], *[tangents] * space.needs_transport]
-    end, transported = space.retr_transp(point.x, safe, ops.concatenate(stack))
-    memory = transported[2:] if space.needs_transport else tangents
-    return Proposal(step, select(moves, end, point.x), transported[:2], memory)
+    if space.needs_transport:
+        stack = ops.concatenate([safe[None], point.gradient[None], tangents])
+        end, stack = space.retr_transp(point.x, safe, stack)
+        transported = stack[0], stack[1], stack[2:]
+    else:
+        end, transported = space.retr(point.x, safe), (safe, point.gradient, tangents)
+    return Proposal(step, select(moves, end, point.x), transported)
 
 
 def update(
@@ -128,7 +130,7 @@ def update(
     is_starting = _has_status(state, Status.STARTING)
 
     def trial() -> Trial:
-        step, old_gradient, others = *ops.unstack(proposal.transported), proposal.memory
+        step, old_gradient, others = proposal.transported
         return Trial(
             end, step, gradient - old_gradient, others, lambda: _change(space, state, proposal, end)
         )

@@ -38,7 +38,7 @@ class Space:
         batch: `(count,)` for independent problems, and `()` for one.
         dtype: That of all vectors and numbers.
         size: The number of coordinates of one problem.
-        needs_transport: Whether a method's tangents are transported, or kept as they are.
+        needs_transport: Whether tangents are transported to a new point, or kept as they are.
         has_units: Whether a geometry gives the units of its coordinates.
     """
 

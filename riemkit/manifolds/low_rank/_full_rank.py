@@ -15,6 +15,7 @@ from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import finite_or_identity, identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import every, largest
+from riemkit.numerics._scalar import nonzero
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
 _ZERO_LENGTH = 2.0**-10  # Of the columns that replace a zero matrix, which has no scale of its own.
@@ -84,8 +85,8 @@ def _filled(a: Tensor, *, by_column: bool) -> Tensor:
         is_due = ~ops.all(stays)
         return native.cond(is_due, fill, a), rounds + 1, is_due
 
-    high = constant(1 / _least(a), a)
-    in_range = a / ops.maximum(_units(a, by_column) / high, 1)
+    excess = _units(a, by_column) * constant(_least(a), a)
+    in_range = a / nonzero(4 * excess, excess <= 1)
     return ops.while_loop(
         lambda _, rounds, unfinished: unfinished & (rounds < _MAX_FILLS),
         iterate,
