@@ -127,7 +127,5 @@ ROWS = [
         ((9, 2), (7, 3), (5, 1)),
         lacks=("exp", "log", "ptransp"),
     ),
-    Geometry(
-        manifolds.PSDFixedRank(), PSDFixedRank(), ((5, 3), (2, 2), (1, 1)), lacks=("ptransp",)
-    ),
+    Geometry(manifolds.PSDFixedRank(), PSDFixedRank(), ((5, 3), (2, 2), (1, 1))),
 ]

@@ -13,6 +13,7 @@ from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.manifolds._validation import as_static_shape, validated
 from riemkit.manifolds.low_rank._full_rank import have_full_rank, to_full_rank, well_conditioned
 from riemkit.manifolds.orthogonal._frames import normal_coordinates, normal_part
+from riemkit.manifolds.spd._horizontal_transport import transport_lift
 from riemkit.numerics._batches import broadcast, max_weight_entry, weighted_sum
 from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._derivatives import straight_through, with_distance_gradient
@@ -81,6 +82,12 @@ class PSDFixedRank(Manifold):
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """`y q − x`, for the orthogonal `q` that makes it shortest."""
         return self._log(x, y, _alignment(x, y))
+
+    def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Integrate the equation of parallel transport, and express its end in the factor `y`."""
+        alignment = _alignment(x, y)
+        moved = transport_lift(x, matmul(y, alignment), v, "PSDFixedRank.ptransp")
+        return matmul(moved, transpose(alignment))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The Procrustes distance: the least `|y q − x|` for an orthogonal `q`."""
