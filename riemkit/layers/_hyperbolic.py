@@ -1,7 +1,7 @@
 """The layers of Ganea, Bécigneul and Hofmann, "Hyperbolic neural networks" (2018).
 
-Each works on the ball and on the hyperboloid. Sizes count dimensions of space, so on the
-hyperboloid a point has one more coordinate, its time.
+Each works on the ball, the hyperboloid and `Stereographic`. Sizes count dimensions of space, so on
+the hyperboloid a point has one more coordinate, its time.
 """
 
 from typing import Any
@@ -151,7 +151,7 @@ class HyperbolicDense(HyperbolicLayer):
 
     Args:
         units: The dimensions of the output's space.
-        manifold: A `Poincare` or a `Hyperboloid`.
+        manifold: A `Poincare`, `Hyperboloid` or `Stereographic`.
         activation: A Keras activation, or its name.
         use_bias: Whether to add the bias.
         kernel_initializer: As in `keras.layers.Dense`.
@@ -233,7 +233,7 @@ class HyperbolicMLR(HyperbolicLayer):
 
     Args:
         classes: The number of logits.
-        manifold: A `Poincare` or a `Hyperboloid`.
+        manifold: A `Poincare`, `Hyperboloid` or `Stereographic`.
         kernel_initializer: As in `keras.layers.Dense`.
         offsets_initializer: Its values are projected on the manifold.
         kernel_regularizer: As in `keras.layers.Dense`.

@@ -197,7 +197,8 @@ class ProjectedSphere(NamedTuple):
         )
         most = constant(np.finfo(dtype_of(x)).max / 16, x)
         scale = ops.reciprocal(power_of_two(ops.minimum(ops.maximum(size, 1), most)))
-        z = scale * x
+        # Without the `where`, XLA would regroup `z * z` for a constant `x`, and square `x` itself.
+        z = ops.where(scale < 1, scale * x, x)
         gap = scale * scale + self._dot(z, z)
         weight = 2 * scale / gap
         return _Point(x, z, scale, gap, weight * z, weight * scale)
@@ -214,8 +215,8 @@ class ProjectedSphere(NamedTuple):
         factor = ops.where(is_far, self._dot(s, s) / (1 - only(is_far, t)), 1 + t)
         is_infinite = factor * far * far < 2
 
-        def beyond() -> Tensor:
-            direction = normalize(nonzero(s, ~is_infinite), default=ops.ones_like(s))
+        def beyond() -> Tensor:  # The direction's derivative has no bound here.
+            direction = normalize(ops.stop_gradient(s), default=ops.ones_like(s))
             return far * ops.rsqrt(nonzero(self.k, ~is_infinite)) * direction
 
         return select(is_infinite, beyond, lambda: s / nonzero(factor, is_infinite))

@@ -13,7 +13,7 @@ from riemkit import layers
 from riemkit.manifolds import Poincare, Sphere, Stereographic
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from riemkit.updates import _fused, _update
-from tests.budget import beyond_share, dtypes, share, slow_to_compile
+from tests.budget import beyond_jax_share, beyond_share, dtypes, share, slow_to_compile
 from tests.optimizers.table import slots_of
 from tests.oracles.precise import exact
 from tests.oracles.stereographic import Mobius, even
@@ -69,6 +69,7 @@ def derivatives(function, at):
 
 
 @pytest.mark.parametrize("name", share(list(METHODS), ["dist"]))
+@beyond_jax_share
 @slow_to_compile
 def test_two_derivatives_in_curvatures_of_mixed_signs(name, dtype):
     given = {"x": [0.5, -0.25, 0.125], "y": [-0.25, 0.5, 0.375], "u": [0.375, 0.5, -0.25]}
@@ -240,7 +241,9 @@ def test_at_and_near_antipodes(offset, dtype):
 def test_a_step_onto_infinity_saturates(dtype):
     space, far = Stereographic(1.0), {"float32": 1e9, "float64": 1e75}[dtype]
     x, pole = np.array([[1, 0], [0, -4]], dtype), np.array([far, 0], dtype)
-    for step, *args in [(space.mobius_add, x[0], x[0]), (space.retr, x[1], x[1])]:
+    beyond = x[0] * np.finfo(dtype).max ** 0.8
+    cases = (space.mobius_add, x[0], x[0]), (space.retr, x[1], x[1]), (space.exp, beyond, x[0])
+    for step, *args in cases:
         assert_close(np.linalg.norm(np.float64(array(step(*args)))), far, rtol=4 * eps(dtype))
         assert all(np.isfinite(grad).all() for grad in gradient(step, *args))
     assert_close(space.dist(space.exp0(x[0] * np.pi / 2), pole), 0, 4 * eps(dtype))
@@ -249,6 +252,7 @@ def test_a_step_onto_infinity_saturates(dtype):
 
 
 @slow_to_compile
+@beyond_jax_share
 @pytest.mark.parametrize("k", share([2.0, 1e-9, 0.0, -2.0, None], [2.0]), ids=str)
 def test_a_large_table_of_distances(k, dtype):
     k = np.array([2.0, 0.0, -1e-9, -2.0], dtype) if k is None else k
