@@ -115,7 +115,7 @@ class Kernels(Backend, abc.ABC):
     def batch_last(self, matrices: Tensor) -> Tensor:
         if not (matrices.is_cpu and matrices.ndim >= 3 and matrices.shape[3:] in ((), (2,))):
             return matrices
-        count, n, p = *matrices.shape[:2], math.prod(matrices.shape[2:])
+        (count, n), p = matrices.shape[:2], math.prod(matrices.shape[2:])
         pays = count >= _LEAST_BATCH and n <= _LONGEST_SUM and 1 < n * p * p < _SMALL_PRODUCT
         return _batch_last(matrices) if pays else matrices
 

@@ -106,8 +106,14 @@ def _log(field: Field, cos: Tensor, sin: Tensor) -> Tensor:
     return skew(congruence(basis, native.cond(ops.any(is_far), turn_far_planes, rest)))
 
 
-_real_log = native.nondifferentiable(lambda cos, sin: _log(REAL, cos, sin))
-_complex_log = native.nondifferentiable(lambda cos, sin: _log(COMPLEX, cos, sin))
+@native.nondifferentiable
+def _real_log(cos: Tensor, sin: Tensor) -> Tensor:
+    return _log(REAL, cos, sin)
+
+
+@native.nondifferentiable
+def _complex_log(cos: Tensor, sin: Tensor) -> Tensor:
+    return _log(COMPLEX, cos, sin)
 
 
 def _widest_gap(cosines: Tensor) -> Tensor:
