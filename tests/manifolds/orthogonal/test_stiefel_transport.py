@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 from riemkit.manifolds import Stiefel
-from tests.budget import share, slow_to_compile
+from tests.budget import beyond_share
 from tests.oracles import frames
 from tests.support import array, assert_close, eps, gradient, tensor
 
-pytestmark = slow_to_compile
-metrics = pytest.mark.parametrize("metric", share(["euclidean", "canonical"], ["canonical"]))
+pytestmark = beyond_share
+metrics = pytest.mark.parametrize("metric", ["euclidean", "canonical"])
 
 
 @metrics
-@pytest.mark.parametrize("shape", share([(5, 4), (9, 3)], [(9, 3)]), ids=str)
+@pytest.mark.parametrize("shape", [(5, 4), (9, 3)], ids=str)
 def test_unrelated_frames_and_vectors_in_any_units(metric, shape):
     rng, oracle, manifold = np.random.default_rng(1), frames.Stiefel(metric, ""), Stiefel(metric)
     x, y = oracle.point(rng, shape), oracle.point(rng, shape)

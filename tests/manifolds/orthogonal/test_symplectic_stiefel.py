@@ -6,7 +6,13 @@ from keras import ops
 
 import riemkit
 from riemkit.manifolds import SymplecticStiefel
-from tests.budget import beyond_share, share, slow_to_compile
+from tests.budget import (
+    beyond_jax_share,
+    beyond_share,
+    beyond_tensorflow_share,
+    share,
+    slow_to_compile,
+)
 from tests.oracles import other_frames
 from tests.oracles.other_frames import standard_j
 from tests.support import BACKEND, array, assert_close, compiled, eps, tensor
@@ -20,6 +26,7 @@ def defect(x):
 
 
 @slow_to_compile
+@beyond_tensorflow_share
 @pytest.mark.parametrize(("p", "dtype"), share([(2, "float32"), (4, "float64")], [(2, "float32")]))
 def test_the_least_trace_is_twice_the_sum_of_symplectic_eigenvalues(p, dtype):
     root = np.random.default_rng(0).standard_normal((8, 16))
@@ -70,6 +77,7 @@ def test_a_step_through_a_pole_of_the_cayley_transform():
 
 
 @slow_to_compile
+@beyond_jax_share
 def test_rounding_does_not_add_up():
     rng = np.random.default_rng(0)
     x = target = tensor([ORACLE.point(rng, (10, 4), spread=1) for _ in range(8)], "float32")
