@@ -11,9 +11,8 @@ import numpy as np
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.manifolds.orthogonal._frames import stiefel_tangent
-from riemkit.manifolds.orthogonal._stiefel_geodesic import row_weights
 from riemkit.numerics._matrix import matmul, reorthonormalize, skew, sym, tmatmul, transpose
-from riemkit.numerics._norms import dot, length
+from riemkit.numerics._norms import length
 from riemkit.numerics.linalg._fields import REAL, Field
 from riemkit.numerics.linalg._orthonormal import polar_form, rotation_factor
 from riemkit.numerics.linalg._schur import RealSchur, rotation_log
@@ -24,7 +23,11 @@ _SHORT_CHORD = 1.5  # Up to this chord, the first path is good enough.
 
 
 def initial_velocity(target: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
-    """A velocity from `[I; 0]` to about `[I; 0] + target`, and a bound on their distance."""
+    """Two velocities from `[I; 0]` towards `[I; 0] + target`.
+
+    The first ends near it. The second is that of a rotation of space which ends on it, so its
+    length bounds the distance.
+    """
     size, p = target.shape[-2:]
     eye, is_canonical = native.eye(size, size, target), metric == "canonical"
     end = eye[:, :p] + target
@@ -35,7 +38,6 @@ def initial_velocity(target: Tensor, metric: str, field: Field) -> tuple[Tensor,
     rotation = rotation_factor(square) if field is REAL else polar_form(square, field)
     generator = rotation_log(sym(rotation), skew(rotation), field)
     z = generator[..., :p]
-    bound = ops.sqrt(dot(z, z * row_weights(z, not is_canonical), 2)) * (1 + 2.0**-10)
     is_long = length(target, 2) > _SHORT_CHORD * math.sqrt(field.width)
 
     def by_straightening(z: Tensor) -> Tensor:
@@ -44,7 +46,7 @@ def initial_velocity(target: Tensor, metric: str, field: Field) -> tuple[Tensor,
         velocity = stiefel_tangent(eye[:, :p], 2 * first - second / 2) * _SEGMENTS
         return ops.where(is_long, velocity, z)
 
-    return (z if size == p else native.cond(ops.any(is_long), by_straightening, z)), bound
+    return (z if size == p else native.cond(ops.any(is_long), by_straightening, z)), z
 
 
 def _initial_path(generator: Tensor, p: int, field: Field) -> Tensor:

@@ -23,7 +23,8 @@ from riemkit.numerics._scalar import clamp, nan_where
 from riemkit.numerics.linalg._fields import Field
 from riemkit.numerics.linalg._orthonormal import polar_form
 
-_MAX_ITERATIONS = 60
+_MAX_ITERATIONS = 64
+_RESTART = 59  # The iteration after which a search that is failing tries the plain rotation.
 
 
 def logarithm(x: Tensor, y: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
@@ -168,6 +169,11 @@ def _shoot(target: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
     accepted_error = chord * constant(16 * math.sqrt(size) * eps, chord)
     weights = row_weights(target, metric == "euclidean")
 
+    guess, rotation = initial_velocity(target, metric, field)
+
+    def is_no_longer(z: Tensor, other: Tensor) -> Tensor:
+        return dot(z, z * weights, 2) <= dot(other, other * weights, 2) * (1 + 2.0**-9)
+
     def is_unfinished(iteration: Tensor, _z: Tensor, step: Tensor, _error: Tensor) -> Tensor:
         return (iteration < _MAX_ITERATIONS) & ops.any(ops.abs(step) > 0)
 
@@ -185,13 +191,16 @@ def _shoot(target: Tensor, metric: str, field: Field) -> tuple[Tensor, Tensor]:
         newton_step = geodesic.solve(gradient, tolerance, damping=error * error / (16 * p))
         newton_step = clip_length(field.nearest_form(newton_step), constant(math.sqrt(p), z), 2)
         z, best = ops.where(better, z + step, z), ops.where(better, error, best)
-        return iteration + 1, z, ops.where(better | done, newton_step, step / 4), best
+        step = ops.where(better | done, newton_step, step / 4)
+        # Convergence is slow at a conjugate point such as −x, where the rotation may be a geodesic.
+        is_failing = ops.equal(iteration, _RESTART) & (best > accepted_error)
+        restarts = is_failing & is_no_longer(rotation, z)
+        return iteration + 1, z, ops.where(restarts, rotation - z, step), best
 
-    guess, longest = initial_velocity(target, metric, field)
     is_near = chord < 0.25
     guess = ops.where(is_near, tangent(target), guess)
     start = native.full((), 0, chord, "int32"), 0 * guess, guess, 0 * chord + constant(1e9, chord)
     _, z, _, error = ops.while_loop(is_unfinished, improve, start)
-    is_shortest = is_near | (dot(z, z * weights, 2) <= longest * longest)
+    is_shortest = is_near | is_no_longer(z, rotation)
     found = ((error <= accepted_error) | ops.equal(chord, 0)) & is_shortest
     return ops.where(found, z, ops.zeros_like(z)), ~found

@@ -93,6 +93,13 @@ def test_frames_whose_columns_change_phase(shape, dtype):
 
 
 @beyond_share
+def test_opposite_frames_with_one_row_to_spare(dtype):
+    for name, shape in [("ComplexStiefel", (3, 2, 2)), ("Stiefeleuclidean-polar", (3, 2))]:
+        x = BY_NAME[name].points(np.random.default_rng(0), 8, shape).astype(dtype)
+        assert_close(BY_NAME[name].manifold.dist(x, -x), PI * 2**0.5, rtol=100 * eps(dtype))
+
+
+@beyond_share
 def test_one_column_reaches_up_to_its_antipode(dtype):
     geometry, rng = BY_NAME["ComplexStiefel"], np.random.default_rng(0)
     x, lengths = geometry.points(rng, 4, (3, 1, 2)), PI - np.array([1e-1, 1e-2, 1e-3, 1e-5])
