@@ -448,6 +448,10 @@ class Manifold(Value, abc.ABC):
         """Whether a solver must transport old tangents, or need only project its new step."""
         return True
 
+    def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
+        """The step that a solver takes in place of `u`, if no factor `needs_transport`."""
+        return u
+
     def coordinate_units(self, x: Tensor) -> Tensor:
         """For a solver, the unit of each coordinate of `x`, or 0 where the geometry gives none."""
         return ops.zeros_like(x)

@@ -23,12 +23,18 @@ def tmatmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(transpose(a), b)
     if n <= 4 * _RUN:
         return matmul(native.fusion_barrier(transpose(a)), b)
+    if native.compiles and n % _RUN:  # Zeros that fill the last block compile sooner than a rest.
+        padded = (
+            ops.pad(z, [*[(0, 0)] * (len(z.shape) - 2), (0, -n % _RUN), (0, 0)]) for z in (a, b)
+        )
+        return tmatmul(*padded)
     whole = n - n % _RUN
     runs = [
         ops.reshape(z[..., :whole, :], (*ops.shape(z)[:-2], n // _RUN, _RUN, z.shape[-1]))
         for z in (a, b)
     ]
-    return ops.sum(tmatmul(*runs), axis=-3) + tmatmul(a[..., whole:, :], b[..., whole:, :])
+    total = ops.sum(tmatmul(*runs), axis=-3)
+    return total if whole == n else total + tmatmul(a[..., whole:, :], b[..., whole:, :])
 
 
 def sym(a: Tensor) -> Tensor:

@@ -110,6 +110,7 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
         end, stack = space.retr_transp(point.x, safe, stack)
         transported = stack[0], stack[1], stack[2:]
     else:
+        safe = space.damp_step(point.x, safe)
         end, transported = space.retr(point.x, safe), (safe, point.gradient, tangents)
     return Proposal(step, select(moves, end, point.x), transported)
 
@@ -128,9 +129,11 @@ def update(
     sensitivity = dot(ops.abs(x), ops.abs(egrad))
     end = Point(x, cost[..., None], gradient, space.norm(x, gradient), egrad, sensitivity)
     is_starting = _has_status(state, Status.STARTING)
+    step, old_gradient, others = proposal.transported
+    if not space.needs_transport:  # Or the growth of a factor would pass for curvature.
+        old_gradient = space.transp(state.point.x, x, old_gradient)
 
     def trial() -> Trial:
-        step, old_gradient, others = proposal.transported
         return Trial(
             end, step, gradient - old_gradient, others, lambda: _change(space, state, proposal, end)
         )

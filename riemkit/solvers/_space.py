@@ -95,6 +95,13 @@ class Space:
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self._unchecked.retr(x, u)
 
+    def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
+        parts = zip(self.factors, *self._parts(x, u), strict=True)
+        return ravel([f.manifold.unchecked().damp_step(*pair) for f, *pair in parts], self._shapes)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._unchecked.transp(x, y, v)
+
     def retr_transp(self, x: Tensor, u: Tensor, tangents: Tensor) -> tuple[Tensor, Tensor]:
         return self._unchecked.retr_transp(x, u, tangents)
 
@@ -136,6 +143,20 @@ class Space:
     def size_of(self, x: Tensor, units: Tensor) -> Tensor:
         """The length of a tangent that changes each coordinate by about its entry in `units`."""
         return self.norm(x, self.proju(x, self.generic_vector() * units))
+
+    def size_along(self, x: Tensor, u: Tensor) -> Tensor:
+        """`Σ |x| |u|` in the metric, over the points whose geometries give units."""
+        total = self.full(0)
+        for factor, point, part in zip(self.factors, *self._parts(x, u), strict=True):
+            if factor.manifold.implements("coordinate_units"):
+                norm = functools.partial(factor.manifold.unchecked().norm, point)
+                products = ops.reshape(norm(point) * norm(part), (*self.batch, -1))
+                total = total + ops.sum(products, axis=-1, keepdims=True)
+        return total
+
+    def _parts(self, x: Tensor, u: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """The arrays of both, those of `x` as the objects that `factorizing` knows."""
+        return self._unchecked.split(x), self.split(u)
 
     def generic_tangent(self, x: Tensor) -> Tensor:
         """A fixed pseudorandom tangent, with components of similar size in the metric."""

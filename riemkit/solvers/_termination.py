@@ -143,6 +143,7 @@ def probe_step(space: Space, point: Point, least: Tensor, progress: Progress) ->
     floor = select(is_relaxed, space.full(1), floor)
     if space.has_units:  # Then a length in coordinates may be far shorter in the metric.
         floor = floor / ops.maximum(length(downhill), space.full(1))
+        moved = ops.maximum(moved, space.size_along(x, downhill))
     size = ops.maximum(ops.minimum(whole, moved), floor)
     return downhill * (size * _probe_fraction(space, is_relaxed))
 
@@ -155,6 +156,10 @@ def measure_scale(
     distance = finite_or(space.norm(point.x, step), 0)
     size = distance / _probe_fraction(space, is_relaxed)
     slope_change = finite_or(space.inner(end, probe.step / distance, probe.gradient_change), 0)
+    if not space.needs_transport:  # As if `damp_step` had not shortened the probe.
+        slope_change = finite_or(
+            slope_change * ops.square(distance / space.norm(end, probe.step)), 0
+        )
     vanishing = slope_change * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
     # The Euclidean gradient may be far larger, if it is normal to the manifold or points at its
     # boundary. Then a share of it remains in the Riemannian one, as rounding.

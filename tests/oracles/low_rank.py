@@ -76,14 +76,21 @@ class FixedRank(Flat):
         return self.proju(y, np.vstack([u, (np.linalg.pinv(left) @ (change - u @ right.T)).T]))
 
     def limited(self, x, u, v):
-        parts = []
-        for factor, step, momentum in zip(*map(self.split, (x, u, v)), strict=True):
-            # The directions `w` in which |step w| / |factor w| is stationary.
-            squares, w = scipy.linalg.eigh(step.T @ step, factor.T @ factor)
-            cut = 0.5 / np.sqrt(np.maximum(squares, 0.25))
-            back = np.linalg.inv(w)
-            parts.append([step @ w * cut @ back, momentum @ w * cut**2 @ back])
-        return tuple(np.vstack(pair) for pair in zip(*parts, strict=True))
+        (left, right), (du, dv), k = self.split(x), self.split(u), x.shape[1]
+        changes = du @ np.linalg.pinv(left), dv @ np.linalg.pinv(right)
+        if sum(np.sum(change**2) for change in changes) <= 0.25:
+            return u, v
+        p, values, qt = np.linalg.svd(self.matrix(x))
+        p, values, q = p[:, :k], values[:k], qt[:k].T
+        size = sum(np.sum((half.T @ half) ** 2) for half in (du @ right.T, dv @ left.T)) ** 0.25
+        cut = np.minimum(1, 0.5 * values / size)
+
+        def shortened(w, share):
+            du, dv = self.split(w)
+            du = du @ right.T @ (q * share) @ q.T @ np.linalg.pinv(right).T
+            return np.vstack([du, dv @ left.T @ (p * share) @ p.T @ np.linalg.pinv(left).T])
+
+        return shortened(u, cut), shortened(v, cut**2)
 
 
 class PSDFixedRank(Flat):

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of, epsilon, is_integer
+from riemkit.backend.dtypes import constant, dtype_of, is_integer
 from riemkit.manifolds._manifold import Seed
 from riemkit.manifolds._mixins import FactoredMetric, Linear
 from riemkit.manifolds._symbolic import is_symbolic, record
@@ -23,7 +23,7 @@ from riemkit.manifolds.orthogonal._frames import normal_coordinates, normal_part
 from riemkit.numerics._batches import flatten_last, ones_for, unravel
 from riemkit.numerics._matrix import matmul, tmatmul, transpose
 from riemkit.numerics._memoize import memoized
-from riemkit.numerics._norms import every, length
+from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._scalar import nonzero
 from riemkit.numerics.linalg._eigen import eigh
 
@@ -184,24 +184,15 @@ class FixedRank(FactoredMetric):
         The retraction also adds `U Vᵀ` to the matrix. That is about `|u|² / σ` for its least
         singular value `σ`, and so would throw a small or nearly rank-deficient one far away.
         """
-        factors = _factorize(x, self.rows)
-        changes = [matmul(part, f.inverse) for part, f in zip(self.split(u), factors, strict=True)]
-        may_be_long = ops.maximum(*(length(change, 2) for change in changes)) > _MAX_CHANGE
+        return _damped(_factorize(x, self.rows), self.rows, (u, *momenta), may_grow=False)
 
-        def limited(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            parts = zip(*(_split(tangent, self.rows) for tangent in tangents), strict=True)
-            return tuple(map(_join, *map(_damped, factors, changes, parts)))
-
-        return native.cond(ops.any(may_be_long), limited, (u, *momenta))
+    def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
+        """As `limit_step`, but any singular value may change as fast as the largest."""
+        return _damped(_factorize(x, self.rows), self.rows, (u,), may_grow=True)[0]
 
     def _metric_factor(self, x: Tensor) -> Linear:
         left, right = _factorize(x, self.rows)
-
-        def whiten(u: Tensor) -> Tensor:
-            u, v = _split(u, self.rows)
-            return _join(matmul(u, transpose(right.r)), matmul(v, transpose(left.r)))
-
-        return whiten
+        return lambda u: _whiten(left, right, *_split(u, self.rows))
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         size, k = shape
@@ -239,6 +230,11 @@ def _factorize(x: Tensor, rows: int) -> tuple[QR, QR]:
     return left, right
 
 
+def _whiten(left: QR, right: QR, u: Tensor, v: Tensor) -> Tensor:
+    """The inverse of `_unwhiten`. The metric is the Euclidean one of its results."""
+    return _join(matmul(u, transpose(right.r)), matmul(v, transpose(left.r)))
+
+
 def _unwhiten(left: QR, right: QR, a: Tensor, b: Tensor) -> Tensor:
     """The `(U, V)` with `U Rᵀ = a right.qᵀ` and `V Lᵀ = b left.qᵀ`."""
     return _join(matmul(a, transpose(right.inverse)), matmul(b, transpose(left.inverse)))
@@ -256,16 +252,43 @@ def _change_times(basis: Tensor, left: QR, right: QR, u: Tensor, v: Tensor) -> T
     return first + matmul(left.q, matmul(left.r, transpose(tmatmul(basis, v))))
 
 
-def _damped(factor: QR, change: Tensor, parts: tuple[Tensor, ...]) -> list[Tensor]:
-    """A factor's parts of a step and of the momenta, where `change` is the step times `r⁻¹`."""
-    size = length(change, 2)
-    unit = change / nonzero(size, ops.equal(size, 0))
-    squares, basis = eigh(tmatmul(unit, unit))
-    # The singular values of `change`, of which rounding hides those far below the largest.
-    values = size * ops.sqrt(ops.maximum(squares, constant(4 * epsilon(dtype_of(size)), size)))
-    cut = _MAX_CHANGE / ops.maximum(values, _MAX_CHANGE)
-    there, back = matmul(factor.inverse, basis), tmatmul(basis, factor.r)
-    return [
-        ops.where(every(cut >= 1), part, matmul(matmul(part, there) * share, back))
-        for part, share in zip(parts, [cut, *[cut * cut] * (len(parts) - 1)], strict=True)
-    ]
+def _damped(
+    factors: tuple[QR, QR], rows: int, tangents: tuple[Tensor, ...], *, may_grow: bool
+) -> tuple[Tensor, ...]:
+    """A step and its momenta, shortened along the singular vectors whose values are below it.
+
+    The other directions keep their whole step. Were they held back too, a singular value that tends
+    to 0, as when the rank is chosen too high, would stop all progress.
+    """
+    left, right = factors
+    u, v = _split(tangents[0], rows)
+    change = length(_join(matmul(u, left.inverse), matmul(v, right.inverse)), 2)
+
+    def shortened(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        step = _whiten(left, right, *_split(tangents[0], rows))
+        inverse = tmatmul(right.inverse, left.inverse)  # Of `left.r right.rᵀ`.
+        inverses = ops.stack([inverse, transpose(inverse)])
+        unit = inverses / length(inverse, 2)
+        bases = eigh(matmul(unit, transpose(unit)))[1]
+        # As lengths, these reciprocals of the singular values are more accurate than eigenvalues.
+        reciprocals = transpose(length(tmatmul(bases, inverses)))
+        ratios, most = reciprocals * _spectral_bound(step, rows), constant(_MAX_CHANGE, step)
+        if may_grow:
+            most = ops.maximum(most, 2 * ratios[..., :1])
+        cut, results = most / ops.maximum(ratios, most), []
+        for tangent, share in zip(tangents, [cut] + [cut * cut] * len(tangents), strict=False):
+            weights = matmul(bases * share, transpose(bases))
+            a, b = _split(_whiten(left, right, *_split(tangent, rows)), rows)
+            new = _unwhiten(left, right, matmul(a, weights[0]), matmul(b, weights[1]))
+            results.append(ops.where(change > _MAX_CHANGE, new, tangent))
+        return tuple(results)
+
+    return native.cond(ops.any(change > _MAX_CHANGE), shortened, tangents)
+
+
+def _spectral_bound(a: Tensor, rows: int) -> Tensor:
+    """The 4-norm of the singular values of both parts, which is nearer the largest than `|a|`."""
+    size = length(a, 2)
+    parts = _split(a / nonzero(size, ops.equal(size, 0)), rows)
+    grams = _join(*(matmul(transpose(part), part) for part in parts))
+    return size * ops.sqrt(ops.sqrt(dot(grams, grams, 2)))

@@ -151,7 +151,7 @@ def test_every_rule_takes_the_same_steps_at_any_balance(case):
     ("make", "error"),
     [
         (lambda: RiemannianSGD(0.3), 1e-3),
-        (lambda: RiemannianAdam(keras.optimizers.schedules.CosineDecay(6.0, 120)), 1e-2),
+        (lambda: RiemannianAdam(keras.optimizers.schedules.CosineDecay(4.0, 120)), 1e-2),
     ],
     ids=["SGD", "Adam"],
 )
