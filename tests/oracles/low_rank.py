@@ -84,13 +84,8 @@ class FixedRank(Flat):
         p, values, q = p[:, :k], values[:k], qt[:k].T
         size = sum(np.sum((half.T @ half) ** 2) for half in (du @ right.T, dv @ left.T)) ** 0.25
         cut = np.minimum(1, 0.5 * values / size)
-
-        def shortened(w, share):
-            du, dv = self.split(w)
-            du = du @ right.T @ (q * share) @ q.T @ np.linalg.pinv(right).T
-            return np.vstack([du, dv @ left.T @ (p * share) @ p.T @ np.linalg.pinv(left).T])
-
-        return shortened(u, cut), shortened(v, cut**2)
+        du = du @ right.T @ (q * cut) @ q.T @ np.linalg.pinv(right).T
+        return np.vstack([du, dv @ left.T @ (p * cut) @ p.T @ np.linalg.pinv(left).T]), v
 
 
 class PSDFixedRank(Flat):

@@ -179,16 +179,17 @@ class FixedRank(FactoredMetric):
         return True
 
     def limit_step(self, x: Tensor, u: Tensor, *momenta: Tensor) -> tuple[Tensor, ...]:
-        """No factor changes by more than half of itself in any direction.
+        """Let a factor change by at most about half of itself in any direction.
 
         The retraction also adds `U Vᵀ` to the matrix. That is about `|u|² / σ` for its least
-        singular value `σ`, and so would throw a small or nearly rank-deficient one far away.
+        singular value `σ`, and so would throw a small or nearly rank-deficient one far away. The
+        momenta stay, as the gradient does not grow at this edge.
         """
-        return _damped(_factorize(x, self.rows), self.rows, (u, *momenta), may_grow=False)
+        return _damped(*_factorize(x, self.rows), u, may_grow=False), *momenta
 
     def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
         """As `limit_step`, but any singular value may change as fast as the largest."""
-        return _damped(_factorize(x, self.rows), self.rows, (u,), may_grow=True)[0]
+        return _damped(*_factorize(x, self.rows), u, may_grow=True)
 
     def _metric_factor(self, x: Tensor) -> Linear:
         left, right = _factorize(x, self.rows)
@@ -252,38 +253,33 @@ def _change_times(basis: Tensor, left: QR, right: QR, u: Tensor, v: Tensor) -> T
     return first + matmul(left.q, matmul(left.r, transpose(tmatmul(basis, v))))
 
 
-def _damped(
-    factors: tuple[QR, QR], rows: int, tangents: tuple[Tensor, ...], *, may_grow: bool
-) -> tuple[Tensor, ...]:
-    """A step and its momenta, shortened along the singular vectors whose values are below it.
+def _damped(left: QR, right: QR, u: Tensor, *, may_grow: bool) -> Tensor:
+    """The step `u`, shortened along the singular vectors whose values are small beside it.
 
     The other directions keep their whole step. Were they held back too, a singular value that tends
     to 0, as when the rank is chosen too high, would stop all progress.
     """
-    left, right = factors
-    u, v = _split(tangents[0], rows)
-    change = length(_join(matmul(u, left.inverse), matmul(v, right.inverse)), 2)
+    rows = left.q.shape[-2]
+    top, bottom = _split(u, rows)
+    change = length(_join(matmul(top, left.inverse), matmul(bottom, right.inverse)), 2)
 
-    def shortened(tangents: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        step = _whiten(left, right, *_split(tangents[0], rows))
+    def shortened(u: Tensor) -> Tensor:
+        step = _whiten(left, right, *_split(u, rows))
         inverse = tmatmul(right.inverse, left.inverse)  # Of `left.r right.rᵀ`.
         inverses = ops.stack([inverse, transpose(inverse)])
         unit = inverses / length(inverse, 2)
         bases = eigh(matmul(unit, transpose(unit)))[1]
         # As lengths, these reciprocals of the singular values are more accurate than eigenvalues.
         reciprocals = transpose(length(tmatmul(bases, inverses)))
-        ratios, most = reciprocals * _spectral_bound(step, rows), constant(_MAX_CHANGE, step)
+        ratios, most = reciprocals * _spectral_bound(step, rows), constant(_MAX_CHANGE, u)
         if may_grow:
             most = ops.maximum(most, 2 * ratios[..., :1])
-        cut, results = most / ops.maximum(ratios, most), []
-        for tangent, share in zip(tangents, [cut] + [cut * cut] * len(tangents), strict=False):
-            weights = matmul(bases * share, transpose(bases))
-            a, b = _split(_whiten(left, right, *_split(tangent, rows)), rows)
-            new = _unwhiten(left, right, matmul(a, weights[0]), matmul(b, weights[1]))
-            results.append(ops.where(change > _MAX_CHANGE, new, tangent))
-        return tuple(results)
+        cuts = matmul(bases * (most / ops.maximum(ratios, most)), transpose(bases))
+        a, b = _split(step, rows)
+        new = _unwhiten(left, right, matmul(a, cuts[0]), matmul(b, cuts[1]))
+        return ops.where(change > _MAX_CHANGE, new, u)
 
-    return native.cond(ops.any(change > _MAX_CHANGE), shortened, tangents)
+    return native.cond(ops.any(change > _MAX_CHANGE), shortened, u)
 
 
 def _spectral_bound(a: Tensor, rows: int) -> Tensor:

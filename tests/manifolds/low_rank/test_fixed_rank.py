@@ -151,7 +151,7 @@ def test_every_rule_takes_the_same_steps_at_any_balance(case):
     ("make", "error"),
     [
         (lambda: RiemannianSGD(0.3), 1e-3),
-        (lambda: RiemannianAdam(keras.optimizers.schedules.CosineDecay(4.0, 120)), 1e-2),
+        (lambda: RiemannianAdam(keras.optimizers.schedules.CosineDecay(3.0, 150)), 2e-2),
     ],
     ids=["SGD", "Adam"],
 )
@@ -159,7 +159,7 @@ def test_training_from_tiny_and_rank_deficient_starts(make, error):
     x = np.random.default_rng(0).uniform(-0.05, 0.05, (6, *SHAPE))
     x[1], x[2], x[3, :ROWS], x[4] = 0, 1, 0, x[4] * 1e-4
     goals = np.array([target([30, 20, 10])] * 5 + [target([30, 20])])
-    assert_close(tensor(descend(make(), np.float32(x), goals, 120)), goals, 30 * error)
+    assert_close(tensor(descend(make(), np.float32(x), goals, 150)), goals, 30 * error)
 
 
 def solve(goal, x0, method, dtype):
