@@ -119,7 +119,7 @@ class Siegel(Complex):
         (real, imag), start = _parts(x), _factor(x)
         w = _congruence(start.inverse, _clip_step(imag, u))
         change, root = _exp_at_origin(w)
-        bound = constant(BOUND[dtype_of(x)], x)
+        bound = constant(BOUND[dtype_of(x)], x)  # The limits below keep every product finite.
         room = bound * bound / ops.maximum(length(ops.stop_gradient(imag), 2), 1)
         along, up = (start.colour(clip_length(part, room, 2)) for part in _parts(change))
         factor = clip_length(matmul(start.lower, root), 2 * root.shape[-1] * bound, 2)
@@ -129,24 +129,25 @@ class Siegel(Complex):
 
     def log(self, x: Tensor, y: Tensor) -> Tensor:
         """The tangent that `exp` takes from `x` to `y`."""
-        return _congruence(_factor(x).lower, _whitened_log(x, y))
+        chord = _Chord(x, y)
+        return _congruence(chord.start.lower, chord.log())
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """`transp`, with the unitary congruence by which the geodesic turns a whitened tangent."""
-        w = _takagi_form(_congruence(_factor(x).inverse, v))
-        turned = congruence(transpose(_turn(x, y)), w)
-        return _congruence(_factor(y).lower, _from_takagi_form(turned))
+        chord = _Chord(x, y)
+        w = congruence(transpose(chord.turn), _takagi_form(_congruence(chord.start.inverse, v)))
+        return _congruence(chord.end.lower, _from_takagi_form(w))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The 2-norm of `2 asinh σ`, for the singular values σ of `√Y⁻¹ (y − x) √Y'⁻¹ / 2`.
 
         Here `Y` and `Y'` are the imaginary parts of `x` and `y`.
         """
-        return self._per_point(length(_whitened_log(x, y), 3), keepdims)
+        return self._per_point(length(_Chord(x, y).log(), 3), keepdims)
 
     def dist2(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:
         """The square of `dist`, which is smooth at `x == y`."""
-        w = _whitened_log(x, y)
+        w = _Chord(x, y).log()
         return self._per_point(dot(w, w, 3), keepdims)
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
@@ -236,6 +237,7 @@ def _clip_step(imag: Tensor, u: Tensor) -> Tensor:
 
 
 def _retract(x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and the imaginary part of `retr(x, u)`."""
     (real, imag), start, (along, up) = _parts(x), _factor(x), _parts(u)
     # A bound on the step's length spares most steps of eager code the exact one.
     if native.can_branch_on(x):
@@ -266,42 +268,43 @@ def _from_takagi_form(m: Tensor) -> Tensor:
 
 
 def _conjugation(n: int, like: Tensor) -> Tensor:
+    """The diagonal of complex conjugation, as a real linear map."""
     return constant(np.repeat([1, -1], n), like)
 
 
-def _mixed(x: Tensor, y: Tensor, a: Tensor) -> Tensor:
-    """Half of the real `a`, whitened by `x` from the left and by `y` from the right."""
-    left, right = _factor(x).inverse, transpose(_factor(y).inverse)
-    # With factors of one size, the first product is in range if the second is.
-    balance = ops.stop_gradient(ops.sqrt(length(right, 2) / length(left, 2)))
-    return matmul(matmul(left * balance, sym(a) / 2), right / balance)
+class _Chord:
+    """The difference of two points, whitened by `x` from the left and by `y` from the right.
 
+    Formulas that start from it keep their accuracy for close points and for large real parts.
+    """
 
-def _turn(x: Tensor, y: Tensor) -> Tensor:
-    """The real form of the unitary polar factor of the whitened `i (ȳ − x)`."""
-    (real, imag), (other_real, other_imag) = _parts(x), _parts(y)
-    parts = _mixed(x, y, other_imag + imag), _mixed(x, y, other_real - real)
-    mirrored = real_form(_join(*parts))
-    is_lost = every(ops.isfinite(x + y), 3)[..., 0] & ~every(ops.isfinite(mirrored), 2)
-    return polar_factor(
-        refuse_where(
+    def __init__(self, x: Tensor, y: Tensor) -> None:
+        self.start, self.end = _factor(x), _factor(y)
+        along, self._up = _parts(y - x)
+        self._along = self._half_whitened(along)
+        # Half the whitened i (ȳ − x). Its singular values are the cosh of half the lengths.
+        mirrored = real_form(_join(self._half_whitened(x[..., 1] + y[..., 1]), self._along))
+        is_lost = every(ops.isfinite(x + y), 3)[..., 0] & ~every(ops.isfinite(mirrored), 2)
+        mirrored = refuse_where(
             is_lost[..., 0, 0],
             mirrored,
             lambda index: (
                 f"Siegel(): the points {list(index) or ''} are too far apart for {dtype_of(x)}, in "
-                "which the sinh of half their distance overflows."
+                "which the cosh of half their distance overflows."
             ),
         )
-    )
+        self.turn = polar_factor(mirrored)  # The real form of a unitary matrix.
 
+    def log(self) -> Tensor:
+        """The whitened logarithm `w`. Half the chord, turned back, is `sinh(w / 2)`."""
+        half = _takagi_form(_join(self._along, self._half_whitened(self._up)))
+        return 2 * _from_takagi_form(asinhm(Spectrum.of(matmul(half, transpose(self.turn)))))
 
-def _whitened_log(x: Tensor, y: Tensor) -> Tensor:
-    """The whitened `y − x`, turned back, is `sinh(w / 2)` for the whitened logarithm `w`.
-
-    As it starts from that difference, close points and large real parts keep their accuracy.
-    """
-    chord = _takagi_form(_join(*(_mixed(x, y, part) for part in _parts(y - x))))
-    return 2 * _from_takagi_form(asinhm(Spectrum.of(matmul(chord, transpose(_turn(x, y))))))
+    def _half_whitened(self, a: Tensor) -> Tensor:
+        left, right = self.start.inverse, transpose(self.end.inverse)
+        # With factors of one size, the first product is in range if the second is.
+        balance = ops.sqrt(length(ops.stop_gradient(right), 2) / length(ops.stop_gradient(left), 2))
+        return matmul(matmul(left * balance, sym(a) / 2), right / balance)
 
 
 def _exp_at_origin(w: Tensor) -> tuple[Tensor, Tensor]:
