@@ -48,6 +48,14 @@ assert np.allclose(np.linalg.det(routes["geodesic"]), np.linalg.det(a), rtol=0.0
 assert min(result.accuracies[0] for result in results) > 0.8
 """,
     ),
+    "imaging": (
+        "SIZE, RANK, SEEN = 32, 3, 0.1",
+        """
+assert retrieval.converged and errors.mean() < 0.03
+assert completion.converged and abs(lopsided.cost / completion.cost - 1) < 1e-4
+assert unseen["completed"] < 1.15 * unseen["SVD of the whole"] < unseen["the start"]
+""",
+    ),
     "extending": (
         "STEPS = 40",
         """
