@@ -1,7 +1,9 @@
 """Complete a large matrix of rank 10 from a sample of its entries, beside Pymanopt, in float64.
 
 riemkit gets the plain cost and its default options. Pymanopt's conjugate gradients get a sparse
-gradient that is written by hand, and stop at the first iteration that is accurate enough.
+gradient that is written by hand, and stop at the first iteration that is as accurate. The default
+tolerance goes well beyond the target, so both are also timed to the target alone. Most of
+Pymanopt's time goes to its vector transport, which forms a matrix of the full size.
 """
 
 import argparse
@@ -52,6 +54,12 @@ class Problem(NamedTuple):
     right: Any
 
 
+class Outcome(NamedTuple):
+    iterations: int
+    error: float  # Relative, on the unseen entries.
+    seconds: float
+
+
 def make_problem(size: int) -> Problem:
     rng, count = np.random.default_rng(0), PER_ROW * size
     true_left, true_right, left, right = rng.standard_normal((4, size, RANK))
@@ -66,9 +74,9 @@ def make_problem(size: int) -> Problem:
     return Problem(entries(seen), entries(unseen), left, right)
 
 
-def with_riemkit(problem: Problem, balance: Any) -> tuple[int, float]:
-    """The iterations, and the error on unseen entries, from the factors `(L M, R M⁻ᵀ)`."""
-    manifold = FixedRank(len(problem.left))
+def with_riemkit(problem: Problem, balance: Any, tol: float | None = None) -> Outcome:
+    """Solve from the factors `(L M, R M⁻ᵀ)`, where `M` is `balance`."""
+    manifold, began = FixedRank(len(problem.left)), time.perf_counter()
     rows, columns, values = (ops.convert_to_tensor(a, a.dtype.name) for a in problem.seen)
 
     def cost(x: Any) -> Any:
@@ -77,22 +85,23 @@ def with_riemkit(problem: Problem, balance: Any) -> tuple[int, float]:
         return ops.sum(ops.square(found - values)) / 2
 
     x0 = manifold.join(problem.left @ balance, problem.right @ np.linalg.inv(balance).T)
-    result = riemkit.minimize(cost, x0, manifold)
+    result = riemkit.minimize(cost, x0, manifold, tol=tol)
+    seconds = time.perf_counter() - began
     if not result.converged:
         raise SystemExit(result.message)
     factors = map(ops.convert_to_numpy, manifold.split(result.x))
-    return result.iterations, problem.unseen.error(*factors)
+    return Outcome(result.iterations, problem.unseen.error(*factors), seconds)
 
 
-def with_pymanopt(problem: Problem) -> tuple[int, float, float]:
-    """The iterations, the error on unseen entries, and the seconds without those of that test."""
+def with_pymanopt(problem: Problem, goal: float) -> list[Outcome]:
+    """The outcome at each iteration, up to the error `goal`. Measuring that is not timed."""
     import pymanopt  # It imports PyTorch and JAX, which must not count in the peak memory.
 
     seen, size = problem.seen, len(problem.left)
     manifold = pymanopt.manifolds.FixedRankEmbedded(size, size, RANK)
     starts = np.searchsorted(seen.rows, np.arange(size + 1)).astype("int32")
     last: dict[str, Any] = {}
-    errors: list[float] = []
+    outcomes: list[Outcome] = []
     began = time.perf_counter()
 
     def residuals(u: Any, s: Any, vt: Any) -> Any:
@@ -109,9 +118,10 @@ def with_pymanopt(problem: Problem) -> tuple[int, float, float]:
     def gradient(u: Any, s: Any, vt: Any) -> Any:
         nonlocal began
         paused = time.perf_counter()
-        errors.append(problem.unseen.error(u * s, np.ascontiguousarray(vt.T)))
+        error = problem.unseen.error(u * s, np.ascontiguousarray(vt.T))
+        outcomes.append(Outcome(len(outcomes), error, paused - began))
         began += time.perf_counter() - paused
-        if errors[-1] <= ERROR:
+        if error <= goal:
             raise StopIteration
         matrix = scipy.sparse.csr_array((residuals(u, s, vt), seen.columns, starts), (size, size))
         by_v, by_u = matrix @ vt.T, matrix.T @ u
@@ -119,11 +129,13 @@ def with_pymanopt(problem: Problem) -> tuple[int, float, float]:
 
     (p, a), (q, b) = np.linalg.qr(problem.left), np.linalg.qr(problem.right)
     u, s, vt = np.linalg.svd(a @ b.T)
-    solver = pymanopt.optimizers.ConjugateGradient(min_gradient_norm=0, verbosity=0)
+    solver = pymanopt.optimizers.ConjugateGradient(
+        min_gradient_norm=0, min_step_size=0, verbosity=0
+    )
     with contextlib.suppress(StopIteration):
         posed = pymanopt.Problem(manifold, cost, euclidean_gradient=gradient)
         solver.run(posed, initial_point=(p @ u, s, vt @ q.T))
-    return len(errors) - 1, errors[-1], time.perf_counter() - began
+    return outcomes
 
 
 def balances() -> dict[str, Any]:
@@ -138,31 +150,38 @@ def balances() -> dict[str, Any]:
     }
 
 
-def report(name: str, iterations: int, error: float, seconds: float) -> None:
+def report(name: str, outcome: Outcome) -> Outcome:
+    iterations, error, seconds = outcome
     missed = "  MISSED: error" * (not error <= ERROR)
-    print(f"  {name:28}{iterations:10}{error:14.1e}{seconds:10.1f}{missed}", flush=True)
+    print(f"  {name:32}{iterations:10}{error:14.1e}{seconds:10.1f}{missed}", flush=True)
+    return outcome
 
 
 def compare(size: int) -> None:
-    problem, counts, times = make_problem(size), [], []
-    title = f"{keras.backend.backend()}, {size} x {size}"
-    print(f"\n{title:30}{'iterations':>10}{'unseen error':>14}{'seconds':>10}")
-    for name, balance in balances().items():
-        began = time.perf_counter()
-        iterations, error = with_riemkit(problem, balance)
-        counts.append(iterations)
-        times.append(time.perf_counter() - began)
-        report(f"riemkit, {name}", iterations, error, times[-1])
-    # Linux counts in kilobytes, and macOS in bytes.
+    problem, title = make_problem(size), f"{keras.backend.backend()}, {size} x {size}"
+    print(f"\n{title:34}{'iterations':>10}{'unseen error':>14}{'seconds':>10}")
+    ours = [report(f"riemkit, {name}", with_riemkit(problem, m)) for name, m in balances().items()]
+    # The gradient is about the error times the share of entries that are seen.
+    tol = ERROR / 4 * np.sqrt(PER_ROW / size) * np.linalg.norm(problem.seen.values)
+    short = report("riemkit, to the target", with_riemkit(problem, np.eye(RANK), tol))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
-    peak *= 1 if sys.platform == "darwin" else 1024
-    iterations, error, seconds = with_pymanopt(problem)
-    report("Pymanopt", iterations, error, seconds)
+    peak *= 1 if sys.platform == "darwin" else 1024  # Linux counts in kilobytes.
+
+    first, warm, *_ = ours
+    theirs = with_pymanopt(problem, warm.error)
+    equal = report("Pymanopt, to riemkit's error", theirs[-1])
+    enough = next((outcome for outcome in theirs if outcome.error <= ERROR), equal)
+    report("Pymanopt, to the target", enough)
+    counts = [outcome.iterations for outcome in ours]
+    misses = {
+        "speed": equal.seconds < warm.seconds or enough.seconds < short.seconds,
+        "memory": peak > GIGABYTES,
+        "balance": max(counts) > ITERATION_RATIO * min(counts),
+    }
     print(
-        f"  speed {seconds / times[1]:.1f}, and {seconds / times[0]:.1f} with compiling; "
-        f"peak {peak:.2f} GB for the whole process"
-        f"{'  MISSED: speed' * (seconds < times[1])}{'  MISSED: memory' * (peak > GIGABYTES)}"
-        f"{'  MISSED: balance' * (max(counts) > ITERATION_RATIO * min(counts))}"
+        f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} with "
+        f"compiling; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
+        f"the whole process.{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
     )
 
 

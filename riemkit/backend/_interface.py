@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -210,6 +211,11 @@ class Backend(Tables, Shortcuts):
     def unstack(self, stacks: list[Tensor]) -> list[list[Tensor]]:
         """The parts of each of `stacks` along the first axis, which they have in common."""
         return [ops.unstack(stack) for stack in stacks]
+
+    def release_memory(self) -> None:
+        """Give the system back what compiling has freed, which can be hundreds of megabytes."""
+        with contextlib.suppress(AttributeError, OSError, TypeError):  # Only glibc has it.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def outside_trace(self) -> contextlib.AbstractContextManager[Any]:
         """A context whose work happens once and now, even while a function is being traced."""

@@ -258,8 +258,10 @@ class Run:
         def build() -> _Program:
             try:
                 chunk = loop.compiled_chunk(bind_cost := cost.detach())
-                # XLA compiles on the first call, so make one that takes no step.
-                chunk(cost.arrays, space_arrays, self._state, np.zeros((4, *self._batch), "int32"))
+                # XLA compiles on the first call, so make one that runs no round.
+                idle = np.full((4, *self._batch), -1, "int32")
+                chunk(cost.arrays, space_arrays, self._state, idle)
+                native.release_memory()  # Before the cost needs its own.
             except Exception as error:
                 return _Program(None, None, _first_line(error), Pace())
             return _Program(chunk, loop.compiled_sample(bind_cost), None, Pace())

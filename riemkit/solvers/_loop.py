@@ -44,7 +44,7 @@ class Limits(NamedTuple):
     """Counts of iterations. They are tensors, so that they can change without compiling."""
 
     first: Tensor  # At which this chunk of the run began.
-    pause: Tensor  # At which each problem returns to Python.
+    pause: Tensor  # At which each problem returns to Python; negative for no round at all.
     max_iterations: Tensor
     tests_early: Tensor  # 1 if ends are tested at each pause, 0 if once the whole batch has ended.
 
@@ -83,7 +83,8 @@ def resume(
 
 def is_active(state: LoopState, limits: Limits) -> Tensor:
     """Whether any problem has more to do before its pause."""
-    return ops.any(_is_descending(state, limits) | _is_testing(state, limits))
+    has_work = _is_descending(state, limits) | _is_testing(state, limits)
+    return ops.any(has_work & (limits.pause >= 0))
 
 
 def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits) -> Proposal:

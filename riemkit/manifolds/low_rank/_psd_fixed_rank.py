@@ -85,8 +85,8 @@ class PSDFixedRank(Manifold):
 
     def ptransp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Integrate the equation of parallel transport, and express its end in the factor `y`."""
-        alignment = _alignment(x, y)
-        moved = transport_lift(x, matmul(y, alignment), v, "PSDFixedRank.ptransp")
+        alignment, lift = _alignment(x, y), self.proju(x, v)
+        moved = transport_lift(x, matmul(y, alignment), lift, "PSDFixedRank.ptransp")
         return matmul(moved, transpose(alignment))
 
     def dist(self, x: Tensor, y: Tensor, keepdims: bool = False) -> Tensor:

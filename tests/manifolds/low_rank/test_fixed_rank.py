@@ -9,7 +9,7 @@ from keras import ops
 import riemkit
 from riemkit.manifolds import FixedRank
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
-from tests.budget import beyond_share, share, slow_to_compile
+from tests.budget import beyond_share, beyond_tensorflow_share, share, slow_to_compile
 from tests.optimizers.table import FAMILIES
 from tests.oracles import low_rank
 from tests.support import array, assert_close, assert_refused, eps, tensor, variable
@@ -185,6 +185,20 @@ def test_the_truncated_svd_at_any_balance_and_in_any_units(method, dtype):
         assert_close(tensor(matrix(result.x) / unit**2), truncated(goal), tolerance)
         counts.append(result.iterations)
     assert max(counts) <= min(counts) + 3
+
+
+@beyond_tensorflow_share
+@slow_to_compile
+def test_a_batch_of_solves_does_not_depend_on_the_balance():
+    goal, x0 = target([5, 4, 3, 0.5, 0.2]), ORACLE.point(np.random.default_rng(0), SHAPE)
+
+    def cost(x):
+        return ops.sum(ops.square(MANIFOLD.to_matrix(x) - tensor(goal)), axis=(1, 2))
+
+    result = riemkit.minimize(cost, rebalanced(x0, MS), MANIFOLD, batched=True)
+    assert result.converged.all()
+    assert np.ptp(result.iterations) <= 1
+    assert_close(tensor(matrix(result.x) - truncated(goal)), 0, 1e-7)
 
 
 @beyond_share
