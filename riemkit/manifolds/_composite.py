@@ -157,6 +157,12 @@ class Composite(Manifold):
             map(self._join, zip(*self._map_parts("limit_step", x, u, *momenta), strict=True))
         )
 
+    def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._join(self._map_parts("damp_step", x, u))
+
+    def coordinate_units(self, x: Tensor) -> Tensor:
+        return self._join(self._map_parts("coordinate_units", x))
+
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return sum(map(math.prod, self._coordinate_shapes(shape)))
 

@@ -449,7 +449,7 @@ class Manifold(Value, abc.ABC):
         return True
 
     def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
-        """The step that a solver takes in place of `u`, if no factor `needs_transport`."""
+        """The step that a solver takes in place of `u`, where `retr` would stray far from it."""
         return u
 
     def coordinate_units(self, x: Tensor) -> Tensor:

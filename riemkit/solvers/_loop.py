@@ -105,13 +105,12 @@ def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits)
     # The cost is never given a point that is not finite, which might raise for the whole batch.
     moves = _is_stepping(state, limits) | is_probing | is_testing
     moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
-    safe = select(moves, step, ops.zeros_like(step))
+    safe = space.damp_step(point.x, select(moves, step, ops.zeros_like(step)))
     if space.needs_transport:
         stack = ops.concatenate([safe[None], point.gradient[None], tangents])
         end, stack = space.retr_transp(point.x, safe, stack)
         transported = stack[0], stack[1], stack[2:]
     else:
-        safe = space.damp_step(point.x, safe)
         end, transported = space.retr(point.x, safe), (safe, point.gradient, tangents)
     return Proposal(step, select(moves, end, point.x), transported)
 

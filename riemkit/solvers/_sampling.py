@@ -95,7 +95,7 @@ def take_step(space: Space, request: Tensor) -> Tensor:
     step = ops.where(
         moves, finite_or(fraction * reach(space, x, units, u) * u, 0), ops.zeros_like(u)
     )
-    end = space.retr(x, step if space.needs_transport else space.damp_step(x, step))
+    end = space.retr(x, space.damp_step(x, step))
     return ops.where(moves & ops.all(ops.isfinite(end), axis=-1, keepdims=True), end, x)
 
 

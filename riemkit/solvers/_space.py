@@ -12,7 +12,7 @@ from keras import ops
 from riemkit.backend import Binder, Tensor, Trace, native
 from riemkit.backend.dtypes import as_tensor, constant, epsilon
 from riemkit.manifolds import Euclidean, Manifold, Product
-from riemkit.numerics._batches import ravel, unravel
+from riemkit.numerics._batches import flatten_last, ravel, unravel
 from riemkit.numerics._memoize import reusing
 
 _PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
@@ -38,7 +38,8 @@ class Space:
         batch: `(count,)` for independent problems, and `()` for one.
         dtype: That of all vectors and numbers.
         size: The number of coordinates of one problem.
-        needs_transport: Whether tangents are transported to a new point, or kept as they are.
+        needs_transport: Whether the step and a method's memory are transported, or kept as they are.
+        damps_steps: Whether a geometry may shorten a step, in `damp_step`.
         has_units: Whether a geometry gives the units of its coordinates.
     """
 
@@ -47,6 +48,7 @@ class Space:
         self._shapes = [factor.shape[len(batch) :] for factor in factors]
         self.size, self.epsilon = sum(map(math.prod, self._shapes)), epsilon(dtype)
         self.needs_transport = any(factor.manifold.needs_transport for factor in factors)
+        self.damps_steps = any(factor.manifold.implements("damp_step") for factor in factors)
         self.has_units = any(factor.manifold.implements("coordinate_units") for factor in factors)
 
     @functools.cached_property
@@ -96,6 +98,8 @@ class Space:
         return self._unchecked.retr(x, u)
 
     def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
+        if not self.damps_steps:
+            return u
         parts = zip(self.factors, *self._parts(x, u), strict=True)
         return ravel([f.manifold.unchecked().damp_step(*pair) for f, *pair in parts], self._shapes)
 
@@ -150,7 +154,8 @@ class Space:
         for factor, point, part in zip(self.factors, *self._parts(x, u), strict=True):
             if factor.manifold.implements("coordinate_units"):
                 norm = functools.partial(factor.manifold.unchecked().norm, point)
-                products = ops.reshape(norm(point) * norm(part), (*self.batch, -1))
+                products = norm(point) * norm(part)
+                products = flatten_last(products, tuple(products.shape)[len(self.batch) :])
                 total = total + ops.sum(products, axis=-1, keepdims=True)
         return total
 

@@ -156,7 +156,7 @@ def measure_scale(
     distance = finite_or(space.norm(point.x, step), 0)
     size = distance / _probe_fraction(space, is_relaxed)
     slope_change = finite_or(space.inner(end, probe.step / distance, probe.gradient_change), 0)
-    if not space.needs_transport:  # As if `damp_step` had not shortened the probe.
+    if space.damps_steps:  # As if `damp_step` had not shortened the probe.
         slope_change = finite_or(
             slope_change * ops.square(distance / space.norm(end, probe.step)), 0
         )

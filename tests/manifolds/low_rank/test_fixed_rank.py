@@ -202,6 +202,19 @@ def test_a_batch_of_solves_does_not_depend_on_the_balance():
 
 
 @beyond_share
+def test_too_high_a_rank_beside_another_unknown():
+    goal, x0 = target([5]), ORACLE.point(np.random.default_rng(0), SHAPE)
+
+    def cost(x):
+        return ops.sum(ops.square(MANIFOLD.to_matrix(x[0]) - tensor(goal))) + ops.square(x[1] - 2)
+
+    manifolds = MANIFOLD, riemkit.manifolds.Euclidean()
+    result = riemkit.minimize(cost, (x0, np.array(1.0)), manifolds, max_iterations=100)
+    assert result.converged, result.message
+    assert_close(tensor(matrix(result.x[0])), goal, 1e-6)
+
+
+@beyond_share
 def test_a_solver_from_zeros_and_towards_a_lower_rank():
     goal = target([5, 4])
     result = solve(goal, array(MANIFOLD.projx(np.zeros(SHAPE))), "lbfgs", "float64")
