@@ -38,7 +38,7 @@ class Space:
         batch: `(count,)` for independent problems, and `()` for one.
         dtype: That of all vectors and numbers.
         size: The number of coordinates of one problem.
-        needs_transport: Whether the step and a method's memory are transported, or kept as they are.
+        needs_transport: Whether the step and a method's memory are transported, or just kept.
         damps_steps: Whether a geometry may shorten a step, in `damp_step`.
         has_units: Whether a geometry gives the units of its coordinates.
     """

@@ -80,7 +80,9 @@ def test_a_long_step_towards_a_singular_matrix_is_not_mirrored():
     assert_close(w.value, [np.diag([0.25, 1.62]), np.diag([0.81, 1.62])], 1e-6)
 
 
-@pytest.mark.parametrize("name", slow_except(["SPDBuresWasserstein", "Simplex"], []))
+@pytest.mark.parametrize(
+    "name", slow_except(["SPDBuresWasserstein", "Simplex", *share(["FixedRank4"], [])], [])
+)
 def test_a_shortened_step_has_the_derivative_of_the_reference(name):
     geometry, rng = oracles.BY_NAME[name], np.random.default_rng(0)
     [x] = geometry.points(rng, 1)

@@ -21,11 +21,12 @@ from riemkit.manifolds.low_rank._full_rank import (
 )
 from riemkit.manifolds.orthogonal._frames import normal_coordinates, normal_part
 from riemkit.numerics._batches import flatten_last, ones_for, unravel
-from riemkit.numerics._matrix import matmul, tmatmul, transpose
+from riemkit.numerics._matrix import congruence, identity, matmul, tmatmul, transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._scalar import nonzero
-from riemkit.numerics.linalg._eigen import eigh
+from riemkit.numerics.linalg._eigen import Spectrum, eigh
+from riemkit.numerics.linalg._spectral import clamp_eigenvalues, root_spectrum, sylvester
 
 _MAX_CHANGE = 0.5  # Of a factor in an optimizer's step, as a fraction of itself in any direction.
 
@@ -266,20 +267,27 @@ def _damped(left: QR, right: QR, u: Tensor, *, may_grow: bool) -> Tensor:
     def shortened(u: Tensor) -> Tensor:
         step = _whiten(left, right, *_split(u, rows))
         inverse = tmatmul(right.inverse, left.inverse)  # Of `left.r right.rᵀ`.
-        inverses = ops.stack([inverse, transpose(inverse)])
-        unit = inverses / length(inverse, 2)
-        bases = eigh(matmul(unit, transpose(unit)))[1]
-        # As lengths, these reciprocals of the singular values are more accurate than eigenvalues.
-        reciprocals = transpose(length(tmatmul(bases, inverses)))
-        ratios, most = reciprocals * _spectral_bound(step, rows), constant(_MAX_CHANGE, u)
-        if may_grow:
-            most = ops.maximum(most, 2 * ratios[..., :1])
-        cuts = matmul(bases * (most / ops.maximum(ratios, most)), transpose(bases))
+        ratios = ops.stack([inverse, transpose(inverse)]) * _spectral_bound(step, rows)
+        cuts = _cuts(ratios / _MAX_CHANGE, may_grow)
         a, b = _split(step, rows)
         new = _unwhiten(left, right, matmul(a, cuts[0]), matmul(b, cuts[1]))
         return ops.where(change > _MAX_CHANGE, new, u)
 
     return native.cond(ops.any(change > _MAX_CHANGE), shortened, u)
+
+
+def _cuts(ratios: Tensor, may_grow: bool) -> Tensor:
+    """The inverse of `√(ratios ratiosᵀ)`, with its eigenvalues capped at 1."""
+    unit = ratios / length(ratios, 2)
+    basis = eigh(matmul(unit, transpose(unit)))[1]
+    rows, eye = tmatmul(basis, ratios), identity(ratios)
+    values = ops.stop_gradient(transpose(length(rows)))  # More accurate than the eigenvalues.
+    if may_grow:
+        room = ops.maximum(2 * values[..., :1], 1)
+        rows, values = rows / room, values / room
+    root = root_spectrum(values, eye, matmul(rows, transpose(rows)))
+    excess = clamp_eigenvalues(root, constant(1, rows), constant(math.inf, rows))
+    return congruence(basis, sylvester(Spectrum(ops.maximum(values, 1), eye, excess), 2 * eye))
 
 
 def _spectral_bound(a: Tensor, rows: int) -> Tensor:
