@@ -98,6 +98,8 @@ def with_riemkit_torch(problem: Problem) -> Contestant:
 def with_geoopt(problem: Problem, manifold: str, *arguments: float) -> Contestant:
     geoopt, torch = map(importlib.import_module, ("geoopt", "torch"))
     space, is_complex = getattr(geoopt, manifold)(*arguments), problem.manifold.is_complex
+    if is_complex:  # geoopt's own keeps too few axes for a batch of matrices, and Adam raises.
+        space.component_inner = lambda x, u, v=None: space.inner(x, u, v)[..., None, None]
     start = torch.tensor(problem.start)
     start = torch.view_as_complex(start) if is_complex else start
     variables = [

@@ -236,6 +236,8 @@ class Manifold(Value, abc.ABC):
     def random(self, shape: Any, dtype: Any = None, seed: Seed = None) -> Tensor:
         """Points that fill `shape`: uniform on a compact manifold, near the origin elsewhere.
 
+        On `Stereographic` they are near the origin for either sign of the curvature.
+
         Args:
             shape: That of the result: any batch axes, and then the axes of a point.
             dtype: A float type; `keras.config.floatx()` by default. A complex manifold also takes a

@@ -56,6 +56,8 @@ def trace(function: Callable[..., Any], *args: Tensor) -> Trace:
     for node in itertools.chain(graph.node, *(body.node_def for body in bodies.values())):
         if node.op in _CALLBACKS:
             raise NotImplementedError(f"XLA cannot compile {node.op}, a call to Python.")
+        if node.op == "SelfAdjointEigV2" and tf.as_dtype(node.attr["T"].type).is_complex:
+            raise NotImplementedError("XLA gives wrong eigenvalues for a complex matrix.")
         for name in _NAME_ATTRIBUTES:
             node.attr.pop(name, None)
 

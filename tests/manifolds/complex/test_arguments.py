@@ -13,7 +13,16 @@ from riemkit.numerics import as_complex, as_real
 from tests.budget import beyond_share, share, slow_to_compile
 from tests.oracles import BY_NAME, FURTHER
 from tests.oracles.complex_vectors import to_complex, to_pairs
-from tests.support import array, assert_close, assert_same, compiled, dtype_of, gradient, tensor
+from tests.support import (
+    array,
+    assert_close,
+    assert_same,
+    compiled,
+    dtype_of,
+    gradient,
+    only_on,
+    tensor,
+)
 
 COMPLEX = share([g for g in FURTHER if g.manifold.is_complex], [BY_NAME["ComplexSphere"]])
 TYPES = [("float32", "complex64"), ("float64", "complex128")]
@@ -177,3 +186,18 @@ def test_phase_synchronisation_reaches_the_certified_optimum():
     # The dual certificate of Bandeira, Boumal and Singer (2017) is positive semidefinite.
     assert np.linalg.eigvalsh(np.diag((z.conj() * (c @ z)).real) - c)[0] > -1e-7
     assert abs(np.vdot(z, phases)) > 29.5
+
+
+@only_on("tensorflow")
+@pytest.mark.slow
+def test_a_cost_with_complex_eigenvalues_is_kept_from_xla():
+    a = normal(np.random.default_rng(0), 3, 3).astype("complex64")
+    a = a @ a.conj().T
+
+    def cost(z):  # The least that a unit vector can add to the eigenvalues' sum of squares.
+        return ops.sum(ops.abs(ops.eigh(a + z[:, None] * ops.conj(z))[0]) ** 2)
+
+    with pytest.warns(UserWarning, match="wrong eigenvalues"):
+        result = riemkit.minimize(cost, np.eye(3, dtype="complex64")[0], ComplexSphere())
+    values = np.linalg.eigvalsh(a)
+    assert_close(result.cost, np.sum(values**2) + 2 * values[0] + 1, rtol=1e-5)
