@@ -16,6 +16,8 @@ nav:
   - Choosing: choosing.md
   - Guide:
       - Manifolds: manifolds.md
+      - Complex numbers: complex.md
+      - Low rank: low-rank.md
       - Training: training.md
       - Layers: layers.md
       - Optimizers: optimizers.md
@@ -86,6 +88,7 @@ plugins:
               - "!^(is_builtin|implements|unchecked|shape_requirement|require_shape)$"
               - "!^(check_each_point|ensure_on_manifold|cast_point|origin_like|recenter)$"
               - "!^(factor_shape|map_factors|fused_kernel|has_tensor_parameters)$"
+              - "!^(needs_transport|damp_step|coordinate_units)$"
               - "!^(static_config|array_parameters|with_array_parameters)$"
             members_order: source
             merge_init_into_class: true
