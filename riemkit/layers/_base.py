@@ -162,7 +162,10 @@ class ManifoldLayer(GeometricLayer):
     def _expect_points(self, input_shape: Any, leading: Sequence[str] = ("batch",)) -> Shape:
         """`_expect` for an input that holds points, after at least the axes named `leading`."""
         manifold, ndims = self.manifold, self.manifold.ndims
-        wanted = f"({', '.join([*leading, '...', *_POINT_AXES.get(ndims, ['*point'])])})"
+        pair = ["2"] * manifold.is_complex
+        point = _POINT_AXES.get(ndims - len(pair), ["*point"])
+        wanted = f"({', '.join([*leading, '...', *point, *pair])})"
+        wanted += ", the real pairs of `numerics.as_real`" * manifold.is_complex
         shape = self._expect(input_shape, wanted, rank=len(leading) + ndims, known=ndims)
         if not manifold.check_shape(shape):
             self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold.shape_requirement}")

@@ -14,7 +14,8 @@ from riemkit.backend.dtypes import dtype_of, epsilon, is_integer, require_float
 from riemkit.backend.keras_internals import set_embedding_table
 from riemkit.layers._precision import unrounded
 from riemkit.manifolds import Euclidean, Manifold
-from riemkit.manifolds.protocol import as_manifold
+from riemkit.manifolds.protocol import as_manifold, fixed_shape
+from riemkit.numerics._complex import pairs_of
 from riemkit.variable import ManifoldInitializer, OnManifold
 from riemkit.variable._initializer import Projected
 from riemkit.variable._tags import mark_table
@@ -32,11 +33,12 @@ class ManifoldEmbedding(keras.layers.Embedding):
     Args:
         input_dim: The number of ids.
         output_dim: The length of each id's vector, or a tuple for the shape of its matrix. With an
-            integer and a matrix manifold, the whole table is one point.
+            integer and a matrix manifold, the whole table is one point. On a complex manifold it
+            ends in 2, for the real and the imaginary part, and each id has whole points.
         manifold: A manifold or its serialized config; `Euclidean()` by default.
         embeddings_initializer: Its values are projected on the manifold. By default the table
             starts at `manifold.random`.
-        weights: A table to start from, which is projected likewise.
+        weights: A table to start from, which is projected likewise. A complex one has no axis of 2.
         sparse: On PyTorch, whether the table's gradient is sparse in a training loop of your own,
             as with `torch.nn.Embedding`. `fit` needs no such option.
 
@@ -73,9 +75,15 @@ class ManifoldEmbedding(keras.layers.Embedding):
         self.manifold, self.sparse = manifold, bool(sparse)
         self.output_dim = row_shape[0] if isinstance(output_dim, numbers.Integral) else row_shape
         self._row_shape = row_shape
-        manifold.require_shape(
-            (self.input_dim, *row_shape), "the table (`input_dim`, `output_dim`)"
-        )
+        table_shape = (self.input_dim, *row_shape)
+        manifold.require_shape(table_shape, "the table (`input_dim`, `output_dim`)")
+        if manifold.is_complex and len(row_shape) < manifold.ndims and not fixed_shape(manifold):
+            # Most likely the 2 is meant as a size, and the axis of pairs was forgotten.
+            raise ValueError(
+                f"{manifold!r}: `output_dim` must be the shape of a complex point and then 2, for "
+                f"the real and imaginary parts, such as {(*row_shape, 2)}; got {output_dim}. To "
+                f"make the whole table one point, use Reshaped({manifold!r}, {table_shape})."
+            )
         self._given_table = None if weights is None else self._checked_table(weights)
         if weights is not None:
             self.build()
@@ -180,6 +188,10 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def _checked_table(self, weights: Any) -> Any:
         shape = (self.input_dim, *self._row_shape)
         table = ops.convert_to_numpy(weights)
+        if np.iscomplexobj(table):
+            if not self.manifold.is_complex:
+                require_float(table.dtype, "`weights`")
+            table = pairs_of(table)
         if table.shape not in (shape, (1, *shape)):  # Keras also takes a list of one table.
             raise ValueError(f"`weights` must have shape {shape}; got {table.shape}.")
         if not np.isfinite(table).all():

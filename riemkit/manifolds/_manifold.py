@@ -51,7 +51,8 @@ MeanSolver: TypeAlias = Callable[["Manifold", Tensor, Tensor], Tensor]
 SLACK = 0.01
 _PAIRS = (
     " The last axis of 2 holds the real and the imaginary part, as `numerics.as_real` gives them."
-    " An array of a complex dtype needs none, and is counted here as if it had one."
+    " An array of a complex dtype needs none, and is counted here as if it had one. Cast"
+    " numbers that have no imaginary part, such as `np.eye(n)`, to such a dtype."
 )
 
 

@@ -244,7 +244,8 @@ def complex_as_pairs(manifold: Any, values: dict[str, Any], takes: str) -> dict[
             continue
         shape = _shape_of_data(value)
         if kinds[name] == "n" and shape:
-            numbers = value if hasattr(value, "shape") else np.asarray(value)
+            is_data = first_tensor(value) is None
+            numbers = np.asarray(value) if is_data else convert(manifold, {name: value}, "v")[0][0]
             pairs[name] = _with_point_axes(numbers, manifold.ndims - 1)[..., None]
         elif kinds[name] in "pt" and fits(name, (*shape, 2)):
             if fits(name, shape):
@@ -275,6 +276,8 @@ def convert(manifold: Any, values: dict[str, Any], takes: str) -> tuple[list[Ten
         if value is None:
             raise TypeError(f"{manifold!r}: `{name}` must be a tensor, array or list; got None.")
         for part in leaves(value):
+            if type(part) is complex:
+                require_float("complex128", f"{manifold!r}: `{name}`")
             if type(part) in (int, float) or not hasattr(part, "dtype"):
                 continue
             require_torch_for(part)

@@ -79,14 +79,16 @@ def pairs_of(z: Any) -> Any:
     if native.is_variable(z) or ops.is_tensor(z):
         z = native.read(z)
         return ops.stack(native.complex_parts(z) if is_complex(z) else [z, ops.zeros_like(z)], -1)
-    pairs = np.stack([np.real(z), np.imag(z)], -1)
+    array = np.asarray(z)
+    pairs = np.stack([array.real, array.imag], -1)
     return pairs if any(hasattr(leaf, "dtype") for leaf in leaves(z)) else pairs.tolist()
 
 
 def real_form(z: Tensor) -> Tensor:
     """`[[A, −B], [B, A]]` for the matrix `A + iB`, of the shape `[..., n, p, 2]`.
 
-    It takes products to products, and the conjugate transpose to the transpose.
+    It takes products to products, and the conjugate transpose to the transpose. Symplectic geometry
+    needs these blocks, in which `J` stands for `−i`. All else uses the form of `linalg/_fields.py`.
     """
     a, b = z[..., 0], z[..., 1]
     return ops.concatenate([ops.concatenate([a, -b], -1), ops.concatenate([b, a], -1)], -2)

@@ -46,7 +46,13 @@ from riemkit.numerics.linalg._orthonormal import polar_factor
 from riemkit.numerics.linalg._spectral import asinhm, expm
 from riemkit.numerics.linalg._triangles import pack_symmetric, unpack_symmetric
 
-_CONE = SPDAffineInvariant().unchecked()  # Of the imaginary parts.
+
+class _ImaginaryParts(SPDAffineInvariant):
+    def __repr__(self) -> str:
+        return "Siegel()"  # Its errors are read by that class's users.
+
+
+_CONE = _ImaginaryParts().unchecked()
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -190,6 +196,10 @@ class Siegel(Complex):
         real, imag = _parts(x)
         is_skew = length(skew(real), 2)[..., None] > SLACK * length(x, 3)
         return is_skew | _CONE._is_far_off(imag, rounding)[..., None]
+
+    def project_input(self, x: Tensor) -> Tensor:
+        real, imag = _parts(x)
+        return _join(sym(real), _CONE.project_input(imag))
 
     def has_no_projection(self, x: Tensor) -> Tensor:
         return _CONE.has_no_projection(_parts(x)[1])

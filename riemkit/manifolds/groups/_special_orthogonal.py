@@ -40,7 +40,7 @@ from riemkit.numerics.linalg._rotations import (
     vee,
 )
 
-_COORDINATES = "n(n - 1)/2 coordinates: 1, 3, 6, 10, ..."
+_COORDINATES = "n(n - 1)/2 coordinates: 1, 3, 6, 10 and so on"
 
 
 @keras.saving.register_keras_serializable(package="riemkit")

@@ -8,7 +8,15 @@ import pytest
 from keras import ops
 
 import riemkit
-from riemkit.manifolds import ComplexCircle, ComplexEuclidean, ComplexSphere, Euclidean, Sphere
+from riemkit.layers import FrechetPooling, ManifoldEmbedding
+from riemkit.manifolds import (
+    ComplexCircle,
+    ComplexEuclidean,
+    ComplexSphere,
+    Euclidean,
+    Reshaped,
+    Sphere,
+)
 from riemkit.numerics import as_complex, as_real
 from tests.budget import beyond_share, share, slow_to_compile
 from tests.oracles import BY_NAME, FURTHER
@@ -122,12 +130,34 @@ def test_what_must_be_real_names_the_remedy():
         lambda: Sphere().projx(z),
         lambda: ComplexSphere().geodesic(z, 0 * z, z[0]),
         lambda: riemkit.minimize(ops.sum, z, Euclidean()),
+        lambda: ManifoldEmbedding(1, 2, Sphere(), weights=z[None]),
         lambda: riemkit.assign_to_manifold(keras.Variable(z, dtype="complex64"), ComplexSphere()),
     ):
         with pytest.raises(ValueError, match=r"real float type; got complex64.*as_real"):
             call()
+    with pytest.raises(ValueError, match="need a complex manifold"):
+        Sphere().projx([1j, 0])
     with pytest.raises(TypeError, match="return its real part"):
         riemkit.minimize(ops.sum, z, ComplexSphere())
+    with pytest.raises(ValueError, match=r"\(batch, steps, ..., coordinates, 2\).*as_real"):
+        FrechetPooling(ComplexSphere())(ops.ones((4, 5, 3)))
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_numpy_matrices_and_lists_of_traced_times():
+    assert_close(as_real(np.matrix([[1j, 2]])), [[[0, 1], [2, 0]]])
+    path = compiled(lambda t: as_real(ComplexCircle().geodesic(1 + 0j, 1j, [t, 2 * t])))
+    assert_close(path(tensor(0.5, "float32")), to_pairs(np.exp([0.5j, 1j])), 1e-6)
+
+
+def test_an_embedding_takes_a_complex_table_and_needs_the_axis_of_pairs():
+    table, ids = np.exp(1j * np.arange(6).reshape(3, 2)), np.arange(3)
+    phases = ManifoldEmbedding(3, (2, 2), ComplexCircle(), weights=table)
+    assert_close(phases(ids), to_pairs(table), 1e-6)
+    with pytest.raises(ValueError, match=r"as \(2, 2\).*Reshaped\(ComplexSphere\(\), \(3, 2\)\)"):
+        ManifoldEmbedding(3, 2, ComplexSphere())
+    whole = ManifoldEmbedding(3, 2, Reshaped(ComplexSphere(), (3, 2)))
+    assert_close(np.linalg.norm(array(whole(ids))), 1, 1e-6)
 
 
 def test_flat_space_keeps_its_argument_apart_from_the_axis_of_pairs():

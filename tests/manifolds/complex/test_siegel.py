@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from riemkit import frechet_mean
+from riemkit.layers import FrechetPooling
 from riemkit.manifolds import Siegel, SPDAffineInvariant
 from tests.budget import beyond_share, dtypes, slow_to_compile
 from tests.oracles import siegel
@@ -111,3 +112,10 @@ def test_the_mean_of_points_of_very_different_sizes():
 def test_refusals(z, message):
     with pytest.raises(ValueError, match=message):
         SIEGEL.dist(np.complex64(z), np.complex64(1j * np.eye(len(z))))
+
+
+@beyond_share
+@pytest.mark.parametrize("z", [1e-37j, 1e33j])
+def test_a_layer_refuses_a_point_that_it_would_have_to_move_into_range(z):
+    with pytest.raises(ValueError, match=r"Siegel\(\): .* outside the range"):
+        FrechetPooling(SIEGEL)(pairs(np.full((1, 2, 1, 1), z), "float32"))
