@@ -5,7 +5,7 @@ import numpy as np
 from riemkit import manifolds
 from tests.oracles import spd
 from tests.oracles.geometry import Geometry
-from tests.oracles.precise import cholesky, is_exact, sym
+from tests.oracles.precise import cholesky, inv, is_exact, sym
 
 
 def standardized(x):
@@ -43,6 +43,12 @@ class Correlation(spd.Charted):
             return super().push(x, u)
         factor = spd.complex_step_cholesky(x, u)
         return np.tril(factor / np.diag(factor)[:, None], -1).imag * 1e100
+
+    def retr(self, x, u):
+        inverse = inv(self.chart(x) + np.eye(len(x)))
+        change = inverse @ self.push(x, u) @ inverse
+        size2 = sum(a @ a / (b @ b) for a, b in zip(change, inverse, strict=True))
+        return self.exp(x, u / max(size2, 1) ** 0.5)
 
     def rgrad(self, x, g):
         eye = np.eye(len(x))

@@ -52,8 +52,13 @@ class Correlation(FlatSPD):
         return _hollow(u)
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """The same as `exp`."""
-        return self.exp(x, u)
+        """`exp`, of a step that is shortened if it would change the inverse factor by its size.
+
+        Matrices that are singular but for rounding lie a short way out, and have nearly flat
+        valleys. A solver that jumps into one stays there.
+        """
+        chart = _ScaledCholeskyChart(x)
+        return chart.translate(chart.damped(chart.differential(clip_step(x, u))))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic. It stays a few roundings away from singular matrices."""
@@ -115,12 +120,18 @@ class _ScaledCholeskyChart:
         return self._times_pivots(change) / other.pivots
 
     def translate(self, w: Tensor) -> Tensor:
-        w = clip_length(w, constant(1 / epsilon(dtype_of(w)), w))  # Beyond it, a pivot is 0.
+        w = _within_reach(w)
         before, after = length(self.scaled), length(self.scaled + w)
         growth = dot(w, 2 * self.scaled + w) / (before + after)
         near = self.factor.lower
         change = (w - growth * near) / after
         return _standardized(saturate(from_factor(near + change, change, near=near, x=self.x)))
+
+    def damped(self, w: Tensor) -> Tensor:
+        """`w`, cut to where the rows of `scaled⁻¹` change by 1, each relative to its length."""
+        w, inverse = _within_reach(w), self.factor.inverse * transpose(self.pivots)
+        change = matmul(matmul(inverse / length(inverse), w), inverse)
+        return w / ops.sqrt(ops.maximum(dot(change, change, 2), 1.0))
 
     def _times_pivots(self, change: Tensor) -> Tensor:
         """For a change of the factor, that of `value()` times the new pivots."""
@@ -129,6 +140,11 @@ class _ScaledCholeskyChart:
     def _on_spheres(self, w: Tensor) -> Tensor:
         """For a change of `value()`, that of the factor. The map is its own transpose."""
         return self.pivots * (w - dot(w, self.factor.lower) * self.factor.lower)
+
+
+def _within_reach(w: Tensor) -> Tensor:
+    """A change of the scaled factor, with each row cut to where its pivot would round to 0."""
+    return clip_length(w, constant(1 / epsilon(dtype_of(w)), w))
 
 
 def _hollow(a: Tensor) -> Tensor:

@@ -89,6 +89,18 @@ def test_maximum_likelihood_with_known_variances(dtype):
 
 
 @beyond_share
+def test_least_squares_is_not_caught_among_singular_matrices():
+    """With `exp` for its steps, the solver stays 0.1 away, at a least eigenvalue of 1e-10."""
+    loadings = np.random.default_rng(0).standard_normal((12, 3))
+    target = standardized(loadings @ loadings.T + 0.3 * np.eye(12))
+
+    def cost(x):
+        return ops.sum((x - tensor(target)) ** 2)
+
+    assert_close(minimize(cost, np.eye(12), MANIFOLD, max_iterations=40).x, target, 0.01)
+
+
+@beyond_share
 def test_the_nearest_correlation_matrix_which_is_singular():
     given = np.array([[1.0, 0.9, 0.7], [0.9, 1, -0.4], [0.7, -0.4, 1]])
 
