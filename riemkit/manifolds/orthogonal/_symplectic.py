@@ -12,10 +12,12 @@ from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import identity, matmul, tmatmul, transpose
 from riemkit.numerics._norms import dot, every, largest, length, normalize, total
 from riemkit.numerics._scalar import nonzero
+from riemkit.numerics.linalg._cholesky import CholeskyFactor
 from riemkit.numerics.linalg._fields import COMPLEX, from_pairs, to_pairs
 from riemkit.numerics.linalg._orthonormal import polar_factor
 
 _ROUNDS = 8  # They take an eigenvalue of the defect from ±0.8 to below rounding.
+_SHORT = 2.0**-11  # A squared singular value, of columns of length 1, that `polish` leaves out.
 _LARGEST_GUESS = 100  # Of `_pair_sizes`, for a matrix that was not near the manifold.
 
 
@@ -62,6 +64,21 @@ def symplectify(x: Tensor, rounds: int = _ROUNDS) -> Tensor:
         # A defect that is only rounding would move a large point by far more than its rounding.
         x = straight_through(better, ops.where(_is_rounded(ops.stop_gradient(x)), x, better))
     return x
+
+
+def polish(x: Tensor) -> Tensor:
+    """Remove a defect that is only many roundings, and move each column by about as many.
+
+    `symplectify` would move a large point by that many roundings of its squared size. This step is
+    across the manifold, and leaves out the directions in which `x` is short, as they hold no error.
+    """
+    y = ops.stop_gradient(x)
+    lengths, is_close = column_lengths(y), is_symplectic(y, 0, 4096 * epsilon(dtype_of(x)))
+    unit, eye = y / lengths, identity(y)
+    root = CholeskyFactor.of(tmatmul(unit, unit) + _SHORT * eye).inverse
+    inverse, defect = tmatmul(root, root), _defect(y) / lengths / transpose(lengths)
+    step = matmul(matmul(unit, inverse), matmul(defect, eye + _SHORT * inverse))
+    return x + ops.where(is_close & ~_is_rounded(y), times_j(step) * lengths / 2, ops.zeros_like(y))
 
 
 def project(x: Tensor) -> Tensor:

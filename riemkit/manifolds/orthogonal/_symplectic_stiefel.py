@@ -17,6 +17,7 @@ from riemkit.manifolds.orthogonal._symplectic import (
     extent,
     is_near,
     is_symplectic,
+    polish,
     project,
     symplectify,
     times_j,
@@ -89,17 +90,21 @@ class SymplecticStiefel(FactoredMetric):
         return ops.where(extent(y) > ops.maximum(extent(x), 1.0), x, y)
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
-        """`expm(Ω − Ωᵀ) expm(Ωᵀ) x`. A step whose end the dtype cannot hold is shortened."""
+        """`expm(Ω − Ωᵀ) expm(Ωᵀ) x`, while the lengths of paired columns multiply to 1e5 or less.
+
+        In float64 that is 7e13. Further out, rounding swallows `J`, so the step is shortened to a
+        length of about 4 (9 in float64), or dropped if that is still too far.
+        """
         at, limit = _QR.of(x), ops.maximum(extent(x), 1.0)
         z = at.lift_step(u)
 
         def fits(y: Tensor) -> Tensor:
             return (extent(y) <= limit) & is_near(y)
 
-        y = x + at.geodesic_offset(z)
+        y = polish(x + at.geodesic_offset(z))
         if not native.is_known(has_end := fits(y)):
             short = clip_length(z, constant(-math.log(epsilon(dtype_of(x))) / 4, x), 2)
-            y = x + at.geodesic_offset(ops.where(has_end, z, short))
+            y = polish(x + at.geodesic_offset(ops.where(has_end, z, short)))
             y = ops.where(fits(y) | ~every(ops.isfinite(z), 2), y, x)
         return symplectify(y)
 

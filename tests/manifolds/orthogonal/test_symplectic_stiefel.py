@@ -69,6 +69,19 @@ def test_long_geodesics(dtype, length):
 
 
 @beyond_share
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 7), ("float64", 22)])
+def test_a_large_end_keeps_its_digits(dtype, length):
+    rng = np.random.default_rng(0)
+    x = ORACLE.point(rng, (6, 6))
+    steps = np.array([ORACLE.tangent(rng, x, length) for _ in range(8)])
+    ends = array(MANIFOLD.exp(x.astype(dtype), steps.astype(dtype)))
+    for end, u in zip(ends, steps, strict=True):
+        expected = ORACLE.exp(x, u)
+        assert_close(end, expected, 3000 * eps(dtype) * np.abs(expected).max())
+        assert ORACLE.is_point(end.astype("float64"), 10 * eps(dtype))
+
+
+@beyond_share
 def test_a_step_through_a_pole_of_the_cayley_transform():
     steps = np.float32([t * np.diag([1, -1]) for t in (1, 2, 3, 1e6, 1e37)])
     ends = array(MANIFOLD.retr(np.eye(2, dtype="float32"), steps))
