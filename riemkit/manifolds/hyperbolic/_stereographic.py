@@ -122,9 +122,8 @@ class Stereographic(Conformal):
     @validated("p")
     def to_sphere(self, x: Tensor) -> Tensor:
         """For `K > 0`, the same point on `Sphere()`, of radius 1. The origin is its first axis."""
-        return ProjectedSphere(self._positive(-self._c(x), "to_sphere", "positive")).to_unit_sphere(
-            x
-        )
+        k = self._positive(-self._c(x), "to_sphere", "positive")
+        return ProjectedSphere(k).to_unit_sphere(x)
 
     # The protocol
 
