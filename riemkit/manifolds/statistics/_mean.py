@@ -11,7 +11,7 @@ from riemkit.manifolds._symbolic import is_symbolic
 from riemkit.manifolds._validation import complex_as_pairs, convert, shape_of
 from riemkit.manifolds.statistics._implicit import iterative_mean
 from riemkit.numerics._batches import expand_like, masked, max_weight_entry, ones_for
-from riemkit.numerics._complex import as_complex
+from riemkit.numerics._complex import as_complex, is_complex
 from riemkit.numerics._norms import every
 from riemkit.numerics._refusal import Index, raise_if_any, refuse_where
 from riemkit.numerics._scalar import nonzero
@@ -157,6 +157,8 @@ def batch_axis(axis: Any, rank: int, ndims: int) -> int | None:
 
 def _checked_weights(weights: Any, batch: Tensor, axis: int) -> Tensor:
     """`weights` with the axes of `batch`, and at most 1. In a trace, a bad one becomes NaN."""
+    if is_complex(weights):
+        raise ValueError("frechet_mean: `weights` must be real; got complex numbers.")
     weights = native.read(as_tensor(weights, dtype_of(batch), batch))
     given, wanted = shape_of(weights), shape_of(batch)
     if len(given) == 1:

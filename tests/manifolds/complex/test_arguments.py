@@ -137,6 +137,8 @@ def test_what_must_be_real_names_the_remedy():
             call()
     with pytest.raises(ValueError, match="need a complex manifold"):
         Sphere().projx([1j, 0])
+    with pytest.raises(ValueError, match="`weights` must be real"):
+        riemkit.frechet_mean(ComplexCircle(), [1j, 1], np.array([1, 1j]))
     with pytest.raises(TypeError, match="return its real part"):
         riemkit.minimize(ops.sum, z, ComplexSphere())
     with pytest.raises(ValueError, match=r"\(batch, steps, ..., coordinates, 2\).*as_real"):
