@@ -87,9 +87,10 @@ def fresh(case, dtype="float32"):
 def test_equals_the_numpy_reference(case, dtype):
     variables, optimizer, rng = fresh(case, dtype)
     first = [v.numpy() for v in variables]
-    history = [[g / 4 for g in noise(rng, variables)] for _ in range(8)]
+    # Variable by variable, so that a further geometry leaves the data of the others as they are.
+    history = list(zip(*([g / 4 for g in noise(rng, [v] * 8)] for v in variables), strict=True))
     for grads in history:
-        optimizer.apply(grads, variables)
+        optimizer.apply(list(grads), variables)
     for i, geometry in enumerate(geometries_for(case, dtype)):
         expected = case.reference(geometry.oracle, first[i], [grads[i] for grads in history])
         size = geometry.unit * geometry.each("resolution", expected).max()

@@ -41,6 +41,7 @@ ARGUMENTS = {
     "mobius_scalar_mul": "t x",
     "to_hyperboloid": "x",
     "to_poincare": "x",
+    "to_sphere": "x",
     "compose": "x y",
     "inverse": "x",
     "hat": "c",
@@ -66,6 +67,8 @@ def methods(geometry):
     lacks = {"hat", "vee"} if geometry.shape == (5, 5) else set()
     if getattr(geometry.manifold, "curvature", -1) >= 0:
         lacks.add("to_hyperboloid")
+    if getattr(geometry.manifold, "curvature", -1) <= 0:
+        lacks.add("to_sphere")
     return [n for n in own if geometry.has(NEEDS.get(n, n)) and n not in lacks]
 
 
