@@ -157,15 +157,22 @@ def report(name: str, outcome: Outcome) -> Outcome:
     return outcome
 
 
+def peak_gigabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024  # Linux counts in kilobytes.
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
 def compare(size: int) -> None:
     problem, title = make_problem(size), f"{keras.backend.backend()}, {size} x {size}"
     print(f"\n{title:34}{'iterations':>10}{'unseen error':>14}{'seconds':>10}")
-    ours = [report(f"riemkit, {name}", with_riemkit(problem, m)) for name, m in balances().items()]
+    ours, peaks = [], [peak_gigabytes()]
+    for name, balance in balances().items():
+        ours.append(report(f"riemkit, {name}", with_riemkit(problem, balance)))
+        peaks.append(peak_gigabytes())
     # The gradient is about the error times the share of entries that are seen.
     tol = ERROR / 4 * np.sqrt(PER_ROW / size) * np.linalg.norm(problem.seen.values)
     short = report("riemkit, to the target", with_riemkit(problem, np.eye(RANK), tol))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
-    peak *= 1 if sys.platform == "darwin" else 1024  # Linux counts in kilobytes.
+    before, peak, last = *peaks[:2], peak_gigabytes()
 
     first, warm, *_ = ours
     theirs = with_pymanopt(problem, warm.error)
@@ -181,7 +188,8 @@ def compare(size: int) -> None:
     print(
         f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} with "
         f"compiling; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
-        f"the whole process.{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
+        f"the whole process: {before:.2f} before the first solve, and {last:.2f} after all six."
+        f"{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
     )
 
 
