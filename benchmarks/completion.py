@@ -165,14 +165,11 @@ def peak_gigabytes() -> float:
 def compare(size: int) -> None:
     problem, title = make_problem(size), f"{keras.backend.backend()}, {size} x {size}"
     print(f"\n{title:34}{'iterations':>10}{'unseen error':>14}{'seconds':>10}")
-    ours, peaks = [], [peak_gigabytes()]
-    for name, balance in balances().items():
-        ours.append(report(f"riemkit, {name}", with_riemkit(problem, balance)))
-        peaks.append(peak_gigabytes())
+    ours = [report(f"riemkit, {k}", with_riemkit(problem, m)) for k, m in balances().items()]
     # The gradient is about the error times the share of entries that are seen.
     tol = ERROR / 4 * np.sqrt(PER_ROW / size) * np.linalg.norm(problem.seen.values)
     short = report("riemkit, to the target", with_riemkit(problem, np.eye(RANK), tol))
-    before, peak, last = *peaks[:2], peak_gigabytes()
+    peak = peak_gigabytes()
 
     first, warm, *_ = ours
     theirs = with_pymanopt(problem, warm.error)
@@ -188,7 +185,7 @@ def compare(size: int) -> None:
     print(
         f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} with "
         f"compiling; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
-        f"the whole process: {before:.2f} before the first solve, and {last:.2f} after all six."
+        f"the whole process over all six solves."
         f"{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
     )
 
