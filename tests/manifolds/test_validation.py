@@ -23,7 +23,15 @@ from riemkit.manifolds import (
 )
 from riemkit.manifolds._mixins import Square
 from tests.budget import EVERYTHING, jax_share, share, slow_except
-from tests.oracles import BY_NAME, DISTINCT_CODE, FOR_THIS_BACKEND, GEOMETRIES, ONE_OF_EACH, having
+from tests.oracles import (
+    BY_NAME,
+    DISTINCT_CODE,
+    FOR_THIS_BACKEND,
+    GEOMETRIES,
+    ONE_OF_EACH,
+    having,
+    low_rank,
+)
 from tests.support import (
     array,
     assert_close,
@@ -92,7 +100,12 @@ def test_batches_broadcast(geometry, shared):
     )
 
 
-@on_any_shapes
+@pytest.mark.parametrize(
+    "geometry",
+    # On TensorFlow alone, Keras refuses to take a maximum along an axis of an empty batch.
+    slow_except(share(DISTINCT_CODE, ONE_OF_EACH + jax_share(low_rank.ROWS, [])), ELEMENTARY),
+    ids=repr,
+)
 def test_an_empty_batch(geometry):
     args = draw(geometry, "float32")
     empty, full = whole_table(geometry, *(a[:0] for a in args)), whole_table(geometry, *args)
@@ -184,6 +197,9 @@ def test_unknown_batch_size_under_an_outer_tape(geometry, jit_compile):
             table = run(*args)
         if watched:
             table |= enumerate(tape.gradient(table, watched, unconnected_gradients="zero"))
+            # An unknown size changes the route of `pairwise_dist`. The two routes extend it off the
+            # manifold differently, so only their Riemannian gradients are equal.
+            table |= {i: geometry.manifold.egrad2rgrad(args[i], table[i]) for i in (0, 1)}
         tables.append(table)
     assert_tables_close(*tables, geometry, dtype)
 

@@ -14,6 +14,7 @@ from riemkit.manifolds._symbolic import is_symbolic, record
 from riemkit.manifolds._validation import as_static_shape, convert, shape_of, validated
 from riemkit.manifolds.low_rank._full_rank import (
     QR,
+    column_peaks,
     have_full_rank,
     qr_of,
     to_full_rank,
@@ -172,8 +173,7 @@ class FixedRank(FactoredMetric):
         return False  # `retr` only adds to the factors, so an old change of them keeps its meaning.
 
     def coordinate_units(self, x: Tensor) -> Tensor:
-        peaks = (ops.max(ops.abs(z), axis=-2, keepdims=True) + 0 * z for z in _split(x, self.rows))
-        return _join(*peaks)
+        return _join(*(column_peaks(z) + 0 * z for z in _split(x, self.rows)))
 
     @property
     def limits_steps(self) -> bool:

@@ -61,6 +61,11 @@ def to_full_rank(a: Tensor, *, by_column: bool) -> Tensor:
     return straight_through(a, (_filled_by_column if by_column else _filled_as_whole)(a))
 
 
+def column_peaks(a: Tensor) -> Tensor:
+    """The largest magnitude in each column, as a row. The batch may be empty."""
+    return ops.max(ops.abs(a), axis=-2, keepdims=True, initial=0 if 0 in tuple(a.shape) else None)
+
+
 def well_conditioned(noise: Tensor) -> Tensor:
     """Matrices with singular values from 1 to about 2, from standard normal numbers."""
     return polar_factor(noise) + noise / constant(2 * math.sqrt(noise.shape[-2]), noise)
@@ -139,7 +144,7 @@ def _is_regular(gram: Tensor, slack: float) -> Tensor:
 
 def _units(a: Tensor, by_column: bool) -> Tensor:
     """The largest magnitude in each column, or in the matrix if the column is 0 or has no unit."""
-    peaks, least = ops.max(ops.abs(ops.stop_gradient(a)), axis=-2, keepdims=True), _least(a)
+    peaks, least = column_peaks(ops.stop_gradient(a)), _least(a)
     whole, of_zero = largest(peaks), _ZERO_LENGTH / (_FIRST_FILL * math.sqrt(_margin(a)))
     whole = ops.where(whole < constant(least, a), constant(of_zero, a), whole)
     return ops.where(peaks < constant(least, a), whole, peaks) if by_column else whole

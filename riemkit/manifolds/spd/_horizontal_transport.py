@@ -57,7 +57,10 @@ def transport_lift(start: Tensor, end: Tensor, lift: Tensor, subject: str) -> Te
         return -2 * skew(tmatmul(path, rates) + tmatmul(velocity, lifts))
 
     system = _Collocation.of(ops.stop_gradient(path), ops.stop_gradient(velocity), integrals)
-    turns = _solve(system, ops.stop_gradient(-2 * skew(tmatmul(velocity, first))))
+    # Stopped at both ends, or a TensorFlow graph would build the gradient of the loop.
+    turns = ops.stop_gradient(
+        _solve(system, ops.stop_gradient(-2 * skew(tmatmul(velocity, first))))
+    )
     for _ in range(2):  # Each of these chord steps is 0, and makes one more derivative right.
         turns = turns + _chord_step(residual(turns), *system)
     moved = lift + ops.sum(weights * matmul(path, turns), axis=-3) / scale

@@ -12,7 +12,7 @@ from tests.derivatives import at_zero, nested
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import spd
 from tests.oracles.precise import funcm, sym
-from tests.support import array, assert_close, compiled, eps, tensor
+from tests.support import array, assert_close, compiled, eps, only_on, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 BURES, ORACLE = SPDBuresWasserstein(), spd.BuresWasserstein()
@@ -71,6 +71,23 @@ def test_commuting_matrices_in_any_units(dtype):
     expected = v * np.sqrt((b + b[:, None]) / (a + a[:, None]))
     sizes = np.sqrt(units.prod(axis=1))[:, None, None]
     assert_close(tensor(array(moved) / sizes), [expected] * 3, 50 * eps(dtype))
+
+
+@only_on("tensorflow")
+@slow_to_compile
+def test_a_tape_around_a_compiled_call_does_not_differentiate_the_series():
+    import tensorflow as tf
+
+    start, other, noise = np.random.default_rng(0).standard_normal((3, 4, 2))
+    end, lift = aligned(start, other), sym(noise @ other.T) @ start
+    transport = compiled(lambda *args: transport_lift(*args, "a test"))
+    args = [tensor(a) for a in (start, end, lift)]
+    with tf.GradientTape() as tape:
+        tape.watch(args)
+        moved = transport(*args)
+    expected = by_scipy(start, end, lift)
+    assert_close(moved, expected, 1e-11)
+    assert np.isclose(np.sum(array(tape.gradient(moved, args[2])) * lift), expected.sum(), 1e-9)
 
 
 @beyond_share
