@@ -24,6 +24,13 @@ def prepend_zero(vectors: Tensor) -> Tensor:
     return ops.concatenate([zero, vectors], axis=-1)
 
 
+def append_zeros(a: Tensor, count: int, axis: int) -> Tensor:
+    """`a`, longer by `count` zeros along `axis`. On JAX, the float64 gradient of `pad` raises."""
+    shape = list(ops.shape(a))
+    shape[axis] = count
+    return ops.concatenate([a, native.full(tuple(shape), 0, a)], axis=axis)
+
+
 def flatten_last(part: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`part`, which ends in the axes `shape`, with those axes made one."""
     return ops.reshape(part, (*ops.shape(part)[: len(part.shape) - len(shape)], math.prod(shape)))

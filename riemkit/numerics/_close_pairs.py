@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
+from riemkit.numerics._batches import append_zeros
 from riemkit.numerics._scalar import nonzero
 
 # From two batches of points to a number for each pair, such as a manifold's `dist`.
@@ -120,7 +121,7 @@ def _recomputed(
 
     # A spare segment takes the last chunk's surplus: only XLA drops a write outside the table.
     spare = ops.shape(segments)[0]
-    state = native.full((), 0, table, "int32"), ops.pad(segments, ((0, 1), (0, 0)))
+    state = native.full((), 0, table, "int32"), append_zeros(segments, 1, axis=0)
     segments = _while(lambda start, _: start < count, chunk, state)[1][:-1]
     padded = ops.reshape(segments, (*leading, per_row * _SEGMENT))
     return ops.reshape(padded[..., :m], ops.shape(table))

@@ -8,6 +8,7 @@ import numpy as np
 
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.numerics._batches import append_zeros
 from riemkit.numerics._norms import dot, every, is_known_finite, length
 
 matmul, transpose = native.matmul, native.transpose
@@ -24,10 +25,7 @@ def tmatmul(a: Tensor, b: Tensor) -> Tensor:
     if n <= 4 * _RUN:
         return matmul(native.fusion_barrier(transpose(a)), b)
     if native.compiles and n % _RUN:  # Zeros that fill the last block compile sooner than a rest.
-        padded = (
-            ops.pad(z, [*[(0, 0)] * (len(z.shape) - 2), (0, -n % _RUN), (0, 0)]) for z in (a, b)
-        )
-        return tmatmul(*padded)
+        return tmatmul(*(append_zeros(z, -n % _RUN, axis=-2) for z in (a, b)))
     whole = n - n % _RUN
     runs = [
         ops.reshape(z[..., :whole, :], (*ops.shape(z)[:-2], n // _RUN, _RUN, z.shape[-1]))

@@ -59,8 +59,10 @@ def test_the_basis_is_orthonormal_and_spans_the_tangent_space(geometry, dtype):
         assert_close(manifold.from_coordinates(x.astype(dtype), c), u, 100 * eps(dtype))
 
 
-# Reflections, an eigendecomposition, and the loop of the default basis.
-OWN_BASES = [BY_NAME[name] for name in ("Sphere", "SPDBuresWasserstein", "DoublyStochastic")]
+# Reflections, an eigendecomposition, padding, and the loop of the default basis.
+OWN_BASES = [
+    BY_NAME[name] for name in ("Sphere", "SPDBuresWasserstein", "Correlation", "DoublyStochastic")
+]
 
 
 @slow_to_compile

@@ -217,10 +217,6 @@ def roll(x: Tensor, shift: int, axis: int) -> Tensor:
     return x.roll(shift, axis)
 
 
-def pad(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
-    return torch.nn.functional.pad(x, [width for pair in reversed(widths) for width in pair])
-
-
 def solve_triangular(a: Tensor, b: Tensor, lower: bool) -> Tensor:
     return _autocast.unnarrowed(torch.linalg.solve_triangular)(a, b, upper=not lower)
 

@@ -13,6 +13,7 @@ from riemkit.manifolds._manifold import SLACK
 from riemkit.manifolds.spd._base import clip_step, from_factor
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
 from riemkit.manifolds.spd._saturation import project_to_cone, saturate
+from riemkit.numerics._batches import append_zeros, prepend_zero
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose
 from riemkit.numerics._norms import clip_length, dot, every, length, some
 from riemkit.numerics._scalar import clamp, nonzero
@@ -70,9 +71,8 @@ class Correlation(FlatSPD):
 
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The tangent that changes the scaled Cholesky factor by `c`, below its diagonal."""
-        w = unpack_lower(c, x.shape[-1] - 1)
-        w = ops.pad(w, [(0, 0)] * (len(w.shape) - 2) + [(1, 0), (0, 1)])
-        return self._chart_at(x).inverse_differential(w)
+        below = append_zeros(unpack_lower(c, x.shape[-1] - 1), 1, axis=-1)
+        return self._chart_at(x).inverse_differential(transpose(prepend_zero(transpose(below))))
 
     def _chart_at(self, x: Tensor) -> Chart:
         return _ScaledCholeskyChart(x)

@@ -49,6 +49,13 @@ def test_no_n_by_n_matrix_is_formed(manifold):
         assert oracles.Frames().is_point(array(end).astype("float64"), 2e-5)
 
 
+def test_a_long_sum_that_ends_within_a_block_has_a_float64_gradient():
+    x, u = np.random.default_rng(0).standard_normal((2, 9000, 2))
+    x = np.linalg.qr(x)[0]
+    (found,) = gradient(lambda u: grassmannian.proju(tensor(x), u) ** 2 / 2, u)
+    assert_close(tensor(found), u - x @ (x.T @ u), 1e-13)
+
+
 @pytest.mark.parametrize(
     ("manifold", "n"), [(grassmannian, 3), (Stiefel(), 1), (SpecialOrthogonal(), 1)], ids=repr
 )
