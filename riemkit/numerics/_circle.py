@@ -3,6 +3,7 @@
 from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant
 from riemkit.numerics._batches import max_weight_entry, prepend_zero, weighted_sum
+from riemkit.numerics._norms import largest
 
 
 def planar_mean(frames: Tensor, weights: Tensor, period: float) -> Tensor:
@@ -32,6 +33,7 @@ def _mean_turn(turns: Tensor, weights: Tensor) -> Tensor:
     turns, weights = (ops.take_along_axis(z, order, axis=-1) for z in (turns, weights))
     moved, moment = (prepend_zero(ops.cumsum(z, axis=-1)) for z in (weights, weights * turns))
     added_variance = 2 * moment + moved * (1 - moved - 2 * average[..., None])
-    best = ops.argmin(added_variance, axis=-1)[..., None]
+    is_least = added_variance <= -largest(-added_variance)  # JAX's `argmin` raises in float64.
+    best = ops.argmax(ops.cast(is_least, "int32"), axis=-1)[..., None]
     shift = ops.take_along_axis(moved, best, axis=-1)[..., 0]
     return average + shift - ops.round(shift)  # Moving them all is a whole turn.

@@ -170,10 +170,6 @@ def argmax(x: Tensor, axis: int | None = None) -> Tensor:
     return x.argmax(axis)
 
 
-def argmin(x: Tensor, axis: int | None = None) -> Tensor:
-    return x.argmin(axis)
-
-
 def argsort(x: Tensor, axis: int) -> Tensor:
     return x.argsort(dim=axis, stable=True)
 

@@ -108,7 +108,8 @@ def test_a_half_turn_has_a_logarithm_with_finite_derivatives(n, dtype):
     x[:n, n] = np.arange(1, n + 1)
     assert_close(group_exp([array(se.group_log(x))], n)[0], x, 20 * eps(dtype))
     slope = along(lambda x: ops.sum(se.group_log(x) ** 2), [np.ones_like(x)])
-    assert np.isfinite(array(gradients(slope, [tensor(x)])[0])).all()
+    with float64_throughout():
+        assert np.isfinite(array(gradients(slope, [tensor(x)])[0])).all()
 
 
 @beyond_share

@@ -58,7 +58,7 @@ def test_methods_depend_on_neither_balance_nor_units(dtype, unit):
         (MANIFOLD.projx(xs), back, x),
         (MANIFOLD.retr(xs, us), back, x + u),
         (MANIFOLD.proju(xs, noises), back, ORACLE.proju(x, noise)),
-        (MANIFOLD.egrad2rgrad(xs, gs.astype(dtype)) * unit**2, back, ORACLE.rgrad(x, noise)),
+        (MANIFOLD.egrad2rgrad(xs, gs.astype(dtype)), back, ORACLE.rgrad(x, noise) / unit**2),
         (MANIFOLD.transp(xs, ys, us), np.linalg.inv(other), ORACLE.transp(x, y, u)),
         (MANIFOLD.from_coordinates(xs, MANIFOLD.to_coordinates(xs, us)), back, u),
     ]

@@ -104,7 +104,8 @@ def test_rounding_does_not_add_up():
 @beyond_share
 @pytest.mark.parametrize("method", ["retr", "exp"])
 def test_a_point_that_runs_away_stops_where_it_can_still_come_back(method):
-    x = MANIFOLD.random((3, 6, 4), seed=0)
+    rng = np.random.default_rng(0)
+    x = tensor([ORACLE.point(rng, (6, 4)) for _ in range(3)], "float32")
     for _ in range(45 if method == "retr" else 8):
         x = getattr(MANIFOLD, method)(x, 1e3 * MANIFOLD.egrad2rgrad(x, x / ops.max(ops.abs(x))))
         assert MANIFOLD.check_point_on_manifold(x)

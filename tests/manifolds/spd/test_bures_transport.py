@@ -8,7 +8,7 @@ from keras import ops
 from riemkit.manifolds import SPDBuresWasserstein
 from riemkit.manifolds.spd._horizontal_transport import transport_lift
 from tests.budget import beyond_share, dtypes, slow_to_compile
-from tests.derivatives import at_zero, nested
+from tests.derivatives import at_zero, float64_throughout, nested
 from tests.manifolds.spd.test_spd import with_spectra
 from tests.oracles import spd
 from tests.oracles.precise import funcm, sym
@@ -108,5 +108,5 @@ def test_a_nan_spares_its_batch_and_a_third_derivative_is_refused():
     def entry(t):
         return ops.sum(BURES.ptransp(tensor(x) + t * tensor(v), y, v))
 
-    with pytest.raises(NotImplementedError, match="third derivative"):
+    with float64_throughout(), pytest.raises(NotImplementedError, match="third derivative"):
         at_zero(nested(entry, "reverse", "reverse", "reverse"))

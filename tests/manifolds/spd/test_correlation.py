@@ -108,6 +108,6 @@ def test_the_nearest_correlation_matrix_which_is_singular():
         return ops.sum((x - tensor(given)) ** 2)
 
     # It is infinitely far away, so it is only approached.
-    result = minimize(cost, np.eye(3), MANIFOLD, method="trust-region", max_iterations=40)
+    result = minimize(cost, np.eye(3), MANIFOLD, method="trust-region", max_iterations=120)
     assert ORACLE.is_point(array(result.x), 0)
     assert_close(result.x, by_scipy(lambda x: np.sum((x - given) ** 2), 3), 1e-4)

@@ -5,7 +5,14 @@ import pytest
 
 from riemkit import frechet_mean, layers, manifolds
 from riemkit.manifolds.statistics import _karcher
-from tests.budget import beyond_jax_share, beyond_share, dtypes, share, slow_to_compile
+from tests.budget import (
+    beyond_jax_share,
+    beyond_share,
+    dtypes,
+    share,
+    slow_to_compile,
+    tensorflow_share,
+)
 from tests.support import array, assert_close, assert_refused, assert_same, compiled, eps, tensor
 
 dtype = dtypes(tensorflow="float32", jax="float32")
@@ -42,6 +49,7 @@ CIRCLES = [
 
 
 @pytest.mark.parametrize(("manifold", "point"), share(CIRCLES, CIRCLES[:1]))
+@pytest.mark.parametrize("dtype", tensorflow_share(["float32", "float64"], ["float32"]))
 def test_the_mean_on_a_circle_is_the_global_one(manifold, point, dtype):
     rng = np.random.default_rng(0)
     angles, weights = rng.uniform(-np.pi, np.pi, (7, 100)), rng.uniform(0.1, 1, (7, 100))
