@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from riemkit.backend._tables import PADDED_LENGTHS
@@ -142,7 +143,13 @@ class Native(Xla):
         if not tf.executing_eagerly():
             return super().is_positive_definite(a)
         # Outside XLA, each Cholesky factorisation that fails prints a warning.
-        return tf.linalg.eigvalsh(a)[..., :1, None] > 0
+        values = tf.linalg.eigvalsh(a).numpy()
+        least, is_definite = values[..., :1], values[..., :1] > 0
+        # An eigenvalue is off by roundings of the largest, which can hide the sign of the least.
+        error = a.shape[-1] * np.finfo(values.dtype).eps * values[..., -1:]
+        for index in map(tuple, np.argwhere(np.abs(least) < error)):
+            is_definite[index] = _has_cholesky_factor(a[index[:-1]])
+        return tf.constant(is_definite[..., None])
 
     def nondifferentiable(self, function: F) -> F:
         @functools.cache
@@ -328,6 +335,14 @@ class Native(Xla):
             return super().padded_length(length)
         sizes = tf.constant(PADDED_LENGTHS)
         return tf.reduce_min(tf.where(sizes >= length, sizes, sizes[-1]))
+
+
+def _has_cholesky_factor(matrix: Tensor) -> bool:
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def _may_be_for_litert(x: Tensor) -> bool:

@@ -80,6 +80,15 @@ def test_projx_ends_strictly_inside_and_near(geometry, dtype):
 
 
 @every_geometry
+def test_a_large_covariance_of_rank_one_is_a_point_after_projx(geometry, dtype):
+    a = np.cov(np.random.default_rng(0).standard_normal((100, 2))).astype(dtype)
+    x = geometry.manifold.projx(a)
+    assert geometry.manifold.check_point_on_manifold(x)
+    assert np.isfinite(array(geometry.manifold.dist(x, np.eye(100, dtype=dtype))))
+    assert_close(x, a, 1e-3 * np.abs(a).max())
+
+
+@every_geometry
 def test_projx_leaves_ill_conditioned_and_graded_matrices_alone(geometry, dtype):
     x = with_spectra([[1, 1, 1 / CONDITION[dtype]], [1, 2, 3]])
     x[1] *= np.outer([1e-6, 1, 1e6], [1e-6, 1, 1e6])
