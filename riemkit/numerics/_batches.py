@@ -18,17 +18,20 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     return [tensor + zero for tensor in tensors]
 
 
-def prepend_zero(vectors: Tensor) -> Tensor:
-    """Each of a batch of vectors, which may be empty, with a 0 before its first entry."""
-    zero = native.full((*ops.shape(vectors)[:-1], 1), 0, vectors)
-    return ops.concatenate([zero, vectors], axis=-1)
+def prepend_zero(a: Tensor, axis: int = -1) -> Tensor:
+    """`a` with a 0 before its first entry along `axis`, which may be empty."""
+    return ops.concatenate([_zeros_along(a, 1, axis), a], axis=axis)
 
 
 def append_zeros(a: Tensor, count: int, axis: int) -> Tensor:
     """`a`, longer by `count` zeros along `axis`. On JAX, the float64 gradient of `pad` raises."""
+    return ops.concatenate([a, _zeros_along(a, count, axis)], axis=axis)
+
+
+def _zeros_along(a: Tensor, count: int, axis: int) -> Tensor:
     shape = list(ops.shape(a))
     shape[axis] = count
-    return ops.concatenate([a, native.full(tuple(shape), 0, a)], axis=axis)
+    return native.full(tuple(shape), 0, a)
 
 
 def flatten_last(part: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -29,7 +29,7 @@ def dot(u: Tensor, v: Tensor, ndims: int = 1) -> Tensor:
 
 
 def largest(u: Tensor, ndims: int = 1) -> Tensor:
-    """The largest entry. PyTorch wants the initial value for an empty batch."""
+    """The largest entry. PyTorch and TensorFlow want the initial value for an empty batch."""
     initial = -math.inf if 0 in tuple(u.shape) else None
     return ops.max(u, axis=last_axes(ndims), keepdims=True, initial=initial)
 

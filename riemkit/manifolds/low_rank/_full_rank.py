@@ -62,8 +62,8 @@ def to_full_rank(a: Tensor, *, by_column: bool) -> Tensor:
 
 
 def column_peaks(a: Tensor) -> Tensor:
-    """The largest magnitude in each column, as a row. The batch may be empty."""
-    return ops.max(ops.abs(a), axis=-2, keepdims=True, initial=0 if 0 in tuple(a.shape) else None)
+    """The largest magnitude in each column, as a row."""
+    return transpose(largest(transpose(ops.abs(a))))
 
 
 def well_conditioned(noise: Tensor) -> Tensor:

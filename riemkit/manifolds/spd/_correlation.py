@@ -72,7 +72,7 @@ class Correlation(FlatSPD):
     def from_coordinates(self, x: Tensor, c: Tensor) -> Tensor:
         """The tangent that changes the scaled Cholesky factor by `c`, below its diagonal."""
         below = append_zeros(unpack_lower(c, x.shape[-1] - 1), 1, axis=-1)
-        return self._chart_at(x).inverse_differential(transpose(prepend_zero(transpose(below))))
+        return self._chart_at(x).inverse_differential(prepend_zero(below, axis=-2))
 
     def _chart_at(self, x: Tensor) -> Chart:
         return _ScaledCholeskyChart(x)
