@@ -69,6 +69,10 @@ class Composite(Manifold):
         """The Riemannian gradient of each part, over its weight."""
         return self._join(self._weighted(self._map_parts("egrad2rgrad", x, g), -1))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """The Riemannian Hessian of each part, over its weight."""
+        return self._join(self._weighted(self._map_parts("ehess2rhess", x, egrad, ehess, u), -1))
+
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """The weighted sum of the parts' inner products."""
         return self._sum(self._map_parts("inner", x, u, v), keepdims)
@@ -139,6 +143,10 @@ class Composite(Manifold):
 
     def implements(self, method: str) -> bool:
         return all(part.manifold.implements(method) for part in self._parts)
+
+    @property
+    def _inner_is_ambient(self) -> bool:
+        return all(part.weight == 1 and part.manifold.has_ambient_metric for part in self._parts)
 
     @property
     def _recenters_by_ptransp(self) -> bool:

@@ -8,7 +8,7 @@ import keras
 from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
-from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._batches import broadcast, weighted_sum
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -39,6 +39,10 @@ class Euclidean(Manifold):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u` itself."""
         return u
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`ehess` itself."""
+        return broadcast(ehess, u)[0]
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """`x + u`."""

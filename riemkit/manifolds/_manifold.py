@@ -21,6 +21,7 @@ from riemkit.backend.dtypes import (
     working_dtype,
 )
 from riemkit.manifolds._fused import FusedKernel
+from riemkit.manifolds._hessian import connection_term
 from riemkit.manifolds._tangent_basis import orthonormal_basis, projection_rank
 from riemkit.manifolds._validation import (
     Shape,
@@ -49,6 +50,13 @@ MeanSolver: TypeAlias = Callable[["Manifold", Tensor, Tensor], Tensor]
 # The fraction by which a point may miss an equation of its manifold: enough for one that was
 # rounded to bfloat16 or typed with two digits, and for a finite difference.
 SLACK = 0.01
+# The methods that a built-in geometry may have in closed form, and those on which each depends.
+_PREMISES = {
+    "_point_dim": ("proju", "inner"),
+    "to_coordinates": ("proju", "inner"),
+    "from_coordinates": ("proju", "inner"),
+    "ehess2rhess": ("proju", "inner", "egrad2rgrad"),
+}
 _PAIRS = (
     " The last axis of 2 holds the real and the imaginary part, as `numerics.as_real` gives them."
     " An array of a complex dtype needs none, and is counted here as if it had one. Cast"
@@ -95,11 +103,18 @@ class Manifold(Value, abc.ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         add_validation(cls)
-        if vars(cls).keys() & {"proju", "inner"} and not is_builtin_class(cls):
-            # The closed forms of a built-in parent do not hold for other tangents or metrics.
-            for name in {"_point_dim", "to_coordinates", "from_coordinates"} - vars(cls).keys():
-                if is_builtin_class(next(base for base in cls.__mro__ if name in vars(base))):
-                    setattr(cls, name, getattr(Manifold, name))
+        if is_builtin_class(cls):
+            return
+        # The closed forms of a built-in parent do not hold for other tangents or metrics.
+        for name, premises in _PREMISES.items():
+            if cls._inherits(name) and not cls._inherits(*premises):
+                setattr(cls, name, getattr(Manifold, name))
+
+    @classmethod
+    def _inherits(cls, *methods: str) -> bool:
+        """Whether each of these methods is riemkit's, and not an override in a user's class."""
+        owners = (next(base for base in cls.__mro__ if name in vars(base)) for name in methods)
+        return all(map(is_builtin_class, owners))
 
     # Projections and the metric
 
@@ -117,6 +132,21 @@ class Manifold(Value, abc.ABC):
         It is the tangent `r` with `inner(x, r, v) == sum(g * v)` for every tangent `v`.
         """
         return self.proju(x, g)
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """The Riemannian Hessian of a cost at `x`, applied to the tangent `u`.
+
+        It is a tangent, and self-adjoint in `inner`. On a quotient, such as `Grassmannian`, the
+        cost must be the same for all representatives of a point. By default it comes from the
+        derivatives of `proju`, or of `inner` and `egrad2rgrad` for a metric of its own.
+
+        Args:
+            x: The points.
+            egrad: The Euclidean gradient of the cost at `x`.
+            ehess: Its Euclidean Hessian at `x`, times `u`.
+            u: A tangent at `x`.
+        """
+        return self.egrad2rgrad(x, ehess + connection_term(self, x, egrad, u))
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """The inner product of two tangents at `x`."""
@@ -332,6 +362,11 @@ class Manifold(Value, abc.ABC):
         """Whether all of its code is riemkit's, and so is known to treat each point by itself."""
         return is_builtin_class(type(self))
 
+    @property
+    def has_ambient_metric(self) -> bool:
+        """Whether `inner(x, u, v)` is known to be `sum(u * v)`, and `norm` to be its root."""
+        return self._inherits("inner", "norm") and self._inner_is_ambient
+
     def implements(self, method: str) -> bool:
         """Whether the method of this name has an algorithm other than the base class's default."""
         return getattr(type(self), method) is not getattr(Manifold, method)
@@ -485,6 +520,11 @@ class Manifold(Value, abc.ABC):
         return None
 
     # What a built-in geometry may override
+
+    @property
+    def _inner_is_ambient(self) -> bool:
+        """`has_ambient_metric`, given that no user's class overrides the metric."""
+        return type(self).inner is Manifold.inner
 
     @property
     def _recenters_by_ptransp(self) -> bool:

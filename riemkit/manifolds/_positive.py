@@ -44,6 +44,10 @@ class Positive(FactoredMetric):
         """`x² g`."""
         return x * (x * g)
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`x² ehess + x egrad u`."""
+        return x * (x * ehess + egrad * u)
+
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp`, but it does not rise past 1e15 (1e150 in float64) from below."""
         y, high = self.exp(x, u), ceiling(x)

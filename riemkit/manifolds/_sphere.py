@@ -40,6 +40,10 @@ class Sphere(Manifold):
         """`u − (x·u) x`."""
         return u - dot(x, u) * x
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess − (x·egrad) u)`."""
+        return self.proju(x, ehess - dot(x, egrad) * u)
+
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the great circle: cos(|u|) x + sinc(|u|) u."""
         u = clip_angle(u, 1)

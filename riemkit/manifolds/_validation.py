@@ -149,6 +149,7 @@ _METHODS = {
     "projx": validated("p", gives_point=True, needs_points=False),
     "proju": validated("pp"),
     "egrad2rgrad": validated("pp"),
+    "ehess2rhess": validated("pppp"),
     "inner": validated("ppp", gives_numbers=True),
     "norm": validated("pp", gives_numbers=True),
     "retr": validated("pp", gives_point=True),

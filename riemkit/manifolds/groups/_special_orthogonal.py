@@ -16,7 +16,7 @@ from riemkit.manifolds.groups._exponential import (
     rotation_exp,
     rotation_log,
 )
-from riemkit.manifolds.orthogonal._frames import Frames
+from riemkit.manifolds.orthogonal._frames import Frames, bending
 from riemkit.numerics._matrix import (
     is_reflection,
     matmul,
@@ -69,6 +69,10 @@ class SpecialOrthogonal(Square, Frames):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`x (xᵀu − uᵀx) / 2`."""
         return matmul(x, _body(x, u))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess − u sym(xᵀegrad))`."""
+        return self.proju(x, ehess - bending(x, egrad, u))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """The polar factor of `x + u`."""

@@ -53,6 +53,15 @@ class Frames(Manifold):
         return some(orthonormality_error(x) > 2 * SLACK, 2)
 
 
+def bending(x: Tensor, egrad: Tensor, u: Tensor, field: Field = REAL) -> Tensor:
+    """`u sym(xᴴ egrad)`, whose projection is minus the Weingarten map of orthonormal frames.
+
+    See Absil, Mahony and Trumpf, "An extrinsic look at the Riemannian Hessian" (2013).
+    """
+    multipliers = field.tmatmul(x, egrad)
+    return field.matmul(u, (multipliers + field.adjoint(multipliers)) / 2)
+
+
 def orthonormality_error(x: Tensor, field: Field = REAL) -> Tensor:
     """The size of each real number in `xᴴx − I`."""
     return ops.abs(field.tmatmul(x, x) - field.identity(x))

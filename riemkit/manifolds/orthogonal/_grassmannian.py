@@ -11,6 +11,7 @@ from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
+    bending,
     geodesic_flow,
     grassmann_tangent,
     normal_coordinates,
@@ -52,6 +53,10 @@ class Grassmannian(Frames):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u − x xᵀu`: the part of `u` that is orthogonal to the subspace."""
         return grassmann_tangent(x, u)
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess − u sym(xᵀegrad))`."""
+        return self.proju(x, ehess - bending(x, egrad, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project `v` on the tangent space at `y`, and express it in the basis of `y`."""

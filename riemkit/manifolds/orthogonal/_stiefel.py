@@ -11,6 +11,7 @@ from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._sphere import Sphere
 from riemkit.manifolds.orthogonal._frames import (
     Frames,
+    bending,
     geodesic_flow,
     normal_coordinates,
     normal_part,
@@ -76,6 +77,14 @@ class Stiefel(Frames):
         if self.metric == "euclidean":
             return self.proju(x, g)
         return g - matmul(x, tmatmul(g, x))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess − u sym(xᵀegrad))`; the canonical metric has two more terms."""
+        if self.metric == "euclidean":
+            return self.proju(x, ehess - bending(x, egrad, u))
+        turning = matmul(x, tmatmul(u, egrad)) + matmul(egrad, tmatmul(u, x))
+        across = bending(x, egrad, u - matmul(x, tmatmul(x, u)))
+        return self.egrad2rgrad(x, ehess + turning / 2 - across)
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """`tr(uᵀv)` in the Euclidean metric, and `tr(uᵀ(I − xxᵀ/2)v)` in the canonical one."""
@@ -149,6 +158,10 @@ class Stiefel(Frames):
         rest = sqrtm(rest._replace(values=ops.relu(rest.values)))
         start, end = native.eye(2 * p, p, xs), ops.concatenate([overlap, rest], -2)
         return self.dist2(start, end), constant(CANCELLED * p, xs)
+
+    @property
+    def _inner_is_ambient(self) -> bool:
+        return self.metric == "euclidean"
 
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         n, p = shape

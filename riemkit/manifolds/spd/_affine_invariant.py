@@ -55,6 +55,10 @@ class SPDAffineInvariant(SPD):
         """`x g x`, for the symmetric part of `g`."""
         return sym(congruence(x, g))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`x sym(ehess) x + sym(u sym(egrad) x)`."""
+        return sym(matmul(matmul(x, ehess) + matmul(u, sym(egrad)), x))
+
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp` with (I + w/8 + w²/128)⁸ for the exponential of the whitened step, cut at 8.
 
