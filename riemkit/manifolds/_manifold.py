@@ -137,8 +137,8 @@ class Manifold(Value, abc.ABC):
         """The Riemannian Hessian of a cost at `x`, applied to the tangent `u`.
 
         It is a tangent, and self-adjoint in `inner`. On a quotient, such as `Grassmannian`, the
-        cost must be the same for all representatives of a point. By default it comes from the
-        derivatives of `proju`, or of `inner` and `egrad2rgrad` for a metric of its own.
+        cost must be the same for all representatives of a point. A subclass gets it from the
+        derivatives of its `proju`, `inner` and `egrad2rgrad`, or else `NotImplementedError`.
 
         Args:
             x: The points.

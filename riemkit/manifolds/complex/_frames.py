@@ -18,6 +18,7 @@ from riemkit.manifolds.complex._matrices import (
 )
 from riemkit.manifolds.complex._sphere import ComplexSphere
 from riemkit.manifolds.orthogonal._frames import (
+    bending,
     grassmann_tangent,
     orthonormality_error,
     stiefel_tangent,
@@ -44,6 +45,10 @@ class ComplexFrames(ComplexMatrices):
     def projx(self, x: Tensor) -> Tensor:
         """The nearest matrix with orthonormal columns: the polar factor."""
         return to_pairs(polar_factor(from_pairs(x), COMPLEX))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess − u s)`, for the Hermitian part `s` of `xᴴegrad`."""
+        return self.proju(x, ehess - to_pairs(bending(*map(from_pairs, (x, egrad, u)), COMPLEX)))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic that leaves `x` with velocity `u`."""

@@ -53,6 +53,10 @@ class HermitianPositiveDefinite(ComplexMatrices):
         """`x g x`, for the Hermitian part of `g`."""
         return from_form(self._twin.egrad2rgrad(form(x), form(g)))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`x ehess x` plus the Hermitian part of `u egrad x`, for the Hermitian parts of both."""
+        return from_form(self._twin.ehess2rhess(*map(form, (x, egrad, ehess, u))))
+
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """`tr(x⁻¹ u x⁻¹ v)`."""
         return self._square(self._twin.inner(form(x), form(u), form(v), keepdims=True), keepdims)

@@ -95,6 +95,12 @@ class Siegel(Complex):
         """`Y g Y`, for the symmetric part of `g`."""
         return _congruence(_parts(x)[1], g)
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`Y ehess Y + sym(i Y egrad ū)`, for the symmetric parts of `ehess` and `egrad`."""
+        height, (a, b), (p, q) = _parts(x)[1], map(sym, _parts(egrad)), _parts(u)
+        turned = matmul(a, q) - matmul(b, p), matmul(a, p) + matmul(b, q)
+        return _congruence(height, ehess) + _join(*(sym(matmul(height, part)) for part in turned))
+
     def inner(self, x: Tensor, u: Tensor, v: Tensor, keepdims: bool = False) -> Tensor:
         """`Re tr(Y⁻¹ u Y⁻¹ v̄)`."""
         inverse = _factor(x).inverse

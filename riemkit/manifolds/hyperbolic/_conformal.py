@@ -6,7 +6,7 @@ import dataclasses
 from riemkit.backend import Tensor
 from riemkit.manifolds._validation import validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
-from riemkit.numerics._norms import length
+from riemkit.numerics._norms import dot, length
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -18,6 +18,13 @@ class Conformal(Hyperbolic):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """`u` itself: every vector is a tangent."""
         return u
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`(ehess − (a·u) egrad − (egrad·u) a + (a·egrad) u) / λ²`, where `a = ∇ log λ`."""
+        a = 2 * self._c(x) / self._gap(x) * x
+        return self.egrad2rgrad(
+            x, ehess - dot(a, u) * egrad - dot(egrad, u) * a + dot(a, egrad) * u
+        )
 
     def norm(self, x: Tensor, u: Tensor, keepdims: bool = False) -> Tensor:
         """`λ |u|`, where `λ` is the conformal factor at `x`."""

@@ -67,6 +67,10 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         g = _spatial(g) + g[..., :1] * self._time_gradient(s)
         return self._tangent(s, g + self._c_dot(s, g) * s)
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`egrad2rgrad(x, ehess) + c (x·egrad) u`, with the Euclidean product `x·egrad`."""
+        return self.egrad2rgrad(x, ehess) + self._c_dot(x, egrad) * u
+
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """`exp`, but a point does not move out beyond the depth that the dtype resolves."""
         s = _spatial(x)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -22,7 +23,7 @@ from riemkit.manifolds.low_rank._full_rank import (
 )
 from riemkit.manifolds.orthogonal._frames import normal_coordinates, normal_part
 from riemkit.numerics._batches import flatten_last, ones_for, unravel
-from riemkit.numerics._matrix import congruence, identity, matmul, tmatmul, transpose
+from riemkit.numerics._matrix import congruence, identity, matmul, sym, tmatmul, transpose
 from riemkit.numerics._memoize import memoized
 from riemkit.numerics._norms import dot, every, length
 from riemkit.numerics._scalar import nonzero
@@ -115,6 +116,12 @@ class FixedRank(FactoredMetric):
         (left, right), (g, h) = _factorize(x, self.rows), self.split(g)
         whitened = matmul(g, right.inverse), matmul(h, left.inverse)
         return self.proju(x, _unwhiten(left, right, *whitened))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """The Hessian in the factors, by Koszul's formula for their metric, projected."""
+        lefts, rights = zip(*map(self.split, (x, u, self.egrad2rgrad(x, egrad))), strict=True)
+        term = _join(_connection(lefts, rights), _connection(rights, lefts))
+        return self.egrad2rgrad(x, ehess + term)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project the change `U Rᵀ + L Vᵀ` on the tangent space at `y`, in the factors of `y`."""
@@ -246,6 +253,16 @@ def _vertical_part(left: QR, right: QR, u: Tensor, v: Tensor) -> Tensor:
     """`(U Rᵀ − L Vᵀ) / 2` between the bases of `L` and `R`. It is 0 for a tangent."""
     first = matmul(tmatmul(left.q, u), transpose(right.r))
     return (first - matmul(left.r, transpose(tmatmul(right.q, v)))) / 2
+
+
+def _connection(own: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
+    """What the metric's change adds to one factor's part of the Euclidean Hessian.
+
+    Each argument holds one factor's parts of the point, the tangent and the Riemannian gradient.
+    """
+    (left, u, a), (right, v, b) = own, other
+    along_gradient = matmul(u, sym(tmatmul(b, right)))
+    return along_gradient - matmul(a, sym(tmatmul(v, right))) - matmul(left, sym(tmatmul(v, b)))
 
 
 def _change_times(basis: Tensor, left: QR, right: QR, u: Tensor, v: Tensor) -> Tensor:

@@ -66,6 +66,10 @@ class PSDFixedRank(Manifold):
         turn = sylvester(gram, 2 * skew(matmul(tmatmul(axes, u), gram.basis)), least)
         return native.subtract_product(u, axes, matmul(turn, transpose(gram.basis)))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, ehess)`, as the factors are flat."""
+        return self.proju(x, broadcast(ehess, u)[0])
+
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Express `v` in the factor `y`, and project it on the tangent space there."""
         return self.proju(y, matmul(v, transpose(_alignment(x, y))))

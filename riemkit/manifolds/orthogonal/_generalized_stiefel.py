@@ -75,6 +75,12 @@ class GeneralizedStiefel(FactoredMetric):
         """`proju(x, b⁻¹ g)`."""
         return self._r.colour(_FRAMES.proju(self._r.whiten(x), self._r.whiten_gradient(g)))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """That of `Stiefel()` at `r x`, carried back."""
+        z, step = self._r.whiten(x), self._r.whiten(u)
+        egrad, ehess = self._r.whiten_gradient(egrad), self._r.whiten_gradient(ehess)
+        return self._r.colour(_FRAMES.ehess2rhess(z, egrad, ehess, step))
+
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic that leaves `x` with velocity `u`."""
         z = self._r.whiten(x)

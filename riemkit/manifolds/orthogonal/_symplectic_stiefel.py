@@ -29,6 +29,7 @@ from riemkit.numerics._matrix import (
     identity,
     matmul,
     skew,
+    sym,
     tmatmul,
     transpose,
 )
@@ -74,6 +75,17 @@ class SymplecticStiefel(FactoredMetric):
         """`g xᵀx + J x gᵀ J x`."""
         turned = times_j(x)
         return matmul(g, tmatmul(x, x)) + matmul(turned, tmatmul(g, turned))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """From Hamilton's equations for geodesics, which need only derivatives of `egrad2rgrad`."""
+        p, turned = _QR.of(x).lower(u), times_j(x)
+        # The gradient in `x` of `sum(p * egrad2rgrad(x, egrad))`.
+        force = 2 * matmul(x, sym(tmatmul(egrad, p))) - times_j(
+            matmul(p, tmatmul(turned, egrad)) + matmul(egrad, tmatmul(turned, p))
+        )
+        rgrad = self.egrad2rgrad(x, egrad)
+        bracket = _gradient_change(x, egrad, u) - _gradient_change(x, p, rgrad)
+        return self.egrad2rgrad(x, ehess + force / 2) + bracket / 2
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """The Cayley transform of `u / √(1 + |u|²)`, which is too short to reach one of its poles.
@@ -192,6 +204,12 @@ class _QR(NamedTuple):
         """A matrix whose Euclidean length is that of the tangent with the lift `z`."""
         return z - matmul(self.q, tmatmul(self.q, z)) * constant(1 - math.sqrt(0.5), z)
 
+    def lower(self, u: Tensor) -> Tensor:
+        """The metric times the tangent `u`: a Euclidean gradient whose Riemannian one is `u`."""
+        z = self.lift(u)
+        z = z - matmul(self.q, tmatmul(self.q, z)) / 2
+        return matmul(times_j(z), transpose(self.inverse)) / self.lengths
+
     def generator(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The factors of `Ω = a bᵀ`, the least Hamiltonian matrix with `Ω q = J z`."""
         y = z - matmul(self.q, tmatmul(self.q, z)) / 2
@@ -208,6 +226,13 @@ class _QR(NamedTuple):
         flow = matmul(turn[..., : 2 * columns], stretch[..., :columns])
         change = matmul(both, flow - native.eye(4 * columns, columns, z))
         return matmul(change, self.r) * self.lengths
+
+
+def _gradient_change(x: Tensor, g: Tensor, u: Tensor) -> Tensor:
+    """The change of `egrad2rgrad(x, g)` along `u`, for a constant `g`."""
+    jx, ju = times_j(x), times_j(u)
+    first = 2 * matmul(g, sym(tmatmul(x, u)))
+    return first + matmul(ju, tmatmul(g, jx)) + matmul(jx, tmatmul(g, ju))
 
 
 def _asymmetry(x: Tensor, u: Tensor, lengths: Tensor) -> Tensor:

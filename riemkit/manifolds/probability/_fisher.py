@@ -19,6 +19,10 @@ class Fisher(FactoredMetric):
         """`proju(x, x * g)`."""
         return self.proju(x, x * g)
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`proju(x, x * ehess + r * u / 2x)`, for the Riemannian gradient `r`."""
+        return self.proju(x, x * ehess + self.egrad2rgrad(x, egrad) / x * u / 2)
+
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """Multiply by about `exp(u / x)`, but by no more than `(u / x)²`, and normalise.
 

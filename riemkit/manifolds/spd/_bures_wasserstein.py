@@ -56,6 +56,11 @@ class SPDBuresWasserstein(SPD):
         """`2 (x g + g x)`, for the symmetric part of `g`."""
         return 4 * sym(matmul(sym(x), sym(g)))
 
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """`4 sym((ehess + egrad s) x)`, where `s x + x s = u`, for the symmetric parts of both."""
+        s = _lyapunov(definite_spectrum(x), u)
+        return 4 * sym(matmul(sym(ehess) + matmul(sym(egrad), s), sym(x)))
+
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Keep the change of the square root, which never lengthens `v`."""
         start = definite_spectrum(x)

@@ -115,6 +115,13 @@ class _ScaledCholeskyChart:
     def pull_gradient(self, g: Tensor) -> Tensor:
         return 2 * self._on_spheres(matmul(_hollow(g), self.factor.lower)) * strictly_lower(g)
 
+    def pull_change(self, g: Tensor, u: Tensor) -> Tensor:
+        g, lower, change = 2 * _hollow(g), self.factor.lower, self.factor.derivative(u)
+        w = matmul(g, lower)
+        within = self._on_spheres(matmul(g, change) + w * (_pivots(change) / self.pivots))
+        turning = self.pivots * (dot(w, change) * lower + dot(w, lower) * change)
+        return (within - turning) * strictly_lower(g)
+
     def difference(self, other: Self) -> Tensor:
         change = self.factor.difference(other.factor, other.x - self.x)
         return self._times_pivots(change) / other.pivots

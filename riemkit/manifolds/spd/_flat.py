@@ -34,6 +34,9 @@ class Chart(Protocol):
     def pull_gradient(self, g: Tensor) -> Tensor:
         """The Euclidean gradient `g` in the chart: the transpose of `inverse_differential`."""
 
+    def pull_change(self, g: Tensor, u: Tensor) -> Tensor:
+        """The change of `pull_gradient(g)` along `u`, for a constant `g`."""
+
     def difference(self, other: Self) -> Tensor:
         """`other.value() − value()`, to its own relative accuracy."""
 
@@ -51,6 +54,11 @@ class FlatSPD(SPD):
         """The tangent `r` with `inner(x, r, v) == sum(g * v)` for every symmetric `v`."""
         chart = self._chart_at(x)
         return chart.inverse_differential(chart.pull_gradient(g))
+
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        """The tangent that changes the logarithm as `u` changes the cost's gradient in it."""
+        chart = self._chart_at(x)
+        return chart.inverse_differential(chart.pull_gradient(ehess) + chart.pull_change(egrad, u))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The same as `ptransp`."""

@@ -65,6 +65,11 @@ class _LogCholeskyChart:
     def pull_gradient(self, g: Tensor) -> Tensor:
         return 2 * matmul(sym(g), self.factor.lower) * self.units
 
+    def pull_change(self, g: Tensor, u: Tensor) -> Tensor:
+        g, change = 2 * sym(g), self.factor.derivative(u)
+        of_units = matmul(g, self.factor.lower) * identity(change) * change
+        return matmul(g, change) * self.units + of_units
+
     def difference(self, other: Self) -> Tensor:
         change = self.factor.difference(other.factor, other.x - self.x)
         return self._triangle(change, log_ratio(other.pivots, self.pivots, diagonal(change)))

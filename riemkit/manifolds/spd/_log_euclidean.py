@@ -67,6 +67,11 @@ class _LogEuclideanChart:
 
     pull_gradient = inverse_differential
 
+    def pull_change(self, g: Tensor, u: Tensor) -> Tensor:
+        at, basis = (self.spectrum, self.loewner), self.spectrum.to_eigenbasis
+        change = LOG.second_derivative(*at, basis(u), LOG.inverse_derivative(*at, basis(g)))
+        return -self.spectrum.from_eigenbasis(LOG.inverse_derivative(*at, change))
+
     def difference(self, other: Self) -> Tensor:
         loewner = log_divided_difference(transpose(other.spectrum.values), self.spectrum.values)
         precise = self.spectrum.difference(other.spectrum, loewner, sym(other.x - self.x))

@@ -84,6 +84,10 @@ class SpectralFunction:
         """The `u` with `derivative(x, loewner, u) == w`."""
         return self._inverse(*broadcast(w, x.rotated), x.values, loewner)
 
+    def second_derivative(self, x: Spectrum, loewner: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """The change of `derivative(x, loewner, v)` along `u`."""
+        return self._second(*broadcast(u, v, x.rotated), x.values, loewner)
+
     def _second_value(self, v: Tensor, u: Tensor, _x: Tensor, *constants: Tensor) -> Tensor:
         table, unit = self._second_differences(*constants)
         terms = table * (sym(u) / unit)[..., None] * (sym(v) / unit)[..., None, :, :]
