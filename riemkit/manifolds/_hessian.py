@@ -70,7 +70,8 @@ def _lie(manifold: Any, x: Tensor, egrad: Tensor, u: Tensor) -> Tensor:
         for formula in formulas
         if _gradient_or_none(manifold, formula, x) is None
     ]
-    return sum(zeros, native.value_and_gradient(quadratic_form, u)[1] / 2)
+    doubled: Tensor = native.value_and_gradient(quadratic_form, u)[1]
+    return sum(zeros, doubled / 2)
 
 
 def _gradient(formula: Formula, x: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ class ComplexFrames(ComplexMatrices):
 
     def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
         """`proju(x, ehess − u s)`, for the Hermitian part `s` of `xᴴegrad`."""
-        return self.proju(x, ehess - to_pairs(bending(*map(from_pairs, (x, egrad, u)), COMPLEX)))
+        term = bending(from_pairs(x), from_pairs(egrad), from_pairs(u), COMPLEX)
+        return self.proju(x, ehess - to_pairs(term))
 
     def exp(self, x: Tensor, u: Tensor) -> Tensor:
         """The end of the geodesic that leaves `x` with velocity `u`."""
