@@ -184,6 +184,21 @@ def test_arguments_are_checked_and_may_be_complex():
         hessian(*args[:2], args[2][:, 1:], args[3])
 
 
+@beyond_share
+def test_skewed_factors_cost_only_their_condition_number():
+    geometry, m = BY_NAME["FixedRank4"], np.array([[1, 1], [1, 1.004]])
+    manifold, (x, egrad, ehess, u) = geometry.manifold, sample(geometry, geometry.shape)[0]
+
+    def skewed(z, m):
+        return np.concatenate([z[:, :4] @ m, z[:, 4:] @ np.linalg.inv(m).T], 1)
+
+    dual = np.linalg.inv(m).T
+    args = skewed(x, m), skewed(egrad, dual), skewed(ehess, dual), skewed(u, m)
+    result = array(manifold.ehess2rhess(*(tensor(a, "float32") for a in args)))
+    tolerance = 10 * np.linalg.cond(m) * eps("float32")
+    assert_close(manifold.ehess2rhess(x, egrad, ehess, u), skewed(result, dual.T), tolerance)
+
+
 # Manifolds of a user's
 
 

@@ -120,8 +120,10 @@ class FixedRank(FactoredMetric):
     def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
         """The Hessian in the factors, by Koszul's formula for their metric, projected."""
         lefts, rights = zip(*map(self.split, (x, u, self.egrad2rgrad(x, egrad))), strict=True)
-        term = _join(_connection(lefts, rights), _connection(rights, lefts))
-        return self.egrad2rgrad(x, ehess + term)
+        (left, right), (g, h) = _factorize(x, self.rows), self.split(ehess)
+        a = matmul(g, right.inverse) + _connection(lefts, rights, right)
+        b = matmul(h, left.inverse) + _connection(rights, lefts, left)
+        return self.proju(x, _unwhiten(left, right, a, b))
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project the change `U Rᵀ + L Vᵀ` on the tangent space at `y`, in the factors of `y`."""
@@ -255,12 +257,15 @@ def _vertical_part(left: QR, right: QR, u: Tensor, v: Tensor) -> Tensor:
     return (first - matmul(left.r, transpose(tmatmul(right.q, v)))) / 2
 
 
-def _connection(own: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor:
-    """What the metric's change adds to one factor's part of the Euclidean Hessian.
+def _connection(own: Sequence[Tensor], other: Sequence[Tensor], factor: QR) -> Tensor:
+    """What the metric's change adds to one factor's part of the Euclidean Hessian, whitened.
 
-    Each argument holds one factor's parts of the point, the tangent and the Riemannian gradient.
+    `own` and `other` hold each factor's parts of the point, the tangent and the gradient. They are
+    expressed where the other `factor` is orthonormal, or errors would grow as its squared condition
+    number.
     """
-    (left, u, a), (right, v, b) = own, other
+    left, u, a = (matmul(part, transpose(factor.r)) for part in own)
+    right, v, b = factor.q, *(matmul(part, factor.inverse) for part in other[1:])
     along_gradient = matmul(u, sym(tmatmul(b, right)))
     return along_gradient - matmul(a, sym(tmatmul(v, right))) - matmul(left, sym(tmatmul(v, b)))
 
