@@ -185,7 +185,8 @@ def test_arguments_are_checked_and_may_be_complex():
 
 
 @beyond_share
-def test_skewed_factors_cost_only_their_condition_number():
+@pytest.mark.parametrize("scale", [1e-10, 1, 1e10])
+def test_skewed_factors_cost_only_their_condition_number(scale):
     geometry, m = BY_NAME["FixedRank4"], np.array([[1, 1], [1, 1.004]])
     manifold, (x, egrad, ehess, u) = geometry.manifold, sample(geometry, geometry.shape)[0]
 
@@ -193,8 +194,9 @@ def test_skewed_factors_cost_only_their_condition_number():
         return np.concatenate([z[:, :4] @ m, z[:, 4:] @ np.linalg.inv(m).T], 1)
 
     dual = np.linalg.inv(m).T
-    args = skewed(x, m), skewed(egrad, dual), skewed(ehess, dual), skewed(u, m)
-    result = array(manifold.ehess2rhess(*(tensor(a, "float32") for a in args)))
+    args = skewed(x * scale, m), *(skewed(g / scale, dual) for g in (egrad, ehess))
+    args = *args, skewed(u * scale, m)
+    result = array(manifold.ehess2rhess(*(tensor(a, "float32") for a in args))) * scale**3
     tolerance = 10 * np.linalg.cond(m) * eps("float32")
     assert_close(manifold.ehess2rhess(x, egrad, ehess, u), skewed(result, dual.T), tolerance)
 

@@ -261,13 +261,14 @@ def _connection(own: Sequence[Tensor], other: Sequence[Tensor], factor: QR) -> T
     """What the metric's change adds to one factor's part of the Euclidean Hessian, whitened.
 
     `own` and `other` hold each factor's parts of the point, the tangent and the gradient. They are
-    expressed where the other `factor` is orthonormal, or errors would grow as its squared condition
-    number.
+    expressed where the other `factor` has orthogonal columns of one length, or errors would grow as
+    its squared condition number.
     """
-    left, u, a = (matmul(part, transpose(factor.r)) for part in own)
-    right, v, b = factor.q, *(matmul(part, factor.inverse) for part in other[1:])
-    along_gradient = matmul(u, sym(tmatmul(b, right)))
-    return along_gradient - matmul(a, sym(tmatmul(v, right))) - matmul(left, sym(tmatmul(v, b)))
+    size = length(factor.r, 2)  # It keeps its scale, so that nothing overflows.
+    left, u, a = (matmul(part, transpose(factor.r) / size) for part in own)
+    v, b = (matmul(part, factor.inverse * size) for part in other[1:])
+    turning = matmul(u, sym(tmatmul(b, factor.q))) - matmul(a, sym(tmatmul(v, factor.q)))
+    return turning - matmul(left / size, sym(tmatmul(v, b)))
 
 
 def _change_times(basis: Tensor, left: QR, right: QR, u: Tensor, v: Tensor) -> Tensor:
