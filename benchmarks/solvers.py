@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 
 import riemkit
 from riemkit.backend import native
-from riemkit.solvers import _problem
+from riemkit.solvers import _problem, _unknowns
 
 # Pymanopt has no L-BFGS, so its conjugate gradients stand in.
 PEERS = {
@@ -67,9 +67,11 @@ def trace_seconds(problem: Problem, rounds: int) -> float:
     """What each warm call spends on its cost before it solves: one plain call, and the trace."""
     if not native.compiles:
         return 0.0
-    unknowns = _problem.Unknowns(problem.x0, problem.manifold, "x0", problem.is_batched)
+    unknowns = _unknowns.Unknowns(problem.x0, problem.manifold, "x0", problem.is_batched)
     posed, (x, _) = _problem.Problem(problem.cost, unknowns), unknowns.space.join(*unknowns.parts)
-    times = timeit.repeat(lambda: (posed.check(x), posed.trace(x)), number=1, repeat=rounds + 1)
+    times = timeit.repeat(
+        lambda: (posed.check(x), posed.trace(x, False)), number=1, repeat=rounds + 1
+    )
     return statistics.median(times[1:])
 
 

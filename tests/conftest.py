@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 
 import hypothesis
@@ -34,6 +35,18 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _independent_solves(monkeypatch):
+    """Whether `minimize` compiles its whole loop must not depend on the tests that ran before."""
+    monkeypatch.setattr("riemkit.solvers.running._run._EARLIER_WORK", math.inf)
+
+
+@pytest.fixture
+def whole_loop(monkeypatch, _independent_solves):
+    """Have `minimize` run its loop on tensors from the start: compiled, but on PyTorch."""
+    monkeypatch.setattr("riemkit.solvers.running._run.Run._pays_to_compile", lambda _: True)
 
 
 @pytest.fixture(params=["float32", "float64"], scope="session")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from riemkit.backend._interface import Backend
-from riemkit.backend._ops import ops
+from riemkit.backend._ops import namespace, ops
 from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Function, SparseRows, Tensor, Variable
 
@@ -42,6 +42,7 @@ __all__ = [
     "Tensor",
     "Trace",
     "Variable",
+    "namespace",
     "native",
     "ops",
     "require_backend",

@@ -95,6 +95,10 @@ class Backend(Tables, Shortcuts):
     ) -> tuple[Tensor, Tensor | None]:
         """A user's `function(x)`, and the gradient of its sum, or None if it has none in `x`."""
 
+    def hessian_product(self, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+        """The Hessian of the sum of a user's `function` at `x`, times `u`."""
+        return second_derivative(self.value_and_gradient, function, x, u)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -249,6 +253,21 @@ class Backend(Tables, Shortcuts):
     def compile_constant(self, function: F) -> F:
         """Compile a pure `function` that nobody differentiates, for arguments of one shape."""
 
+    def compile_for_numpy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`compile_constant` for `function(data, *arrays)`, with the least overhead for a call.
+
+        `data` is a pytree of tensors. The arrays are NumPy's, and so are the results, which may be
+        read-only. Their shapes may change between calls.
+        """
+        compiled = self.compile_constant(function)
+
+        def call(data: Any, *arrays: Any) -> Any:
+            like = keras.tree.flatten(data)[0]
+            results = compiled(data, *(self.from_numpy(array, like) for array in arrays))
+            return keras.tree.map_structure(lambda tensor: self.to_numpy(tensor)[()], results)
+
+        return call
+
     def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """`function`, for arguments like `args`, as a graph and the data that it reads now.
 
@@ -256,8 +275,13 @@ class Backend(Tables, Shortcuts):
         """
         raise NotImplementedError("This backend compiles nothing.")
 
-    def trace_value_and_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Trace:
-        """The `trace` of `value_and_gradient(function, x)`, as a function of `x`."""
+    def trace_derivatives(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, with_hessian: bool
+    ) -> Trace:
+        """A `trace` that rebuilds a pair: `value_and_gradient` and `hessian_product` of `function`.
+
+        The second may be None without `with_hessian`, or if it cannot be traced.
+        """
         raise NotImplementedError("This backend compiles nothing.")
 
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
@@ -334,6 +358,14 @@ class Backend(Tables, Shortcuts):
         """The values of `tensor`, in an array that may share its memory."""
         return ops.convert_to_numpy(tensor)
 
+    def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
+        """A tensor of the array's own dtype, on the device of `like`. It may share its memory."""
+        return ops.convert_to_tensor(array, array.dtype.name)
+
+    @abc.abstractmethod
+    def is_on_cpu(self, like: Tensor | None) -> bool:
+        """Whether work on a tensor such as `like` is done by the CPU."""
+
     # PyTorch's modules and optimizers
 
     def extend_layers(
@@ -352,3 +384,11 @@ class Backend(Tables, Shortcuts):
         They get the optimizer and a list of those parameters.
         """
         return None
+
+
+def second_derivative(
+    value_and_gradient: Callable[..., Any], function: Function, x: Tensor, u: Tensor
+) -> Tensor:
+    """A Hessian product by two reverse passes, which a custom gradient allows too."""
+    product = value_and_gradient(lambda y: value_and_gradient(function, y)[1] * u, x)[1]
+    return ops.zeros_like(x) if product is None else product

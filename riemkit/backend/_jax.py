@@ -148,6 +148,29 @@ class Native(Xla):
     def compile_constant(self, function: F) -> F:
         return jax.jit(fusing()(function))
 
+    def compile_for_numpy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # `jax.jit` narrows a NumPy float64 outside JAX's own x64 mode, and converting it first
+        # takes longer than the rest of the call. So the call is in that mode, and the trace is not.
+        def in_given_mode(is_x64: bool, *args: Any) -> Any:
+            with jax.enable_x64(is_x64), fusing():
+                return function(*args)
+
+        compiled = jax.jit(in_given_mode, static_argnums=0)
+
+        def call(*args: Any) -> Any:
+            is_x64 = jax.config.jax_enable_x64
+            with jax.enable_x64():
+                return jax.tree.map(lambda a: np.asarray(a)[()], compiled(is_x64, *args))
+
+        return call
+
+    def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
+        with jax.enable_x64():
+            return jax.device_put(array)
+
+    def is_on_cpu(self, like: Tensor | None) -> bool:
+        return jax.default_backend() == "cpu"
+
     def compile_in_place(self, step: Callable[..., Any], variables: Any) -> Callable[..., None]:
         flat, structure = jax.tree.flatten(variables, self.is_variable)  # Under NNX, a pytree.
         is_large = [math.prod(variable.shape) >= _DONATED_SIZE for variable in flat]

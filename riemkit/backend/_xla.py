@@ -16,7 +16,7 @@ from typing import Any
 
 from keras import ops
 
-from riemkit.backend._interface import Backend
+from riemkit.backend._interface import Backend, second_derivative
 from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Tensor
 from riemkit.backend.keras_internals import discarding_assignments
@@ -98,17 +98,37 @@ class Xla(Backend):
         with discarding_assignments(), fusing():  # Or a variable could be left holding a tracer.
             return self._trace(function, *args)
 
-    def trace_value_and_gradient(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Trace:
-        # The gradient is slower to trace than the value, and usually follows from its graph.
+    def trace_derivatives(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, with_hessian: bool
+    ) -> Trace:
+        # Derivatives are slower to trace than the value, and usually follow from its graph.
         value = self.trace(fusing(False)(function), x)
         if value.has_custom_derivative:
-            return self.trace(functools.partial(self.value_and_gradient, function), x)
+            return self._trace_each_derivative(function, x, with_hessian)
 
         def detach() -> Binder:
-            bind = value.detach()
-            return lambda arrays: functools.partial(self._traced_value_and_gradient, bind(arrays))
+            bind, first = value.detach(), self._traced_value_and_gradient
+            return lambda arrays: (
+                functools.partial(first, bind(arrays)),
+                functools.partial(second_derivative, first, bind(arrays)),
+            )
 
         return Trace(value.key, value.arrays, detach)
+
+    def _trace_each_derivative(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, with_hessian: bool
+    ) -> Trace:
+        traces = [self.trace(functools.partial(self.value_and_gradient, function), x)]
+        if with_hessian:
+            with contextlib.suppress(Exception):  # A rule may refuse a derivative, or lack one.
+                traces.append(self.trace(functools.partial(self.hessian_product, function), x, x))
+
+        def detach() -> Binder:
+            first, *second = (trace.detach() for trace in traces)
+            return lambda arrays: (first(arrays[0]), second[0](arrays[1]) if second else None)
+
+        keys = tuple(trace.key for trace in traces)
+        return Trace(None if None in keys else keys, [trace.arrays for trace in traces], detach)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         if (

@@ -1,7 +1,32 @@
-"""Minimise one smooth function to high accuracy, and check derivatives."""
+"""Minimise one function to high accuracy, and check derivatives."""
 
 from riemkit.solvers._checks import Check, check_gradient, check_retraction
+from riemkit.solvers._control import select
 from riemkit.solvers._minimize import minimize
+from riemkit.solvers._objective import Objective, Point, Trial
 from riemkit.solvers._result import Result
+from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
+from riemkit.solvers.methods._gradient_descent import GradientDescent
+from riemkit.solvers.methods._lbfgs import LBFGS
+from riemkit.solvers.methods._line_search import line_search
+from riemkit.solvers.methods._method import Method, Step
+from riemkit.solvers.methods._trust_region import TrustRegion
 
-__all__ = ["Check", "Result", "check_gradient", "check_retraction", "minimize"]
+__all__ = [
+    "LBFGS",
+    "Check",
+    "ConjugateGradient",
+    "GradientDescent",
+    "Method",
+    "Objective",
+    "Point",
+    "Result",
+    "Step",
+    "Trial",
+    "TrustRegion",
+    "check_gradient",
+    "check_retraction",
+    "line_search",
+    "minimize",
+    "select",
+]

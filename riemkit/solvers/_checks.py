@@ -8,8 +8,9 @@ from keras import ops
 
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import as_tensor, constant
-from riemkit.solvers._problem import Cost, Problem, Unknowns, require_cost
+from riemkit.solvers._problem import Function, Problem, require_cost
 from riemkit.solvers._termination import least_size
+from riemkit.solvers._unknowns import Unknowns
 
 _DIRECTIONS = 3  # In one alone, terms of the error could cancel.
 _LEAST_ORDER = 1.8
@@ -36,7 +37,7 @@ class Check(NamedTuple):
 
 
 @native.no_autograph
-def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check:
+def check_gradient(cost: Function, x: Any, manifold: Any, *, seed: int = 0) -> Check:
     """Measure the order of `cost(retr(x, u)) − cost(x) − inner(x, gradient, u)` in random `u`.
 
     It fails for a wrong custom gradient, for a kink at `x`, and for a manifold whose `egrad2rgrad`
@@ -64,7 +65,7 @@ def check_gradient(cost: Cost, x: Any, manifold: Any, *, seed: int = 0) -> Check
     start, egrad = problem.value_and_gradient(x)
     if not ops.all(ops.isfinite(start)) or not ops.all(ops.isfinite(egrad)):
         raise ValueError("The cost or its gradient is not finite at `x`.")
-    slopes = _array(space.inner(x, space.egrad2rgrad(x, egrad), steps))[..., 0]
+    slopes = _array(space.metric(x, space.egrad2rgrad(x, egrad), steps))
     points = ops.unstack(ops.reshape(ends, (-1, space.size)))
     values = np.reshape([_array(problem.value(end)) for end in points], slopes.shape)
     changes = values - _array(start)
@@ -128,21 +129,22 @@ def _test_steps(unknowns: Unknowns, seed: int) -> tuple[Tensor, Tensor, Tensor]:
 
     The last two have the axes `[length, sign, direction, coordinate]`.
     """
+    unknowns.require_concrete()
     unknowns.require_on_manifold()
     space, rng = unknowns.space, np.random.default_rng(seed)
     x, _ = space.join(*unknowns.parts)
     # Each coordinate moves in proportion to itself, and a little besides in case it is 0.
     shares = as_tensor(rng.standard_normal((_DIRECTIONS, space.size)), space.dtype)
     units = space.manifold.random_tangent(ops.zeros_like(shares) + x, seed=seed)
-    least = float(_array(least_size(x))[0]) or 1.0
+    least = float(_array(least_size(space, x))) or 1.0
     directions = space.proju(x, shares * x) + constant(least, x) * units
-    size = _array(space.norm(x, directions)).max() or 1.0
+    size = _array(space.metric_norm(x, directions)).max() or 1.0
     fractions = 2.0 ** np.arange(math.log2(space.epsilon), math.log2(max(1, 1 / size)))
     steps = as_tensor(np.outer(fractions, [1, -1])[..., None, None], space.dtype) * directions
     ends = space.manifold.retr(x, steps)
     # Where the metric has changed much, a step is too long for a Taylor series.
-    before, after = _array(space.norm(x, steps)), _array(space.norm(ends, steps))
-    is_long = (np.abs(after - before) > before / 4).any(axis=(1, 2, 3))
+    before, after = _array(space.metric_norm(x, steps)), _array(space.metric_norm(ends, steps))
+    is_long = (np.abs(after - before) > before / 4).any(axis=(1, 2))
     count = max(int(np.argmax([*is_long, True])), _ROUNDING_STEPS + _FITTED_STEPS)
     return x, steps[:count], ends[:count]
 

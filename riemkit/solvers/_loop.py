@@ -1,23 +1,17 @@
-"""The loop of all methods. A round is `propose`, one evaluation of the cost, and `update`."""
+"""The loop of all methods: `start`, then `iterate` while any problem descends, then `finish`.
 
-import math
+The same code runs on NumPy arrays from Python, and on tensors where it is compiled whole.
+"""
+
 from typing import Any, NamedTuple
 
-from keras import ops
-
 from riemkit.backend import Tensor
-from riemkit.numerics._batches import expand_like
-from riemkit.numerics._norms import dot
-from riemkit.solvers import _certificate, _termination
-from riemkit.solvers._certificate import Certificate
-from riemkit.solvers._method import Change, Decision, Method, Point, Scale, Trial
-from riemkit.solvers._space import Space
-from riemkit.solvers._termination import Progress, Status
-from riemkit.solvers._tree import cond, cond_any, is_single, select
-
-# A step may end where the metric is at most this many times as large. Near the boundary of an open
-# set, such as the ball, every gradient is small, so a jump there would seem to have converged.
-_MAX_METRIC_GROWTH = 30.0
+from riemkit.solvers import _termination
+from riemkit.solvers._control import cond, cond_any, select
+from riemkit.solvers._objective import Objective, Oracle, Point, Scale
+from riemkit.solvers._termination import Progress, Status, first_status
+from riemkit.solvers.methods._method import Method, Step
+from riemkit.solvers.optimality._certificate import certify
 
 
 class Best(NamedTuple):
@@ -29,7 +23,7 @@ class Best(NamedTuple):
     least_cost: Tensor
 
 
-class LoopState(NamedTuple):
+class State(NamedTuple):
     status: Tensor
     point: Point
     best: Best
@@ -37,287 +31,114 @@ class LoopState(NamedTuple):
     scale: Scale
     least_size: Tensor
     progress: Progress
-    certificate: Certificate
 
 
-class Limits(NamedTuple):
-    """Counts of iterations. They are tensors, so that they can change without compiling."""
+def start(method: Method, oracle: Oracle, point: Point, tol: Tensor) -> State:
+    """The state at `point`. Its scale is measured, and its method started anew, by a first probe.
 
-    first: Tensor  # At which this chunk of the run began.
-    pause: Tensor  # At which each problem returns to Python; negative for no round at all.
-    max_iterations: Tensor
-    tests_early: Tensor  # 1 if ends are tested at each pause, 0 if once the whole batch has ended.
-
-
-class Proposal(NamedTuple):
-    step: Tensor
-    end: Tensor  # Where the cost is to be evaluated.
-    transported: tuple[Tensor, Tensor, Tensor]  # To there: the step, the gradient, the method's.
-
-
-def init(method: Method[Any], space: Space, x: Tensor, tol: Tensor) -> LoopState:
-    """A state whose first round evaluates `x`. Until then its other values only have shapes."""
-    nan = space.full(math.nan)
-    point = Point(x, nan, ops.zeros_like(x), nan, ops.zeros_like(x), nan)
-    scale = Scale(nan, nan, nan)
-    return LoopState(
-        space.full(int(Status.STARTING), "int32"),
+    A negative `tol` stands for the default.
+    """
+    space, is_finite = oracle.space, point.is_finite()
+    scale = Scale(space.full(1), space.full(1), space.full(0) + tol)
+    return State(
+        first_status(space, (is_finite, Status.PROBING), (~is_finite, Status.NOT_FINITE_AT_START)),
         point,
         _as_best(point),
-        method.init(space, point, scale),
+        method.init(Objective(oracle, scale, point.cost, is_finite), point),
         scale,
-        _termination.least_size(x),
+        _termination.least_size(space, point.x),
         _termination.init_progress(space, tol),
-        _certificate.init(space, x),
     )
 
 
-def resume(
-    method: Method[Any], space: Space, state: LoopState, resumes: Tensor, x: Tensor
-) -> LoopState:
-    """Start the problems in `resumes` anew from `x`. The move there counts as an iteration."""
-    fresh, count = init(method, space, x, state.progress.tol), state.progress.iterations + 1
+def resume(method: Method, oracle: Oracle, state: State, resumes: Tensor, point: Point) -> State:
+    """Start the problems in `resumes` anew from `point`. The move there counts as an iteration."""
+    fresh, count = start(method, oracle, point, state.progress.tol), state.progress.iterations + 1
     progress = fresh.progress._replace(iterations=count, last_progress=count, last_decrease=count)
     return select(resumes, fresh._replace(least_size=state.least_size, progress=progress), state)
 
 
-def is_active(state: LoopState, limits: Limits) -> Tensor:
-    """Whether any problem has more to do before its pause."""
-    has_work = _is_descending(state, limits) | _is_testing(state, limits)
-    return ops.any(has_work & (limits.pause >= 0))
+def is_descending(state: State) -> Tensor:
+    """Whether each problem has more iterations to take."""
+    return state.status <= int(Status.STEPPING)
 
 
-def propose(method: Method[Any], space: Space, state: LoopState, limits: Limits) -> Proposal:
-    """Retract the method's step, or that of a probe or test. A problem with none stays in place."""
-    point, is_probing = state.point, _is_probing(state, limits)
-    step, tangents = method.propose(space, state.method_state, state.scale)
-    step = cond_any(
-        is_probing,
-        lambda: _termination.probe_step(space, point, state.least_size, state.progress),
-        step,
-    )
-    is_testing = _is_testing(state, limits)
-    step = cond_any(
-        is_testing,
-        lambda: _certificate.propose(space, state.certificate, point.x, _own_unit(state)),
-        step,
-    )
-    # The cost is never given a point that is not finite, which might raise for the whole batch.
-    moves = _is_stepping(state, limits) | is_probing | is_testing
-    moves = moves & ops.all(ops.isfinite(step), axis=-1, keepdims=True)
-    safe = space.damp_step(point.x, select(moves, step, ops.zeros_like(step)))
-    if space.needs_transport:
-        stack = ops.concatenate([safe[None], point.gradient[None], tangents])
-        end, stack = space.retr_transp(point.x, safe, stack)
-        transported = stack[0], stack[1], stack[2:]
-    else:
-        end, transported = space.retr(point.x, safe), (safe, point.gradient, tangents)
-    return Proposal(step, select(moves, end, point.x), transported)
+def iterate(method: Method, oracle: Oracle, state: State, max_iterations: Tensor) -> State:
+    """One step of the method, and a probe of the problem's scale if one is due."""
+    stepping = objective_of(oracle, state, Status.STEPPING)
+    state = cond_any(stepping.active, lambda: _step(method, stepping, state, max_iterations), state)
+    probing = objective_of(oracle, state, Status.PROBING)
+    if oracle.space.batch:  # A probe evaluates the whole batch, so they wait until enough are due.
+        space, steps = oracle.space, objective_of(oracle, state, Status.STEPPING).active
+        votes = select(probing.active, space.full(4), select(steps, space.full(-1), space.full(0)))
+        probing = probing._replace(active=probing.active & (space.xp.sum(votes) >= 0))
+    return cond_any(probing.active, lambda: _probe(method, probing, state, max_iterations), state)
 
 
-def update(
-    method: Method[Any],
-    space: Space,
-    state: LoopState,
-    limits: Limits,
-    proposal: Proposal,
-    cost: Tensor,
-    egrad: Tensor,
-) -> LoopState:
-    """The next state, given the cost and its Euclidean gradient at the end of `proposal`."""
-    x, gradient = proposal.end, space.egrad2rgrad(proposal.end, egrad)
-    sensitivity = dot(ops.abs(x), ops.abs(egrad))
-    end = Point(x, cost[..., None], gradient, space.norm(x, gradient), egrad, sensitivity)
-    is_starting = _has_status(state, Status.STARTING)
-    step, old_gradient, others = proposal.transported
-    if not space.needs_transport:  # Or the growth of a factor would pass for curvature.
-        old_gradient = space.transp(state.point.x, x, old_gradient)
+def finish(oracle: Oracle, state: State, at_once: Tensor) -> State:
+    """Test each problem whose gradient is small for an isolated, well-conditioned minimum.
 
-    def trial() -> Trial:
-        return Trial(
-            end, step, gradient - old_gradient, others, lambda: _change(space, state, proposal, end)
-        )
-
-    def start_or_probe() -> LoopState:
-        return cond(
-            is_starting,
-            lambda: _after_start(state, end),
-            lambda: _after_probe(method, space, state, limits, proposal.step, trial()),
-        )
-
-    # Each is under a condition of its own, as a condition copies all that it may change.
-    is_testing, certificate = _is_testing(state, limits), state.certificate
-    status, certificate = cond_any(
-        is_testing,
-        lambda: _after_test(space, state, certificate, proposal.step, trial()),
-        (state.status, certificate),
-    )
-    state = state._replace(certificate=())  # type: ignore[arg-type]
-    state = cond(
-        _is_stepping(state, limits),
-        lambda: _after_step(method, space, state, limits, trial()),
-        lambda: cond_any(is_starting | _is_probing(state, limits), start_or_probe, state),
-    )
-    return state._replace(status=select(is_testing, status, state.status), certificate=certificate)
-
-
-def least_units(space: Space, state: LoopState) -> tuple[Tensor, Tensor]:
-    """The unit of a small coordinate, as the point shows it, and as the cost may feel it."""
-    own = _own_unit(state)
-    return own, _termination.felt_unit(space, state.best.x, own, state.scale)
-
-
-def _own_unit(state: LoopState) -> Tensor:
-    return _termination.own_unit(state.best.x, state.least_size)
-
-
-def init_history(state: LoopState, length: int) -> Tensor:
-    """`[iteration from limits.first, cost or gradient norm, *batch, 1]`, all as they are now."""
-    row = ops.stack([state.best.cost, state.best.grad_norm])
-    return ops.broadcast_to(row, (length, *row.shape))
-
-
-def update_history(history: Tensor, state: LoopState, limits: Limits) -> Tensor:
-    """Write the best values in the row of each problem's iteration, and in all later rows."""
-    index = expand_like(ops.arange(history.shape[0], dtype="int32"), history)
-    is_due = index >= state.progress.iterations - limits.first
-    return ops.where(is_due, init_history(state, 1), history)
-
-
-def _after_start(state: LoopState, start: Point) -> LoopState:
-    cases = Status.PROBING, Status.NOT_FINITE_AT_START
-    status = select(start.is_finite(), *(ops.full_like(state.status, int(s)) for s in cases))
-    return state._replace(status=status, point=start, best=_as_best(start))
-
-
-def _after_probe(
-    method: Method[Any], space: Space, state: LoopState, limits: Limits, step: Tensor, probe: Trial
-) -> LoopState:
-    point, progress = state.point, state.progress
-    scale = _termination.measure_scale(space, point, step, probe, progress)
-    method_state = cond(
-        progress.restarts, lambda: method.init(space, point, scale), lambda: state.method_state
-    )
-    status = _termination.status_after_probe(progress, point, scale, limits.max_iterations)
-    progress = progress._replace(probed_norm=point.grad_norm)
-    return _with_status(
-        state._replace(method_state=method_state, scale=scale, progress=progress), status
-    )
-
-
-def _after_test(
-    space: Space, state: LoopState, certificate: Certificate, step: Tensor, trial: Trial
-) -> tuple[Tensor, Certificate]:
-    certificate, has_ended, has_passed = _certificate.update(
-        space, certificate, state.point, step, trial, state.progress.tol >= 0
-    )
-    status = _termination.first_status(
-        (~has_ended, Status.TESTING),
-        (has_passed, Status.CONVERGED),
-        (has_ended, Status.UNCERTIFIED),
-    )
-    return status, certificate
-
-
-def _after_step(
-    method: Method[Any], space: Space, state: LoopState, limits: Limits, trial: Trial
-) -> LoopState:
-    method_state, decision = method.update(
-        space, state.method_state, state.point, state.scale, trial
-    )
-    met_non_finite = state.progress.met_non_finite | ~trial.point.is_finite()
-    progress = state.progress._replace(met_non_finite=met_non_finite)
-    state = state._replace(method_state=method_state, progress=progress)
-    return cond(
-        decision.ends_iteration | decision.has_failed,
-        lambda: _after_iteration(space, state, limits, trial.point, decision),
-        lambda: state,
-    )
-
-
-def _after_iteration(
-    space: Space, state: LoopState, limits: Limits, end: Point, decision: Decision
-) -> LoopState:
-    point = select(decision.accepts, end, state.point)
-    rounding = _rounding_error(space, point)
-    least_cost = ops.minimum(point.cost, state.best.least_cost)
-    is_best = point.cost <= least_cost + rounding + _cancellation_error(space, state.scale)
-    best = select(is_best, _as_best(point)._replace(least_cost=least_cost), state.best)
-    progress = _termination.update_progress(state.progress, point, rounding, decision)
-    status = _termination.status_after_step(
-        progress, point, state.scale, decision, limits.max_iterations
-    )
-    return _with_status(state._replace(point=point, best=best, progress=progress), status)
-
-
-def _change(space: Space, state: LoopState, proposal: Proposal, end: Point) -> Change:
-    """What the proposed step does to the cost, taken from the slopes where rounding hides it.
-
-    Values resolve a minimum only to the root of epsilon, and slopes to epsilon. The idea is that of
-    Hager and Zhang's approximate Wolfe conditions (2005).
+    Unless `at_once`, the tests of a batch wait for its last descent, and share their evaluations.
     """
-    start, size, step = state.point, state.scale.size, proposal.step
-    first_slope, length2 = space.inners(start.x, (start.gradient, step), (step, step))
-    slope, end_length2 = space.inners(end.x, (end.gradient, proposal.transported[0]), (step, step))
-    by_values, by_slopes = end.cost - start.cost, (first_slope + slope) / 2
-    # Over a short step the slopes are so accurate that a worse rounding can be allowed for.
-    allowance = select(length2 <= size * size / 1024, space.full(64), space.full(1))
-    noise = allowance * _rounding_error(space, start) + _cancellation_error(space, state.scale)
-    is_hidden = (ops.abs(end.cost - state.best.least_cost) <= noise) & (ops.abs(by_slopes) <= noise)
-    is_allowed = end.is_finite() & (end_length2 <= _MAX_METRIC_GROWTH**2 * length2)
-    change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
-    # One sum each for |step| <= epsilon |x|, over the coordinates that move, and 2 |bend| > |step|.
-    extent, bend = ops.abs(step), end.x - start.x - step
-    is_tiny = dot(extent, extent - space.epsilon * ops.abs(start.x)) <= 0
-    is_nonlinear = dot(2 * bend - step, 2 * bend + step) > 0
-    return Change(change, slope, is_tiny, is_nonlinear & ~is_tiny)
+    space, objective = oracle.space, objective_of(oracle, state, Status.TESTING)
+    if space.batch:
+        is_due = ~space.xp.any(is_descending(state)) | at_once
+        objective = objective._replace(active=objective.active & is_due)
+
+    def verdict() -> Tensor:
+        unit = _termination.own_unit(space, state.point.x, state.least_size)
+        with space.factorizing(state.point.x):
+            passes = certify(objective, state.point, unit, state.progress.tol >= 0)
+        return first_status(space, (passes, Status.CONVERGED), (~passes, Status.UNCERTIFIED))
+
+    return state._replace(status=cond_any(objective.active, verdict, state.status))
 
 
-def _rounding_error(space: Space, point: Point) -> Tensor:
-    """The error of the cost from rounding, as far as its value and gradient show."""
-    return 8 * space.epsilon * (ops.abs(point.cost) + point.sensitivity)
+def snapshot(state: State) -> tuple[Tensor, Tensor, Tensor]:
+    """What the history records: the iteration, and the cost and gradient norm to report."""
+    return state.progress.iterations, state.best.cost, state.best.grad_norm
 
 
-def _cancellation_error(space: Space, scale: Scale) -> Tensor:
-    """The further error from terms of the cost that cancel."""
-    return 2 * space.epsilon * scale.curvature * scale.size * scale.size
+def objective_of(oracle: Oracle, state: State, status: Status) -> Objective:
+    """The objective of the problems that have this status."""
+    active = oracle.space.xp.equal(state.status, int(status))
+    return Objective(oracle, state.scale, state.best.least_cost, active)
 
 
-def _with_status(state: LoopState, status: Tensor) -> LoopState:
-    """Set the status. A problem that has a small gradient reports the point where it has."""
-    best = select(ops.equal(status, int(Status.TESTING)), _as_best(state.point), state.best)
-    return state._replace(status=status, best=best)
+def _step(method: Method, objective: Objective, state: State, max_iterations: Tensor) -> State:
+    space, old = objective.space, state.point
+    with space.factorizing(old.x):
+        step = Step(*method.step(objective, old, state.method_state))
+    step = step._replace(has_failed=space.full(False, "bool") | step.has_failed)
+    point, rounding = step.point, objective.rounding_error(step.point)
+    has_moved = (abs(point.cost - old.cost) > 0) | (abs(point.grad_norm - old.grad_norm) > 0)
+    progress = _termination.update_progress(state.progress, point, rounding, has_moved, step)
+    status = _termination.status_after_step(objective, progress, point, has_moved, max_iterations)
+    least_cost = select(point.cost < state.best.least_cost, point.cost, state.best.least_cost)
+    is_best = point.cost <= least_cost + rounding + objective.cancellation_error()
+    best = select(is_best, Best(point.x, point.cost, point.grad_norm, least_cost), state.best)
+    state = State(status, point, best, step.state, state.scale, state.least_size, progress)
+    return _reporting_its_end(objective, state)
+
+
+def _probe(method: Method, objective: Objective, state: State, max_iterations: Tensor) -> State:
+    point, progress = state.point, state.progress._replace(probed_norm=state.point.grad_norm)
+    with objective.space.factorizing(point.x):
+        scale = _termination.measure_scale(objective, point, state.least_size, progress)
+        objective = objective._replace(scale=scale)
+        method_state = cond(
+            progress.restarts, lambda: method.init(objective, point), lambda: state.method_state
+        )
+    status = _termination.status_after_probe(objective, progress, point, max_iterations)
+    state = state._replace(status=status, method_state=method_state, scale=scale, progress=progress)
+    return _reporting_its_end(objective, state)
+
+
+def _reporting_its_end(objective: Objective, state: State) -> State:
+    """A problem that has a small gradient reports the point where it has."""
+    is_small = objective.space.xp.equal(state.status, int(Status.TESTING))
+    return state._replace(best=select(is_small, _as_best(state.point), state.best))
 
 
 def _as_best(point: Point) -> Best:
     return Best(point.x, point.cost, point.grad_norm, point.cost)
-
-
-def _is_stepping(state: LoopState, limits: Limits) -> Tensor:
-    return _has_status(state, Status.STEPPING) & (state.progress.iterations < limits.pause)
-
-
-def _is_descending(state: LoopState, limits: Limits) -> Tensor:
-    return (state.status < int(Status.STEPPING)) | _is_stepping(state, limits)
-
-
-def _is_testing(state: LoopState, limits: Limits) -> Tensor:
-    """The tests of a batch wait for its last descent, so that they share their rounds."""
-    is_due = _has_status(state, Status.TESTING)
-    if is_single(is_due):
-        return is_due
-    is_paused = _has_status(state, Status.STEPPING) & ops.equal(limits.tests_early, 0)
-    return is_due & ~ops.any(_is_descending(state, limits) | is_paused)
-
-
-def _is_probing(state: LoopState, limits: Limits) -> Tensor:
-    """A round with probes is slower for the whole batch, so they wait until enough are due."""
-    is_due = _has_status(state, Status.PROBING)
-    if is_single(is_due):
-        return is_due
-    due, stepping = (ops.sum(ops.cast(m, "int32")) for m in (is_due, _is_stepping(state, limits)))
-    return is_due & (4 * due >= stepping)
-
-
-def _has_status(state: LoopState, status: Status) -> Tensor:
-    return ops.equal(state.status, int(status))

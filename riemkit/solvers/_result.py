@@ -1,14 +1,15 @@
 """The result of `minimize`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from riemkit.backend import Tensor
 from riemkit.solvers._termination import Status
 
 _MESSAGES: dict[int, str] = {
+    Status.PROBING: "Running.",
     Status.STEPPING: "Running.",
     Status.TESTING: "Running.",
     Status.UNCERTIFIED: "Running.",
@@ -29,6 +30,7 @@ _MESSAGES: dict[int, str] = {
     ),
     Status.NOT_FINITE_AT_START: "Failed: the cost or its gradient is not finite at the start.",
     Status.STOPPED: "Stopped by the callback.",
+    Status.INTERRUPTED: "Stopped by an interrupt.",
     Status.ILL_CONDITIONED: (
         "Stalled: the problem is too ill-conditioned for its dtype. The gradient is small, but so "
         "is the curvature in some direction, and the minimum may be far. Rescale the unknowns, use "
@@ -45,7 +47,7 @@ class Result:
     is a list.
 
     Attributes:
-        x: The best point, as backend tensors in the form of `x0`.
+        x: The best point, in the form of `x0`: tensors, or NumPy arrays if the cost took those.
         cost: The cost there.
         grad_norm: The length of the Riemannian gradient there.
         iterations: How many were taken.
@@ -73,29 +75,45 @@ class Result:
         return f"Result({summary(self)}: {self.message!r})"
 
 
-class Report(NamedTuple):
-    """What the loop returns to Python. Its numbers have the shape of the batch."""
+class History:
+    """The cost and the gradient norm of each problem after each of its iterations.
 
-    parts: list[Tensor]  # The arrays of the best point.
-    status: Any
-    iterations: Any
-    tol: Any
-    history: Any  # [iteration, cost or gradient norm, *batch]
-
-
-def make_result(x: Any, report: Report, is_stopped: Any) -> Result:
-    """The result at `x`, for a report whose history begins at the start.
-
-    `is_stopped` marks the problems for which the callback has returned True.
+    It is made of snapshots, each the iteration, cost and gradient norm of every problem.
     """
-    _, status, iterations, tol, rows = report
-    status = np.where(is_stopped & (status == Status.STEPPING), Status.STOPPED, status)
+
+    def __init__(self, start: Sequence[Any]) -> None:
+        self._batch, self._new = np.shape(start[1])[:-1], [start]
+        self._rows = np.zeros((0, 2, np.size(start[1])), start[1].dtype)
+
+    def add(self, *snapshots: Sequence[Any]) -> None:
+        self._new.extend(snapshots)
+
+    def rows(self, iterations: Any) -> Any:
+        """`[iteration, cost or gradient norm, *batch]`. A problem's last row fills its column."""
+        count, last = self._rows.shape[-1], np.ravel(iterations)
+        new, length = np.reshape(self._new, (len(self._new), 3, count)), last.max(initial=0) + 1
+        places = new[:, 0].astype(int)
+        if (missing := max(length, places.max(initial=0) + 1) - len(self._rows)) > 0:
+            self._rows = np.pad(self._rows, [(0, missing + len(self._rows)), (0, 0), (0, 0)])
+        self._rows[places, :, np.arange(count)] = new[:, 1:].swapaxes(1, 2)
+        self._new = []
+        index = np.minimum(np.arange(length)[:, None, None], last)
+        return np.take_along_axis(self._rows, index, 0).reshape(length, 2, *self._batch)
+
+
+def make_result(x: Any, rows: Any, status: Any, iterations: Any, tol: Any) -> Result:
+    """The result at `x`, from the rows of a `History` and the numbers of the loop."""
+    status, iterations, tol = (np.reshape(n, rows.shape[2:]) for n in (status, iterations, tol))
     fields = [("cost", rows.dtype), ("grad_norm", rows.dtype)]
     history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], dtype=fields)
     numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
     cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
-    message = [_MESSAGES[s] for s in status.tolist()] if status.ndim else _MESSAGES[int(status)]
-    return Result(x, cost, norm, iterations, converged, message, tol, history)
+    return Result(x, cost, norm, iterations, converged, message_of(status), tol, history)
+
+
+def message_of(status: Any) -> Any:
+    """Why a run has ended, or a list of that for a batch."""
+    return [_MESSAGES[s] for s in status.tolist()] if status.ndim else _MESSAGES[int(status)]
 
 
 def summary(result: Result) -> str:

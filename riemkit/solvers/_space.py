@@ -2,18 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Binder, Tensor, Trace, native
-from riemkit.backend.dtypes import as_tensor, constant, epsilon
-from riemkit.manifolds import Euclidean, Manifold, Product
-from riemkit.numerics._batches import flatten_last, ravel, unravel
+from riemkit.backend import Tensor, namespace, native, ops
+from riemkit.backend.dtypes import constant, epsilon
+from riemkit.manifolds import Manifold, Product
+from riemkit.numerics._batches import flatten_last, ravel
 from riemkit.numerics._memoize import reusing
+from riemkit.numerics._norms import length
 
 _PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
 
@@ -31,25 +32,39 @@ class Factor(NamedTuple):
 
 
 class Space:
-    """The geometry that a method sees. Vectors are `[*batch, size]`, and numbers `[*batch, 1]`.
+    """The geometry that a method sees, on tensors. `NumPySpace` is the same on NumPy arrays.
+
+    A vector has the shape `[*batch, size]`. A number is a scalar, or `[count, 1]` in a batch.
 
     Attributes:
+        xp: The module of array functions: `ops` or NumPy.
         factors: The arrays of the unknowns, in the order that they have in a vector.
         batch: `(count,)` for independent problems, and `()` for one.
         dtype: That of all vectors and numbers.
+        like: On PyTorch, a tensor on the device that is to be used.
         size: The number of coordinates of one problem.
+        is_builtin: Whether all the manifolds are riemkit's own.
+        has_ambient_metric: Whether the inner product is the dot product.
         needs_transport: Whether the step and a method's memory are transported, or just kept.
         damps_steps: Whether a geometry may shorten a step, in `damp_step`.
         has_units: Whether a geometry gives the units of its coordinates.
     """
 
-    def __init__(self, factors: Sequence[Factor], batch: tuple[int, ...], dtype: str) -> None:
-        self.factors, self.batch, self.dtype = tuple(factors), batch, dtype
+    xp: Any = ops
+
+    def __init__(
+        self, factors: Sequence[Factor], batch: tuple[int, ...], dtype: str, like: Tensor = None
+    ) -> None:
+        self.factors, self.batch, self.dtype, self.like = tuple(factors), batch, dtype, like
         self._shapes = [factor.shape[len(batch) :] for factor in factors]
-        self.size, self.epsilon = sum(map(math.prod, self._shapes)), epsilon(dtype)
-        self.needs_transport = any(factor.manifold.needs_transport for factor in factors)
-        self.damps_steps = any(factor.manifold.implements("damp_step") for factor in factors)
-        self.has_units = any(factor.manifold.implements("coordinate_units") for factor in factors)
+        self._ends = list(itertools.accumulate(map(math.prod, self._shapes), initial=0))
+        self.size, self.epsilon = self._ends[-1], epsilon(dtype)
+        manifolds = [factor.manifold for factor in factors]
+        self.is_builtin = all(m.is_builtin for m in manifolds)
+        self.has_ambient_metric = all(m.has_ambient_metric for m in manifolds)
+        self.needs_transport = any(m.needs_transport for m in manifolds)
+        self.damps_steps = any(m.implements("damp_step") for m in manifolds)
+        self.has_units = any(m.implements("coordinate_units") for m in manifolds)
 
     @functools.cached_property
     def manifold(self) -> Product:
@@ -68,11 +83,13 @@ class Space:
         pairs = list(zip(self.factors, parts, strict=True))
         projected = [part if f.dtype == self.dtype else f.manifold.projx(part) for f, part in pairs]
         checks = [ops.all(factor.contains(part)) for factor, part in pairs]
-        return self.manifold.join(projected), ops.all(ops.stack(checks))
+        return ravel(projected, self._shapes), ops.all(ops.stack(checks))
 
     def split(self, x: Tensor) -> list[Tensor]:
-        """The array of each factor."""
-        return unravel(x, self._shapes)
+        """The array of each factor, from a tensor or a NumPy array."""
+        cuts = itertools.pairwise(self._ends)
+        parts = [x[..., a:b] for a, b in cuts] if len(self.factors) > 1 else [x]
+        return [namespace(x).reshape(p, f.shape) for p, f in zip(parts, self.factors, strict=True)]
 
     def factorizing(self, *points: Tensor) -> contextlib.AbstractContextManager[None]:
         """A context in which the geometry factorises each of `points` once, for all its methods.
@@ -85,8 +102,10 @@ class Space:
                 self.inner(x, x, self.proju(x, x))
 
         is_of_matrices = any(factor.manifold.ndims > 1 for factor in self.factors)
-        is_builtin = all(factor.manifold.is_builtin for factor in self.factors)
-        return reusing(prepare) if is_of_matrices and is_builtin else contextlib.nullcontext()
+        pays = is_of_matrices and self.is_builtin and not self.has_ambient_metric
+        return reusing(prepare) if pays and self.xp is ops else contextlib.nullcontext()
+
+    # The manifolds' own operations
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return self._unchecked.proju(x, u)
@@ -94,59 +113,42 @@ class Space:
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         return self._unchecked.egrad2rgrad(x, g)
 
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._unchecked.retr(x, u)
+    def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
+        return self._unchecked.ehess2rhess(x, egrad, ehess, u)
 
-    def damp_step(self, x: Tensor, u: Tensor) -> Tensor:
-        if not self.damps_steps:
-            return u
-        parts = zip(self.factors, *self._parts(x, u), strict=True)
-        return ravel([f.manifold.unchecked().damp_step(*pair) for f, *pair in parts], self._shapes)
+    def retr_transp(self, x: Tensor, stack: Tensor) -> tuple[Tensor, Tensor]:
+        """The end of a step, and a stack of tangents there.
 
-    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self._unchecked.transp(x, y, v)
+        The stack holds the step, the gradient and any others. The step is projected and damped. One
+        that is not finite ends at `x`, as such a point might make the cost raise for a whole batch.
+        """
+        moves = ops.all(ops.isfinite(stack[0]), axis=-1, keepdims=True)
+        step = self.proju(x, ops.where(moves, stack[0], ops.zeros_like(x)))
+        if self.damps_steps:
+            parts = zip(self.factors, *self._parts(x, step), strict=True)
+            step = ravel([f.manifold.unchecked().damp_step(*p) for f, *p in parts], self._shapes)
+        if self.needs_transport:
+            stack = ops.concatenate([step[None], stack[1:]])
+            end, stack = self._unchecked.retr_transp(x, step, stack)
+        else:  # Were the gradient kept too, the growth of a factor would pass for curvature.
+            end = self._unchecked.retr(x, step)
+            gradient = self._unchecked.transp(x, end, stack[1])
+            stack = ops.concatenate([step[None], gradient[None], stack[2:]])
+        return ops.where(moves, end, x), stack
 
-    def retr_transp(self, x: Tensor, u: Tensor, tangents: Tensor) -> tuple[Tensor, Tensor]:
-        return self._unchecked.retr_transp(x, u, tangents)
+    def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return self._unchecked.inner(x, u, v, keepdims=bool(self.batch))
 
-    def norm(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._unchecked.norm(x, u, keepdims=True)
+    def metric_norm(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._unchecked.norm(x, u, keepdims=bool(self.batch))
 
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return self._unchecked.inner(x, u, v, keepdims=True)
-
-    def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
-        """The inner product of each pair of tangents. The metric at `x` is computed once."""
-        firsts, seconds = (ops.stack(side) for side in zip(*pairs, strict=True))
-        return ops.unstack(self.inner(x, firsts, seconds))
-
-    def lower(self, x: Tensor, u: Tensor) -> Tensor:
-        """The metric times `u`: a vector whose dot product with a tangent is their inner one."""
-        return native.value_and_gradient(lambda v: self.inner(x, u, v), ops.zeros_like(u))[1]
-
-    def full(self, value: float, dtype: str | None = None) -> Tensor:
-        """The same number for each problem."""
-        return ops.full((*self.batch, 1), value, dtype or self.dtype)
-
-    def generic_vector(self) -> Tensor:
-        """A fixed vector of pseudorandom numbers, of either sign and of sizes from 1/2 to 3/2."""
-        noise = np.random.default_rng(0).uniform(-1, 1, min(self.size, _PERIOD))
-        period = as_tensor(noise + np.sign(noise) / 2, self.dtype)
-        return ops.tile(period, [math.ceil(self.size / _PERIOD)])[: self.size]
+    def metric_times(self, x: Tensor, u: Tensor) -> Tensor:
+        return native.value_and_gradient(lambda v: self.metric(x, u, v), ops.zeros_like(u))[1]
 
     def given_units(self, x: Tensor) -> Tensor:
         """The unit of each coordinate as its geometry gives it, or 0."""
         pairs = zip(self.factors, self.split(x), strict=True)
         return ravel([f.manifold.coordinate_units(part) for f, part in pairs], self._shapes)
-
-    def units(self, x: Tensor, least: Tensor) -> Tensor:
-        """The unit of each coordinate: the given one, or else its size, but at least `least`."""
-        own = ops.maximum(ops.abs(x), least)
-        return ops.where((given := self.given_units(x)) > 0, given, own) if self.has_units else own
-
-    def size_of(self, x: Tensor, units: Tensor) -> Tensor:
-        """The length of a tangent that changes each coordinate by about its entry in `units`."""
-        return self.norm(x, self.proju(x, self.generic_vector() * units))
 
     def size_along(self, x: Tensor, u: Tensor) -> Tensor:
         """`Σ |x| |u|` in the metric, over the points whose geometries give units."""
@@ -156,103 +158,99 @@ class Space:
                 norm = functools.partial(factor.manifold.unchecked().norm, point)
                 products = norm(point) * norm(part)
                 products = flatten_last(products, tuple(products.shape)[len(self.batch) :])
-                total = total + ops.sum(products, axis=-1, keepdims=True)
+                total = total + ops.sum(products, axis=-1, keepdims=bool(self.batch))
         return total
 
     def _parts(self, x: Tensor, u: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """The arrays of both, those of `x` as the objects that `factorizing` knows."""
         return self._unchecked.split(x), self.split(u)
 
+    # Arrays that need no manifold
+
+    def full(self, value: float, dtype: str | None = None) -> Tensor:
+        """The same number for each problem."""
+        shape = (*self.batch, 1) if self.batch else ()
+        return native.full(shape, value, self.like, dtype or self.dtype)
+
+    def zeros(self, count: int, like: Tensor) -> Tensor:
+        """A stack of `count` vectors or numbers that are 0."""
+        return native.full((count, *like.shape), 0, like)
+
+    def dot(self, u: Tensor, v: Tensor) -> Tensor:
+        return ops.sum(u * v, axis=-1, keepdims=bool(self.batch))
+
+    def length(self, u: Tensor) -> Tensor:
+        """The Euclidean norm, which neither overflows nor underflows."""
+        return length(u) if self.batch else length(u)[0]
+
+    def largest(self, u: Tensor) -> Tensor:
+        initial = -math.inf if 0 in self.batch or self.xp is np else None
+        return self.xp.max(u, axis=-1, keepdims=bool(self.batch), initial=initial)
+
+    def generic_vector(self, like: Tensor) -> Tensor:
+        """A fixed vector of pseudorandom numbers, of either sign and of sizes from 1/2 to 3/2."""
+        period = constant(generic_period()[: self.size], like)
+        if self.size <= _PERIOD:
+            return period
+        return ops.take(period, native.arange(self.size, like) % _PERIOD, axis=0)
+
+    # What follows from those
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        return self.dot(u, v) if self.has_ambient_metric else self.metric(x, u, v)
+
+    def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
+        """The inner product of each pair of tangents. The metric at `x` is computed once."""
+        if self.has_ambient_metric:
+            return [self.dot(u, v) for u, v in pairs]
+        products = self.metric(x, *(self.xp.stack(side) for side in zip(*pairs, strict=True)))
+        return [products[i] for i in range(len(pairs))]
+
+    def norm(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.length(u) if self.has_ambient_metric else self.metric_norm(x, u)
+
+    def lower(self, x: Tensor, u: Tensor) -> Tensor:
+        """The metric times `u`: a vector whose dot product with a tangent is their inner one."""
+        return u if self.has_ambient_metric else self.metric_times(x, u)
+
+    def units(self, x: Tensor, least: Tensor) -> Tensor:
+        """The unit of each coordinate: the given one, or else its size, but at least `least`."""
+        own = self.xp.maximum(abs(x), least)
+        if not self.has_units:
+            return own
+        return self.xp.where((given := self.given_units(x)) > 0, given, own)
+
+    def size_of(self, x: Tensor, units: Tensor) -> Tensor:
+        """The length of a tangent that changes each coordinate by about its entry in `units`."""
+        return self.norm(x, self.proju(x, self.generic_vector(x) * units))
+
     def generic_tangent(self, x: Tensor) -> Tensor:
         """A fixed pseudorandom tangent, with components of similar size in the metric."""
-        noise = self.generic_vector() + ops.zeros_like(x)
+        xp, noise = self.xp, self.generic_vector(x) + self.xp.zeros_like(x)
+        if self.has_ambient_metric:
+            return self.proju(x, noise)
         # For a diagonal metric G this is |noise| / √G, less its normal part.
-        sizes = ops.sqrt(ops.abs(self.egrad2rgrad(x, noise))) * ops.sqrt(ops.abs(noise))
-        return self.proju(x, ops.sign(noise) * sizes)
-
-    def trace(self, parts: Sequence[Tensor], stack_size: int) -> Trace:
-        """This space as a key and arrays, from which compiled code rebuilds it.
-
-        Args:
-            parts: A point.
-            stack_size: The number of tangents that `retr_transp` is given.
-        """
-        if not native.compiles:
-            return Trace(None, [], lambda: lambda _: self)
-        if all(factor.manifold.is_builtin for factor in self.factors):
-            return self._trace_parameters()
-        return self._trace_operations(parts, stack_size)
-
-    def _trace_parameters(self) -> Trace:
-        """A built-in manifold depends only on its static config and its array parameters."""
-        factors, batch, dtype = self.factors, self.batch, self.dtype
-        key = tuple((f.manifold.static_config(), f.shape, f.dtype) for f in factors), batch, dtype
-        arrays = [[_snapshot(a, dtype) for a in f.manifold.array_parameters()] for f in factors]
-
-        def detach() -> Binder:
-            copies = _with_parameters(factors, arrays)
-            return lambda arrays: Space(_with_parameters(copies, arrays), batch, dtype)
-
-        return Trace(key, arrays, detach)
-
-    def _trace_operations(self, parts: Sequence[Tensor], stack_size: int) -> Trace:
-        """A user's manifold may read any data, so each operation is traced, as the cost is."""
-        batch, dtype = self.batch, self.dtype
-        x, is_on_manifold = self.join(*parts)
-        u = ops.zeros_like(x)
-        arguments = {
-            "proju": (x, u),
-            "egrad2rgrad": (x, u),
-            "retr": (x, u),
-            "retr_transp": (x, u, ops.zeros((stack_size, *x.shape), dtype)),
-            "norm": (x, u),
-            "inner": (x, u, u),
-            "lower": (x, u),
-        }
-        # Uncompiled first, so that whatever the manifold builds on first use holds values.
-        for name, xs in arguments.items() if is_on_manifold else ():
-            getattr(self, name)(*xs)
-        arguments["join"] = tuple(parts)
-        traces = {name: native.trace(getattr(self, name), *xs) for name, xs in arguments.items()}
-        factors = [factor._replace(manifold=Euclidean()) for factor in self.factors]
-        keys = [trace.key for trace in traces.values()]
-
-        def detach() -> Binder:
-            binders = {name: trace.detach() for name, trace in traces.items()}
-            return lambda arrays: _TracedSpace(
-                factors, batch, dtype, {name: bind(arrays[name]) for name, bind in binders.items()}
-            )
-
-        key = None if None in keys else (*keys, batch)
-        return Trace(key, {name: trace.arrays for name, trace in traces.items()}, detach)
+        sizes = xp.sqrt(abs(self.egrad2rgrad(x, noise))) * xp.sqrt(abs(noise))
+        return self.proju(x, xp.sign(noise) * sizes)
 
 
-class _TracedSpace(Space):
-    """A space whose geometric operations are replaced with traced ones, each of fixed shapes."""
-
-    def __init__(
-        self,
-        factors: Sequence[Factor],
-        batch: tuple[int, ...],
-        dtype: str,
-        operations: dict[str, Callable[..., Any]],
-    ) -> None:
-        super().__init__(factors, batch, dtype)
-        vars(self).update(operations)
-
-    def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
-        return [self.inner(x, u, v) for u, v in pairs]
+@functools.cache
+def generic_period() -> Any:
+    """The numbers that `Space.generic_vector` repeats."""
+    noise = np.random.default_rng(0).uniform(-1, 1, _PERIOD)
+    return noise + np.sign(noise) / 2
 
 
-def _snapshot(array: Any, dtype: str) -> Tensor:
-    """The present value of an array or variable, which later changes to it do not reach."""
-    return as_tensor(np.array(ops.convert_to_numpy(array)), dtype)
-
-
-def _with_parameters(factors: Sequence[Factor], arrays: list[list[Tensor]]) -> list[Factor]:
-    pairs = zip(factors, arrays, strict=True)
-    return [f._replace(manifold=f.manifold.with_array_parameters(own)) for f, own in pairs]
-
-
-def finite_or(value: Tensor, default: float) -> Tensor:
-    return ops.where(ops.isfinite(value), value, constant(default, value))
+# The methods of `Space` that call a manifold. A subclass replaces them with compiled functions.
+OPERATIONS = (
+    "join",
+    "proju",
+    "egrad2rgrad",
+    "ehess2rhess",
+    "retr_transp",
+    "metric",
+    "metric_norm",
+    "metric_times",
+    "given_units",
+    "size_along",
+)

@@ -10,14 +10,11 @@ import enum
 import math
 from typing import NamedTuple
 
-from keras import ops
-
 from riemkit.backend import Tensor
-from riemkit.backend.dtypes import constant
-from riemkit.numerics._norms import dot, largest, length
-from riemkit.solvers._method import Decision, Point, Scale, Trial
-from riemkit.solvers._space import Space, finite_or
-from riemkit.solvers._tree import select
+from riemkit.solvers._control import finite_or, select
+from riemkit.solvers._objective import Objective, Point, Scale
+from riemkit.solvers._space import Space
+from riemkit.solvers.methods._method import Step
 
 # As fractions of the size of x: the step within which the gradient must vanish, and the probe. The
 # probe is far longer, so that the jump of the gradient at a kink does not pass for curvature.
@@ -34,9 +31,8 @@ _PROBE_FALL, _PROBE_PERIOD = 1024, 32
 
 
 class Status(enum.IntEnum):
-    """What the next round does for a problem, or why the problem has ended."""
+    """What the loop does next for a problem, or why the problem has ended."""
 
-    STARTING = enum.auto()  # Evaluate the start.
     PROBING = enum.auto()  # This always comes between a failure of the method and the end.
     STEPPING = enum.auto()
     TESTING = enum.auto()  # The gradient is small: try to certify a minimum.
@@ -48,6 +44,7 @@ class Status(enum.IntEnum):
     NOT_FINITE_AT_START = enum.auto()
     STOPPED = enum.auto()
     ILL_CONDITIONED = enum.auto()
+    INTERRUPTED = enum.auto()
 
 
 class Progress(NamedTuple):
@@ -71,108 +68,125 @@ def init_progress(space: Space, tol: Tensor) -> Progress:
     return Progress(space.full(0) + tol, zero, zero, zero, high, high, zero, no, yes, high)
 
 
-def update_progress(old: Progress, point: Point, rounding: Tensor, decision: Decision) -> Progress:
-    """The progress after a decision that has left the problem at `point`."""
-    iterations = old.iterations + ops.cast(decision.ends_iteration, "int32")
+def update_progress(
+    old: Progress, point: Point, rounding: Tensor, has_moved: Tensor, step: Step
+) -> Progress:
+    """The progress after a step that has left the problem at `point`. A failure is no iteration."""
+    iterations = select(step.has_failed, old.iterations, old.iterations + 1)
     is_cheaper = point.cost < old.least_cost - rounding
     is_better = is_cheaper | (point.grad_norm < old.least_norm * 0.9375)
-    has_gained = decision.accepts & is_better
-    failures = select(has_gained, ops.zeros_like(old.failures), old.failures)
-    return old._replace(
+    has_gained = has_moved & is_better
+    failures = select(has_gained, 0 * old.failures, old.failures)
+    return Progress(
+        tol=old.tol,
         iterations=iterations,
         last_progress=select(has_gained, iterations, old.last_progress),
         last_decrease=select(is_cheaper, iterations, old.last_decrease),
         least_cost=select(is_cheaper, point.cost, old.least_cost),
         least_norm=select(is_better, point.grad_norm, old.least_norm),
-        failures=failures + ops.cast(decision.has_failed, "int32"),
-        met_non_finite=old.met_non_finite & ~has_gained,
-        restarts=decision.has_failed,
+        failures=select(step.has_failed, failures + 1, failures),
+        met_non_finite=(old.met_non_finite | step.met_non_finite) & ~has_gained,
+        restarts=step.has_failed,
+        probed_norm=old.probed_norm,
     )
 
 
 def status_after_step(
-    progress: Progress, point: Point, scale: Scale, decision: Decision, max_iterations: Tensor
+    objective: Objective, progress: Progress, point: Point, has_moved: Tensor, limit: Tensor
 ) -> Tensor:
     """A given tolerance is tested here. The default holds only where a probe has measured it."""
-    has_fallen = point.grad_norm <= ops.maximum(scale.tol, progress.probed_norm / _PROBE_FALL)
-    is_old = (progress.tol < 0) & ops.equal(progress.iterations % _PROBE_PERIOD, 0)
-    is_due = decision.accepts & (has_fallen | is_old)
+    norm = point.grad_norm
+    has_fallen = (norm <= objective.scale.tol) | (norm <= progress.probed_norm / _PROBE_FALL)
+    is_old = (progress.tol < 0) & (progress.iterations % _PROBE_PERIOD < 1)
+    is_due = has_moved & (has_fallen | is_old)
     return first_status(
-        (point.grad_norm <= progress.tol, Status.TESTING),
-        (is_due | decision.has_failed | _has_stalled(progress), Status.PROBING),
-        (progress.iterations >= max_iterations, Status.MAX_ITERATIONS),
+        objective.space,
+        (norm <= progress.tol, Status.TESTING),
+        (is_due | progress.restarts | _has_stalled(progress), Status.PROBING),
+        (progress.iterations >= limit, Status.MAX_ITERATIONS),
     )
 
 
 def status_after_probe(
-    progress: Progress, point: Point, scale: Scale, max_iterations: Tensor
+    objective: Objective, progress: Progress, point: Point, limit: Tensor
 ) -> Tensor:
     has_stalled = _has_stalled(progress)
     return first_status(
-        (point.grad_norm <= scale.tol, Status.TESTING),
+        objective.space,
+        (point.grad_norm <= objective.scale.tol, Status.TESTING),
         (has_stalled & progress.met_non_finite, Status.NOT_FINITE_DOWNHILL),
         (has_stalled, Status.STALLED),
-        (progress.iterations >= max_iterations, Status.MAX_ITERATIONS),
+        (progress.iterations >= limit, Status.MAX_ITERATIONS),
     )
 
 
-def least_size(x0: Tensor) -> Tensor:
+def least_size(space: Space, x0: Tensor) -> Tensor:
     """A lower bound on the size of x, without which a minimum at 0 would never be reached."""
-    return ops.minimum(length(x0), constant(1, x0))
+    return space.xp.minimum(space.length(x0), space.full(1))
 
 
-def own_unit(x: Tensor, least: Tensor) -> Tensor:
+def own_unit(space: Space, x: Tensor, least: Tensor) -> Tensor:
     """The unit of a small coordinate, as `x` and the `least_size` of the start show it."""
-    return ops.minimum(ops.maximum(largest(ops.abs(x)), least), constant(1, x))
+    return space.xp.minimum(space.xp.maximum(space.largest(abs(x)), least), space.full(1))
 
 
 def felt_unit(space: Space, x: Tensor, own: Tensor, scale: Scale) -> Tensor:
     """`own`, or up to 1 if it is 0 or the probes had to be longer, as when the cost adds 1 to x."""
-    one = ops.ones_like(own)
-    excess = finite_or(scale.size / space.size_of(x, ops.maximum(ops.abs(x), own)), 1)
-    return select(own > 0, ops.minimum(own * ops.maximum(excess, one), one), one)
+    xp, one = space.xp, space.full(1)
+    excess = finite_or(scale.size / space.size_of(x, xp.maximum(abs(x), own)), one)
+    return select(own > 0, xp.minimum(own * xp.maximum(excess, one), one), one)
 
 
-def probe_step(space: Space, point: Point, least: Tensor, progress: Progress) -> Tensor:
-    """The step of a probe from `point`, where `least` is the `least_size` of the start."""
-    x, downhill, is_relaxed = point.x, -point.gradient / point.grad_norm, _is_relaxed(progress)
-    # The size of all of x, and of the coordinates that the gradient would change.
-    whole = space.size_of(x, x)
-    moved = dot(ops.abs(x), ops.abs(downhill)) / dot(downhill, downhill)
-    floor = select(whole > least, least * least / whole, least)  # `least` is meant for all of x.
-    floor = select(is_relaxed, space.full(1), floor)
-    if space.has_units:  # Then a length in coordinates may be far shorter in the metric.
-        floor = floor / ops.maximum(length(downhill), space.full(1))
-        moved = ops.maximum(moved, space.size_along(x, downhill))
-    size = ops.maximum(ops.minimum(whole, moved), floor)
-    return downhill * (size * _probe_fraction(space, is_relaxed))
+def measure_scale(objective: Objective, point: Point, least: Tensor, progress: Progress) -> Scale:
+    """The scale at `point`, where `least` is the `least_size` of the start."""
+    space, xp, is_relaxed = objective.space, objective.space.xp, _is_relaxed(progress)
+    downhill = -point.gradient / point.grad_norm
+    scale = _probe(objective, point, downhill, least, is_relaxed)
+    if objective.is_preconditioned:  # The gradient must vanish as soon along the way it will take.
+        way = objective.precondition(point, downhill)
+        way = way / space.norm(point.x, way)
+        bound = _probe(objective, point, way, least, is_relaxed).tol
+        bound = finite_or(bound / space.inner(point.x, way, downhill), scale.tol)
+        scale = scale._replace(tol=select(is_relaxed, scale.tol, xp.minimum(scale.tol, bound)))
+    return scale._replace(tol=select(progress.tol < 0, scale.tol, progress.tol))
 
 
-def measure_scale(
-    space: Space, point: Point, step: Tensor, probe: Trial, progress: Progress
+def _probe(
+    objective: Objective, point: Point, direction: Tensor, least: Tensor, is_relaxed: Tensor
 ) -> Scale:
-    """The scale at `point`, from the probe at the end of `step`."""
-    end, is_relaxed = probe.point.x, _is_relaxed(progress)
-    distance = finite_or(space.norm(point.x, step), 0)
-    size = distance / _probe_fraction(space, is_relaxed)
-    slope_change = finite_or(space.inner(end, probe.step / distance, probe.gradient_change), 0)
+    """The scale along a tangent of norm 1, with the default tolerance."""
+    space, xp, zero = objective.space, objective.space.xp, objective.space.full(0)
+    fraction = _PROBE[space.dtype] * select(is_relaxed, space.full(_RELAXATION), space.full(1))
+    step = direction * (_size_along(space, point.x, direction, least, is_relaxed) * fraction)
+    probe = objective.trial(point, step)
+    end, distance = probe.point.x, finite_or(space.norm(point.x, step), zero)
+    size = distance / fraction
+    slope_change = finite_or(space.inner(end, probe.step / distance, probe.gradient_change), zero)
     if space.damps_steps:  # As if `damp_step` had not shortened the probe.
-        slope_change = finite_or(
-            slope_change * ops.square(distance / space.norm(end, probe.step)), 0
-        )
+        shortening = distance / space.norm(end, probe.step)
+        slope_change = finite_or(slope_change * shortening * shortening, zero)
     vanishing = slope_change * (_ACCURACY[space.dtype] / _PROBE[space.dtype])
     # The Euclidean gradient may be far larger, if it is normal to the manifold or points at its
     # boundary. Then a share of it remains in the Riemannian one, as rounding.
     accuracy = space.full(_RELAXATION * _ACCURACY[space.dtype])
     share = select(is_relaxed, accuracy, space.full(8 * space.epsilon))
-    extent = ops.maximum(ops.maximum(size, length(point.x)), space.full(1))
-    default = ops.maximum(vanishing, finite_or(share * point.sensitivity / extent, 0))
-    curvature = finite_or(space.norm(end, probe.gradient_change) / distance, 0)
-    return Scale(size, curvature, select(progress.tol < 0, default, progress.tol))
+    extent = xp.maximum(xp.maximum(size, space.length(point.x)), space.full(1))
+    default = xp.maximum(vanishing, finite_or(share * point.sensitivity / extent, zero))
+    return Scale(size, finite_or(space.norm(end, probe.gradient_change) / distance, zero), default)
 
 
-def _probe_fraction(space: Space, is_relaxed: Tensor) -> Tensor:
-    return _PROBE[space.dtype] * select(is_relaxed, space.full(_RELAXATION), space.full(1))
+def _size_along(
+    space: Space, x: Tensor, direction: Tensor, least: Tensor, is_relaxed: Tensor
+) -> Tensor:
+    """The lesser of the size of all of x, and that of the coordinates that `direction` changes."""
+    xp, whole = space.xp, space.size_of(x, x)
+    moved = space.dot(abs(x), abs(direction)) / space.dot(direction, direction)
+    floor = select(whole > least, least * least / whole, least)  # `least` is meant for all of x.
+    floor = select(is_relaxed, space.full(1), floor)
+    if space.has_units:  # Then a length in coordinates may be far shorter in the metric.
+        floor = floor / xp.maximum(space.length(direction), space.full(1))
+        moved = xp.maximum(moved, space.size_along(x, direction))
+    return xp.maximum(xp.minimum(whole, moved), floor)
 
 
 def _is_relaxed(progress: Progress) -> Tensor:
@@ -187,10 +201,9 @@ def _has_stalled(progress: Progress) -> Tensor:
     return (progress.failures > 1) | (idle > _PATIENCE + progress.iterations // 4)
 
 
-def first_status(*cases: tuple[Tensor, Status]) -> Tensor:
+def first_status(space: Space, *cases: tuple[Tensor, Status]) -> Tensor:
     """The status of the first case that holds, or `STEPPING`."""
-    zero = ops.zeros_like(cases[0][0], "int32")
-    status = zero + int(Status.STEPPING)
+    status = space.full(int(Status.STEPPING), "int32")
     for holds, case in reversed(cases):
-        status = select(holds, zero + int(case), status)
+        status = select(holds, space.full(int(case), "int32"), status)
     return status

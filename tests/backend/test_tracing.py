@@ -136,12 +136,12 @@ STRUCTURE = {
 
 def traced(function):
     function(tensor(X))
-    return native.trace_value_and_gradient(function, tensor(X))
+    return native.trace_derivatives(function, tensor(X), False)
 
 
 def assert_replays(trace, arrays, function):
     bind = trace.detach()
-    found = native.compile_constant(lambda arrays, x: bind(arrays)(x))(arrays, tensor(X))
+    found = native.compile_constant(lambda arrays, x: bind(arrays)[0](x))(arrays, tensor(X))
     for actual, expected in zip(found, native.value_and_gradient(function, tensor(X)), strict=True):
         assert_close(actual, expected, 1e-12, 1e-6)
 
@@ -178,7 +178,7 @@ def test_a_detached_graph_outlives_its_function_and_holds_none_of_its_data(is_ne
     assert all(reference() is None for reference in references)
     other = traced(make(np.arange(4.0), tensor(np.full((100, 4), 1.0))))
     assert other.key == key
-    _, gradient = native.compile_constant(lambda a, x: bind(a)(x))(other.arrays, tensor(X))
+    _, gradient = native.compile_constant(lambda a, x: bind(a)[0](x))(other.arrays, tensor(X))
     assert_close(gradient, 100 * np.arange(4.0), 1e-12)
 
 
@@ -199,7 +199,7 @@ def test_an_assignment_in_a_trace_leaves_the_variable_alone():
         count.assign(count + x[0])
         return ops.sum(x) * count
 
-    native.trace_value_and_gradient(cost, tensor(X))
+    native.trace_derivatives(cost, tensor(X), False)
     assert_close(count.value, 1)
 
 

@@ -12,7 +12,8 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from riemkit.solvers import _compile, _loop
+from riemkit.backend import native
+from riemkit.solvers.running import _cache
 from tests.budget import slow_to_compile
 from tests.support import BACKEND, array, assert_close, only_on, tensor, variable
 
@@ -21,15 +22,14 @@ GOAL = np.zeros(2)
 
 
 @pytest.fixture
-def compiled_loops(monkeypatch):
-    """A list that grows each time that the loop is traced, which compiling it begins with."""
-    traces, propose = [], _loop.propose
+def compiles(monkeypatch):
+    """A list that grows each time that anything is traced to be compiled."""
+    traces, compile_for_numpy = [], native.compile_for_numpy
 
-    def counted(*args):
-        traces.extend([None] * (BACKEND != "torch"))
-        return propose(*args)
+    def counting(function):
+        return compile_for_numpy(lambda *args: traces.append(None) or function(*args))
 
-    monkeypatch.setattr(_loop, "propose", counted)
+    monkeypatch.setattr(native, "compile_for_numpy", counting)
     return traces
 
 
@@ -42,16 +42,16 @@ def solve(cost, manifold=FLAT, start=(0.0, 0.0), **options):
     return minimize(cost, np.array(start), manifold, "gradient-descent", **options).x
 
 
-def test_new_data_of_the_same_shape_compiles_nothing(compiled_loops):
+def test_new_data_of_the_same_shape_compiles_nothing(compiles):
     def closure(goal):
         return lambda x: distance(x, goal)
 
     assert_close(solve(closure(np.array([1.0, 2.0]))), [1, 2], 1e-8)
-    compiled_loops.clear()
+    compiles.clear()
     for goal in np.random.default_rng(0).normal(size=(3, 2)):
         options = {"start": goal[::-1], "tol": 1e-9, "max_iterations": 9, "callback": [].append}
         assert_close(solve(closure(goal), **options), goal, 1e-8)
-    assert not compiled_loops
+    assert not compiles
 
 
 @only_on("jax")
@@ -115,7 +115,7 @@ def test_a_cost_sees_the_data_of_a_module_that_it_imports(monkeypatch):
             assert_close(solve(cost), [value] * 2, 1e-8)
 
 
-def test_variables_and_numbers_are_data_too(compiled_loops):
+def test_variables_and_numbers_are_data_too(compiles):
     goal, layer = variable([1.0, 2.0]), keras.layers.Dense(2, dtype="float64")
 
     def cost(x):
@@ -123,16 +123,16 @@ def test_variables_and_numbers_are_data_too(compiled_loops):
 
     shift = 0.0
     assert_close(solve(cost), [1, 2], 1e-8)  # It builds the layer.
-    compiled_loops.clear()
+    compiles.clear()
     goal.assign(tensor([3.0, 4.0]))
     layer.bias.assign(tensor([0.0, 10.0]))
     shift = 0.5
     assert_close(solve(cost), [3.5, 14.5], 1e-7)
-    assert not compiled_loops
+    assert not compiles
 
 
 def test_the_cache_is_bounded_and_keeps_no_data_alive(monkeypatch):
-    monkeypatch.setattr(_compile, "_cache", _compile._cache.copy())
+    monkeypatch.setattr(_cache, "_entries", _cache._entries.copy())
     goal = np.ones(2)
     cost = functools.partial(distance, goal=goal)
     solve(cost)
@@ -141,15 +141,15 @@ def test_the_cache_is_bounded_and_keeps_no_data_alive(monkeypatch):
     gc.collect()
     assert all(reference() is None for reference in references)
 
-    kept = _compile._cached("in use", object)
-    for key in range(3 * _compile._CACHE_SIZE):
-        _compile._cached(key, object)
-        assert _compile._cached("in use", object) is kept
-    assert len(_compile._cache) == _compile._CACHE_SIZE
+    kept = _cache.cached("in use", object)
+    for key in range(3 * _cache._SIZE):
+        _cache.cached(key, object)
+        assert _cache.cached("in use", object) is kept
+    assert len(_cache._entries) == _cache._SIZE
 
 
 @slow_to_compile
-def test_a_users_manifold_is_read_anew_by_each_call(compiled_loops):
+def test_a_users_manifold_is_read_anew_by_each_call(compiles):
     class Line(manifolds.Manifold):
         ndims = 1
 
@@ -165,15 +165,15 @@ def test_a_users_manifold_is_read_anew_by_each_call(compiled_loops):
 
     line, cost = Line(), functools.partial(distance, goal=np.array([5.0, 10.0]))
     assert_close(solve(cost, line), [5, 0], 1e-7)
-    compiled_loops.clear()
+    compiles.clear()
     line.direction[:] = 0.6, 0.8
     assert_close(solve(cost, line), [6.6, 8.8], 1e-7)
     assert_close(solve(cost, Line()), [5, 0], 1e-7)
-    assert not compiled_loops
+    assert not compiles
 
 
 @pytest.mark.slow
-def test_a_tensor_curvature_is_data(compiled_loops):
+def test_a_tensor_curvature_is_data(compiles):
     goal, curvature = np.array([0.25, 0.5]), variable(-1.0)
     ball = manifolds.Poincare(curvature)
 
@@ -187,11 +187,11 @@ def test_a_tensor_curvature_is_data(compiled_loops):
         return np.linalg.norm(goal) * (1 + c * goal @ goal / 4) / 2
 
     assert first_gradient_norm(ball) == pytest.approx(expected(-1))
-    compiled_loops.clear()
+    compiles.clear()
     curvature.assign(tensor(-2.0))
     assert first_gradient_norm(ball) == pytest.approx(expected(-2))
     assert first_gradient_norm(manifolds.Poincare(tensor(-0.5))) == pytest.approx(expected(-0.5))
-    assert not compiled_loops
+    assert not compiles
     assert first_gradient_norm(manifolds.Poincare(-3.0)) == pytest.approx(expected(-3))
 
 
@@ -244,7 +244,7 @@ def test_a_callback_into_python_sees_current_data():
 
 @only_on("tensorflow")
 @pytest.mark.slow
-def test_an_operation_that_xla_lacks_is_tried_once(compiled_loops):
+def test_an_operation_that_xla_lacks_is_tried_once(compiles):
     import tensorflow as tf
 
     def cost(x):
@@ -252,9 +252,9 @@ def test_an_operation_that_xla_lacks_is_tried_once(compiled_loops):
 
     with pytest.warns(UserWarning, match="cannot compile"):
         assert_close(solve(cost), [2, 2], 1e-7)
-    compiled_loops.clear()
+    compiles.clear()
     assert_close(solve(cost), [2, 2], 1e-7)
-    assert not compiled_loops
+    assert not compiles
 
 
 @only_on("tensorflow")
@@ -273,8 +273,8 @@ def test_a_tape_around_the_call_does_not_differentiate_it():
 @pytest.mark.slow
 def test_ever_new_graphs_are_not_all_compiled(monkeypatch):
     """TensorFlow would keep the code of each."""
-    monkeypatch.setattr(_compile, "_cache", type(_compile._cache)())
-    monkeypatch.setattr(_compile._Novelty, "_MOST_IN_A_ROW", 1)
+    monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
+    monkeypatch.setattr(_cache.Novelty, "_MOST_IN_A_ROW", 1)
 
     def solve_for(axis):
         found = solve(lambda x: distance(x, np.ones(2)) + 2 * x[axis], start=np.zeros(2))
@@ -284,6 +284,6 @@ def test_ever_new_graphs_are_not_all_compiled(monkeypatch):
     for axis in (1, -1):
         with pytest.warns(UserWarning, match="a graph of its own"):
             solve_for(axis)
-    assert len(_compile._cache) == 2
+    assert len(_cache._entries) == 2
     solve_for(1)
-    assert len(_compile._cache) == 3
+    assert len(_cache._entries) == 3

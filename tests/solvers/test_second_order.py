@@ -5,7 +5,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from riemkit.solvers import _compile
+from riemkit.solvers.optimality import _review
 from tests.budget import all_slow, beyond_share, beyond_tensorflow_share, share, slow_to_compile
 from tests.solvers import problems
 from tests.solvers.problems import METHODS
@@ -175,7 +175,7 @@ def test_a_zero_beside_large_unknowns_is_not_called_ill_conditioned():
 def test_an_ordinary_solve_needs_few_more_evaluations_and_no_review(monkeypatch):
     cost, x0, manifold, *_ = problems.pca(np.random.default_rng(0), "float32")
     calls = []
-    monkeypatch.delattr(_compile.Run, "sample")
+    monkeypatch.delattr(_review, "Neighbourhood")
     result = minimize(lambda x: calls.append(None) or cost(x), x0, manifold)
     assert result.converged
     assert len(calls) < 1.25 * result.iterations + 20

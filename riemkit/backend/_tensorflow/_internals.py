@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_variadic_reduce_v2
 from tensorflow.python.eager import context, record
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
 
@@ -42,6 +43,16 @@ def variadic_reduce(
 ) -> list[Tensor]:
     """XLA's reduction of several tensors in one loop. Public reductions take one tensor."""
     return xla_variadic_reduce_v2(terms, initial, [axis], reducer)
+
+
+def call_flat(concrete: Any, tensors: list[Tensor]) -> Any:
+    """Call a concrete function eagerly, without the 100 µs that binding its arguments takes."""
+    return concrete.inference_fn.call_flat(*tensors, *concrete.captured_inputs)
+
+
+def eager_constant(array: Any) -> Tensor:
+    """`tf.constant` of a NumPy array, in a fifth of its time."""
+    return convert_to_eager_tensor(array, context.context())
 
 
 def add_function(definition: Any) -> None:

@@ -13,6 +13,8 @@ import tensorflow as tf
 from riemkit.backend._tables import PADDED_LENGTHS
 from riemkit.backend._tensorflow import _batched_cholesky, _kernels, _tracing
 from riemkit.backend._tensorflow._internals import (
+    call_flat,
+    eager_constant,
     is_recording,
     is_tracing_for_xla,
     record_gradient,
@@ -201,6 +203,36 @@ class Native(Xla):
 
         return cast(F, call)
 
+    def compile_for_numpy(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        traces: dict[Any, Any] = {}
+
+        def trace(data: Any, tensors: list[Tensor], count: int) -> Any:
+            form = tf.nest.map_structure(lambda t: t if t is None else 0, data)
+
+            def flat(*xs: Tensor) -> Any:
+                rest = iter(xs[:count])
+                data = tf.nest.map_structure(lambda t: t if t is None else next(rest), form)
+                return function(data, *xs[count:])
+
+            compiled = tf.function(fusing()(flat), jit_compile=True, autograph=False)
+            return compiled.get_concrete_function(*tensors)
+
+        def call(data: Any, *arrays: Any) -> Any:
+            given = [tensor for tensor in tf.nest.flatten(data) if tensor is not None]
+            tensors = [*given, *map(eager_constant, arrays)]
+            if (shapes := tuple(array.shape for array in arrays)) not in traces:
+                traces[shapes] = trace(data, tensors, len(given))
+            results = [result.numpy() for result in call_flat(traces[shapes], tensors)]
+            return keras.tree.pack_sequence_as(traces[shapes].structured_outputs, results)
+
+        return call
+
+    def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
+        return tf.constant(array)
+
+    def is_on_cpu(self, like: Tensor | None) -> bool:
+        return all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
+
     def compile_filling(self, fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def put_chunk(table: Tensor, start: Tensor, rows: Tensor) -> Tensor:
             return tf.raw_ops.InplaceUpdate(x=table, i=start + tf.range(rows.shape[0]), v=rows)
@@ -327,8 +359,7 @@ class Native(Xla):
         return tf.cast(a, dtype)
 
     def _compiles_for_cpu(self) -> bool:
-        on_cpu = all(device.device_type == "CPU" for device in tf.config.get_visible_devices())
-        return on_cpu and not tf.executing_eagerly()
+        return self.is_on_cpu(None) and not tf.executing_eagerly()
 
     def padded_length(self, length: Any) -> Any:
         if isinstance(length, int):

@@ -147,6 +147,14 @@ class Native(Kernels):
         (gradient,) = torch.autograd.grad(value.sum(), x, allow_unused=True, retain_graph=True)
         return value.detach(), gradient
 
+    @torch.enable_grad()
+    def hessian_product(self, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+        x = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+        if not gradient.requires_grad:
+            return torch.zeros_like(x)
+        return torch.autograd.grad(gradient, x, u, retain_graph=True, materialize_grads=True)[0]
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -272,6 +280,13 @@ class Native(Kernels):
             return tensor.numpy(force=True)
         except (RuntimeError, TypeError):  # Within `torch.func.grad`, or for bfloat16.
             return np.array(tensor.tolist())
+
+    def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
+        device = ops.default_device() if like is None else like.device
+        return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+
+    def is_on_cpu(self, like: Tensor | None) -> bool:
+        return (ops.default_device() if like is None else like.device).type == "cpu"
 
     def extend_layers(
         self, is_ours: Callable[[keras.Layer], bool], prepare: Callable[[keras.Layer], bool]

@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 import keras
 
-from riemkit.backend import Tensor, native, ops
+from riemkit.backend import Tensor, namespace, native, ops
 from riemkit.numerics._norms import dot, range_scale
-from riemkit.numerics._scalar import nonzero
 
 
 class CGState(NamedTuple):
-    """An iterate for `A z = b`, which is the minimum of the model `⟨z, A z⟩ / 2 − ⟨b, z⟩`."""
+    """An iterate for `A z = b`, which is the minimum of the model `⟨z, A z⟩ / 2 − ⟨b, z⟩`.
+
+    With a preconditioner `P`, the residual is measured in `P`, and all else in its inverse.
+    """
 
     z: Tensor
-    z_norm: Tensor  # Kept up only within a radius.
+    z_norm: Tensor  # Kept up only within a radius, as is `along`.
+    along: Tensor  # The inner product of `z` and `direction`.
     model: Tensor  # The value of the model at `z`.
     residual: Tensor  # b − A z.
     residual2: Tensor  # Its squared norm.
@@ -27,10 +30,11 @@ class CGState(NamedTuple):
     direction_norm: Tensor  # The norm that it has in the textbook's recurrence.
 
 
-def cg_start(b: Tensor, norm: Tensor) -> CGState:
-    """The state at `z = 0`, given the norm of `b`."""
-    zero = ops.zeros_like(norm)
-    return CGState(ops.zeros_like(b), zero, zero, b, norm * norm, _unit(b, norm), norm)
+def cg_start(b: Tensor, norm: Tensor, preconditioned: Tensor | None = None) -> CGState:
+    """The state at `z = 0`, given the norm of `b`, and `P b` if there is a preconditioner."""
+    xp, direction = namespace(b), b if preconditioned is None else preconditioned
+    zero = xp.zeros_like(norm)
+    return CGState(xp.zeros_like(b), zero, zero, zero, b, norm * norm, _unit(direction, norm), norm)
 
 
 def cg_step(
@@ -41,8 +45,9 @@ def cg_step(
     radius: Tensor | None = None,
     least_curvature: Tensor = 0,
     project: Callable[[Tensor], Tensor] = lambda residual: residual,
+    precondition: Callable[[Tensor], Tensor] = lambda residual: residual,
 ) -> tuple[CGState, Tensor]:
-    """One iteration. Returns the new state, and whether the iteration can go on from it.
+    """One iteration, on tensors or NumPy arrays. Returns the new state, and whether it can go on.
 
     Args:
         state: The present iterate.
@@ -52,26 +57,31 @@ def cg_step(
             ends on its boundary.
         least_curvature: Without a radius, no step is taken where the curvature is at most this.
         project: Removes from the residual what has left the subspace of the system.
+        precondition: Multiplies by a positive definite approximation of the inverse of `A`.
     """
-    z, d, residual = state.z, state.direction, state.residual
+    xp, d, along = namespace(image), state.direction, state.along
+    curvature, fall = inners((d, image), (d, state.residual))
+    zero, one = xp.zeros_like(fall), xp.ones_like(fall)
     if radius is None:
-        curvature, fall = inners((d, image), (d, residual))
-        goes_on, last_step = ~(curvature <= least_curvature), ops.zeros_like(fall)
+        goes_on, last_step = ~(curvature <= least_curvature), zero
     else:
-        curvature, along, fall = inners((d, image), (d, z), (d, residual))
-        room = ops.relu((radius - state.z_norm) * (radius + state.z_norm))
-        last_step = ops.sqrt(along * along + room) - along
+        room = xp.maximum((radius - state.z_norm) * (radius + state.z_norm), zero)
+        last_step = xp.sqrt(along * along + room) - along
         goes_on = fall < curvature * last_step
-    step = ops.where(goes_on, fall / nonzero(curvature, ~goes_on), last_step)
-    z, residual = z + step * d, project(residual - step * image)
+    step = xp.where(goes_on, fall / xp.where(goes_on, curvature, one), last_step)
+    z, residual = state.z + step * d, project(state.residual - step * image)
 
-    pairs = (residual, residual), (residual, d), (z, z)
-    residual2, overlap, *z2 = inners(*pairs[: 2 if radius is None else 3])
-    beta = residual2 / nonzero(state.residual2, state.residual2 <= 0) * state.direction_norm
-    norm = ops.sqrt(residual2 + 2 * beta * overlap + beta * beta)
-    model = state.model + step * (step * curvature / 2 - fall)
-    z_norm = ops.sqrt(z2[0]) if z2 else state.z_norm
-    new = CGState(z, z_norm, model, residual, residual2, _unit(residual + beta * d, norm), norm)
+    scaled = precondition(residual)
+    pairs = (residual, scaled), (residual, d), (residual, z)
+    residual2, overlap, *with_z = inners(*pairs[: 2 if radius is None else 3])
+    beta = residual2 / xp.where(state.residual2 <= 0, one, state.residual2) * state.direction_norm
+    norm = xp.sqrt(residual2 + 2 * beta * overlap + beta * beta)
+    model, z_norm = state.model + step * (step * curvature / 2 - fall), state.z_norm
+    if with_z:
+        z_norm = xp.sqrt(z_norm * z_norm + step * (2 * along + step))
+        along = _unit(with_z[0] + beta * (along + step), norm)
+    direction = _unit(scaled + beta * d, norm)
+    new = CGState(z, z_norm, along, model, residual, residual2, direction, norm)
     return new, goes_on & (norm > 0)
 
 
@@ -115,4 +125,5 @@ def conjugate_gradient(
 
 
 def _unit(vector: Tensor, norm: Tensor) -> Tensor:
-    return vector / nonzero(norm, norm <= 0)
+    xp = namespace(norm)
+    return vector / xp.where(norm <= 0, xp.ones_like(norm), norm)

@@ -1,26 +1,66 @@
 """Nonlinear conjugate gradients."""
 
-from keras import ops
+import dataclasses
 
 from riemkit.backend import Tensor
-from riemkit.solvers._line_search import LineSearchMethod, Memory, Secant
-from riemkit.solvers._method import Point
-from riemkit.solvers._space import Space
+from riemkit.solvers._objective import Objective, Point
+from riemkit.solvers.methods._line_search_method import LineSearchMethod, Memory, Secant
+
+_RULES = "hestenes-stiefel", "polak-ribiere", "fletcher-reeves", "liu-storey", "hager-zhang"
 
 
+@dataclasses.dataclass(frozen=True)
 class ConjugateGradient(LineSearchMethod):
-    """`d = −g + β s`, with Hestenes and Stiefel's `β = max(0, ⟨g, y⟩) / ⟨s, y⟩`.
+    """Line searches along `d = −g + β s`, for the gradient `g` and the last step `s`.
 
-    The first trial step assumes that the cost has the same curvature along `d` as along `s`.
+    The rules for β are those of Hager and Zhang, "A survey of nonlinear conjugate gradient methods"
+    (2006), each cut off at 0.
+
+    Args:
+        beta: `"hestenes-stiefel"`, `"polak-ribiere"`, `"fletcher-reeves"`, `"liu-storey"` or
+            `"hager-zhang"`.
+        curvature: The fraction of its first slope that a line search may leave, Wolfe's c₂.
+        sufficient_decrease: The share of the predicted decrease that a step must achieve, c₁.
+
+    Examples:
+        >>> ConjugateGradient("polak-ribiere").beta
+        'polak-ribiere'
     """
 
-    wolfe_curvature = 0.125
+    beta: str = "hestenes-stiefel"
+    curvature: float = dataclasses.field(default=0.125, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.beta not in _RULES:
+            raise ValueError(
+                f"ConjugateGradient: `beta` must be one of {list(_RULES)}; got {self.beta!r}."
+            )
+
+    @property
+    def number_count(self) -> int:
+        return 1  # ⟨g, −d⟩ / ⟨g, g⟩ − 1 at the last point, which relates `s` to its `d`.
 
     def next_step(
-        self, space: Space, point: Point, secant: Secant, memory: Memory
+        self, objective: Objective, point: Point, secant: Secant, memory: Memory
     ) -> tuple[Tensor, Memory]:
-        g, gg = point.gradient, point.grad_norm * point.grad_norm
-        gy, gs = space.inners(point.x, (g, secant.y), (g, secant.s))
-        beta = ops.relu(gy) / secant.sy
-        descent, dd = gg - beta * gs, gg - 2 * beta * gs + beta * (beta * secant.ss)
-        return (beta * secant.s - g) * (descent / dd) * (secant.ss / secant.sy), memory
+        space, g = objective.space, point.gradient
+        s, y, ss, sy, yy = secant
+        scaled = objective.precondition(point, g)
+        gg, gy, gs = space.inners(point.x, (scaled, g), (scaled, y), (g, s))
+        match self.beta:
+            case "hestenes-stiefel":
+                beta = gy / sy
+            case "hager-zhang":
+                beta = (gy - 2 * gs * (yy / sy)) / sy
+            case "liu-storey":
+                beta = gy / (sy - gs)
+            case rule:
+                top = gy if rule == "polak-ribiere" else gg
+                beta = top / (sy - gs) * (1 + memory.numbers[0])
+        beta = space.xp.maximum(beta, space.full(0))
+        if objective.is_preconditioned:
+            rate = sy / yy
+        else:  # As if the cost had the same curvature along `d` as along `s`.
+            rate = (gg - beta * gs) / (gg - 2 * beta * gs + beta * (beta * ss)) * (ss / sy)
+        return (beta * s - scaled) * rate, memory._replace(numbers=(-beta * gs / gg)[None])

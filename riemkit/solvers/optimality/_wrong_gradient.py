@@ -11,7 +11,7 @@ import itertools
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from riemkit.solvers._sampling import Array, Neighbourhood, Sample, dot
+from riemkit.solvers.optimality._sampling import Array, Neighbourhood, Sample, dot
 
 # Steps double from this power of 2. Over shorter ones, a term in a narrower dtype does not change.
 _SHORTEST = -14

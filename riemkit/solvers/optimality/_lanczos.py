@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riemkit.solvers._certificate import MAX_PRODUCTS
-from riemkit.solvers._sampling import Array, Neighbourhood, dot
+from riemkit.solvers.optimality._certificate import MAX_PRODUCTS
+from riemkit.solvers.optimality._sampling import Array, Neighbourhood, dot
 
 _MAX_NUMBERS = 2**24  # In one basis. A problem that is too large for it still gets `_FEW_STEPS`.
 _FEW_STEPS = 24

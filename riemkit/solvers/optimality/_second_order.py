@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from riemkit.solvers._certificate import MAX_PRODUCTS, PRECISIONS, residual_target
-from riemkit.solvers._lanczos import Ritz, lanczos
-from riemkit.solvers._sampling import Array, Neighbourhood, dot
+from riemkit.solvers.optimality._certificate import MAX_PRODUCTS, PRECISIONS, residual_target
+from riemkit.solvers.optimality._lanczos import Ritz, lanczos
+from riemkit.solvers.optimality._sampling import Array, Neighbourhood, dot
 
 _GROWTH = {"float32": 4.0, "float64": 8.0}  # Of the steps along a ray.
 _LONG_DIFFERENCE = 1 / 8  # It resolves far less curvature, where the cost is close to a quadratic.

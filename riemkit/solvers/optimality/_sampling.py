@@ -1,14 +1,11 @@
 """Evaluate the cost around the point where a descent has ended, for tests that run in NumPy."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from keras import ops
 
-from riemkit.backend import Tensor
-from riemkit.solvers._certificate import reach
-from riemkit.solvers._space import Space, finite_or
+from riemkit.solvers._objective import Oracle
+from riemkit.solvers.optimality._certificate import reach
 
 Array: TypeAlias = Any  # In NumPy: float64 vectors `[problem, size]`, or numbers `[problem]`.
 
@@ -36,41 +33,43 @@ class Neighbourhood:
     Steps are given as fractions of the `reach` in their direction.
 
     Args:
-        evaluate: `take_step`, the cost and `pack_sample`, from one NumPy array to another.
+        oracle: The cost, for NumPy arrays.
         x: The points.
-        dtype: That in which the cost is computed.
         least_unit: The unit of a coordinate that is smaller than this. A larger one is its own.
         given_units: Where positive, the unit of a coordinate whatever its size.
         generic: A pseudorandom tangent, with a component of about 1 along each direction.
     """
 
     def __init__(
-        self,
-        evaluate: Callable[[Array], Array],
-        x: Array,
-        dtype: str,
-        least_unit: Array,
-        given_units: Array,
-        generic: Array,
+        self, oracle: Oracle, x: Array, least_unit: Array, given_units: Array, generic: Array
     ) -> None:
-        self._evaluate, self.x, self.dtype, self.generic = evaluate, x, dtype, generic
-        self.epsilon = float(np.finfo(dtype).eps)
+        self._oracle, self.x, self.generic = oracle, x, generic
+        self.dtype, self.epsilon = oracle.space.dtype, oracle.space.epsilon
         self.units = np.where(given_units > 0, given_units, np.maximum(np.abs(x), least_unit))
+        self._x, self._units = self._as_vector(x), self._as_vector(self.units)
+        self._size = oracle.space.size_of(self._x, self._units)
         self.centre = self.sample(generic, 0.0, np.zeros(len(x), bool))
 
     def around(self, x: Array) -> "Neighbourhood":
         """The same for points that are close to these."""
-        return Neighbourhood(self._evaluate, x, self.dtype, self.units, 0, self.generic)
+        return Neighbourhood(self._oracle, x, self.units, 0, self.generic)
 
     def sample(self, direction: Array, fraction: Array, active: Array) -> Sample:
         """The end of one step for each problem. One that is not `active` stays at `x`."""
+        space, x = self._oracle.space, self._x
         direction = direction / np.abs(direction).max(axis=1, keepdims=True)
-        moves = active & np.isfinite(direction).all(axis=1)
-        fractions = np.where(moves, fraction, 0.0)[:, None]
-        request = [self.x, self.units, np.where(moves[:, None], direction, 0.0), fractions]
-        packed = self._evaluate(np.concatenate(request, axis=1, dtype=self.dtype)).astype("float64")
-        vectors = packed[:, :-1].reshape(len(packed), 5, -1).swapaxes(0, 1)
-        return Sample._make([*vectors, packed[:, -1]])
+        moves = active & np.isfinite(direction).all(axis=1) & (fraction > 0)
+        once = space.proju(x, self._as_vector(np.where(moves[:, None], direction, 0.0)))
+        u = space.proju(x, once)
+        norm = space.norm(x, u)
+        # A tangent survives a second projection; rounding noise does not.
+        moves = moves & np.ravel(2 * norm > space.norm(x, once))
+        longest = np.ravel(reach(space, self._size, self._units, u, norm))
+        step = self._as_vector(np.where(moves, fraction * longest, np.nan)[:, None] * u)
+        end = self._oracle.evaluate(x, np.stack([step, np.zeros_like(x)])).point
+        step, gradient = space.proju(x, end.x - x), space.proju(x, end.gradient)
+        vectors = map(self._as_rows, (end.x, step, space.lower(x, step), gradient, end.egrad))
+        return Sample._make([*vectors, self._as_rows(end.cost)[:, 0]])
 
     def extent(self, step: Array) -> Array:
         """The largest change that `step` makes to a coordinate, in that coordinate's unit."""
@@ -84,31 +83,12 @@ class Neighbourhood:
         """The rounding error of a cost, as far as its value and gradient show."""
         return self.epsilon * (np.abs(sample.cost) + np.abs(sample.end * sample.egrad).sum(axis=1))
 
+    def _as_vector(self, rows: Array) -> Array:
+        return rows.astype(self.dtype, copy=False).reshape(*self._oracle.space.batch, -1)
 
-def take_step(space: Space, request: Tensor) -> Tensor:
-    """The end of the step that `Neighbourhood.sample` asks for."""
-    x, units, direction, fraction = _unpack(space, request)
-    once = space.proju(x, direction)
-    u = space.proju(x, once)
-    # A tangent survives a second projection; rounding noise does not.
-    moves = (fraction > 0) & (2 * space.norm(x, u) > space.norm(x, once))
-    step = ops.where(
-        moves, finite_or(fraction * reach(space, x, units, u) * u, 0), ops.zeros_like(u)
-    )
-    end = space.retr(x, space.damp_step(x, step))
-    return ops.where(moves & ops.all(ops.isfinite(end), axis=-1, keepdims=True), end, x)
-
-
-def pack_sample(space: Space, request: Tensor, end: Tensor, cost: Tensor, egrad: Tensor) -> Tensor:
-    """The fields of a `Sample` in one array, as each result adds to the time of a compiled call."""
-    x = _unpack(space, request)[0]
-    step, gradient = space.proju(x, end - x), space.proju(x, space.egrad2rgrad(end, egrad))
-    return ops.concatenate([end, step, space.lower(x, step), gradient, egrad, cost[..., None]], -1)
+    def _as_rows(self, vector: Array) -> Array:
+        return np.asarray(vector, "float64").reshape(len(self.x), -1)
 
 
 def dot(u: Array, v: Array) -> Array:
     return np.einsum("...i,...i->...", u, v)
-
-
-def _unpack(space: Space, request: Tensor) -> list[Tensor]:
-    return [request[..., i * space.size : (i + 1) * space.size] for i in range(4)]

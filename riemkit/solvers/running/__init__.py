@@ -1,0 +1,1 @@
+"""Run the loop for `minimize`: from Python at first, and compiled once the work justifies it."""

@@ -1,0 +1,50 @@
+"""Keep compiled code for later problems whose traces have the same keys."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_SIZE = 48  # A problem takes up to three entries: for its space, its cost and its whole loop.
+_entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def cached(key: Hashable | None, build: Callable[[], T]) -> T:
+    """`build()`, or its earlier result for `key`. The least recently used entries are dropped."""
+    if key is None:
+        return build()
+    with _lock:
+        if key in _entries:
+            _entries.move_to_end(key)
+            return _entries[key]
+    value = build()
+    with _lock:
+        _entries[key] = value
+        while len(_entries) > _SIZE:
+            _entries.popitem(last=False)
+    return value
+
+
+def is_cached(key: Hashable | None) -> bool:
+    return key in _entries
+
+
+class Novelty:
+    """Bounds the memory of a backend that keeps compiled code, where each cost is a new graph."""
+
+    _MOST_IN_A_ROW = 8
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+        self._declined: collections.deque[int] = collections.deque(maxlen=_SIZE)
+
+    def admits(self, graph: Hashable, is_compiled: bool) -> bool:
+        """Whether to run this graph compiled."""
+        self._in_a_row = 0 if is_compiled else self._in_a_row + 1
+        if self._in_a_row <= self._MOST_IN_A_ROW or hash(graph) in self._declined:
+            return True
+        self._declined.append(hash(graph))
+        return False

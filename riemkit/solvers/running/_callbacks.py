@@ -1,0 +1,73 @@
+"""Check the Hessian products and the preconditioner of a problem before they are relied on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from riemkit.numerics.linalg._krylov import cg_start, cg_step
+from riemkit.solvers._objective import Oracle, Point
+from riemkit.solvers._space import Space
+from riemkit.solvers.optimality._certificate import PRECISIONS, reach
+
+_PRECONDITIONER_STEPS = 12
+
+
+def has_right_hessian(oracle: Oracle, point: Point) -> bool:
+    """Whether an automatic Hessian product agrees with a difference of gradients.
+
+    A derivative rule that is written for the first order alone can give a wrong one, with no error.
+    """
+    assert oracle.hessian is not None
+    space, x = oracle.space, point.x
+    units = space.units(x, np.minimum(space.largest(abs(x)), 1) + (space.largest(abs(x)) == 0))
+    u = space.generic_tangent(x)
+    longest = reach(space, space.size_of(x, units), units, u, space.norm(x, u))
+    step = u * (longest * PRECISIONS[space.dtype].difference)
+    end = oracle.evaluate(x, np.stack([step, point.gradient])).point
+    riemannian, product = oracle.hessian(x, point.egrad, end.x - x)
+    change = end.egrad - point.egrad
+    allowed = space.length(change) / 8 + 16 * space.epsilon * space.length(point.egrad)
+    agrees = (space.length(product - change) <= allowed) & np.isfinite(space.length(riemannian))
+    # In a batch, a few problems may start at a kink, or where the Hessian is 0.
+    return bool(2 * np.sum(agrees & point.is_finite()) > np.sum(point.is_finite()))
+
+
+def positive_preconditioner(
+    space: Space, function: Callable[[Any, Any], Any]
+) -> Callable[..., Any]:
+    """The user's `function` with its result projected. It raises if that is not positive."""
+
+    def precondition(x: Any, u: Any) -> Any:
+        # Near a minimum, the rounding error of a gradient is not small, and not tangent.
+        u = space.proju(x, u)
+        size = space.norm(x, u)
+        is_given = np.isfinite(size) & (size > 0)
+        if not is_given.any():
+            return u
+        unit = np.where(is_given, u / size, 0)
+        image = space.proju(x, function(x, unit))
+        if (is_wrong := is_given & ~((product := space.inner(x, unit, image)) > 0)).any():
+            place = f" in problem {np.argmax(is_wrong)}" * bool(space.batch)
+            raise ValueError(
+                f"`preconditioner` must be positive definite, but{place} the inner product of a "
+                f"unit tangent with its image is {np.extract(is_wrong, product)[0]:.3g}. It "
+                "should approximate the inverse of the Hessian at the minimum."
+            )
+        return image * size
+
+    return precondition
+
+
+def check_preconditioner(oracle: Oracle, point: Point) -> None:
+    """Look for a direction in which it is not positive, by a few steps of conjugate gradients."""
+    assert oracle.precondition is not None
+    space, x = oracle.space, point.x
+    b = space.generic_tangent(x)
+    cg = cg_start(b / space.norm(x, b), space.full(1))
+    for _ in range(_PRECONDITIONER_STEPS):
+        image = oracle.precondition(x, cg.direction)
+        cg, _ = cg_step(cg, image, functools.partial(space.inners, x))
+        # What is left of the residual is then rounding, which need not be a tangent.
+        cg = cg._replace(direction=cg.direction * (cg.residual2 > space.epsilon))

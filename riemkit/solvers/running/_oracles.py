@@ -1,0 +1,235 @@
+"""Make a problem's oracle on NumPy arrays, with as much compiled as its functions allow."""
+
+import contextlib
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from riemkit._config import is_builtin_class
+from riemkit.backend import Trace, native
+from riemkit.solvers._loop import State
+from riemkit.solvers._objective import Oracle, Point, Trial, make_oracle
+from riemkit.solvers._problem import Problem
+from riemkit.solvers.methods._method import Method
+from riemkit.solvers.running import _callbacks
+from riemkit.solvers.running._cache import Novelty, cached, is_cached
+from riemkit.solvers.running._compile import (
+    CompiledCost,
+    CompiledLoop,
+    CompiledSpace,
+    oracle_binder,
+)
+from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
+from riemkit.solvers.running._traced_space import trace_operations, trace_parameters
+
+# Up to this many numbers, padding the tangents of a trial costs less than compiling another shape.
+_MOST_PADDING = 2**17
+_EVER_NEW = (
+    "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
+    "cost is compiled when its graph is seen again."
+)
+_CALLER = 7  # How far the call of `minimize` is up the stack from a warning.
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
+
+
+class Oracles:
+    """The functions of one problem: for the loop in Python, and on request as a compiled loop.
+
+    Making them checks all that the user has given, by a call of each function at the start.
+
+    Attributes:
+        numpy: The oracle on NumPy arrays.
+        start: The start, with its cost and gradient.
+        evaluations: How many trials and Hessian products `numpy` has made.
+        earlier_evaluations: The same, in earlier runs of the method on a cost with this graph.
+    """
+
+    def __init__(self, problem: Problem, method: Method) -> None:
+        self._problem, self._method, self.evaluations = problem, method, 0
+        self._cost: CompiledCost | None = None
+        x = self._prepare_space()
+        oracle = self._prepare_cost(x)
+        self.start = oracle.point(x)
+        _require_finite_start(self.start)
+        oracle = oracle._replace(hessian=self._checked_hessian(oracle))
+        if problem.preconditioner is not None:
+            function = _callbacks.positive_preconditioner(self._space, problem.numpy_preconditioner)
+            oracle = oracle._replace(precondition=function)
+            _callbacks.check_preconditioner(oracle, self.start)
+        hessian = oracle.hessian and self._counted(oracle.hessian)
+        self.numpy = oracle._replace(evaluate=self._counted(oracle.evaluate), hessian=hessian)
+        self.earlier_evaluations = self._cost.work[method] if self.can_compile and self._cost else 0
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether the whole loop can run on tensors. A user's method may branch in Python."""
+        problem = self._problem
+        calls_numpy = problem.is_in_numpy or problem.hessp or problem.preconditioner
+        is_traced = self._cost is not None and self._cost_trace.key is not None
+        is_builtin = is_builtin_class(type(self._method))
+        return is_builtin and not calls_numpy and (is_traced or not native.compiles)
+
+    def count_work(self) -> None:
+        """Add the evaluations of this run to those that later runs will see."""
+        if self.can_compile and self._cost:
+            self._cost.work[self._method] += self.evaluations
+
+    def compiled_loop(self, state: State) -> tuple[CompiledLoop, Any] | None:
+        """The whole loop and its data, or None if it cannot be compiled."""
+        problem, method, space = self._problem, self._method, self._problem.unknowns.space
+        is_exact = self.numpy.hessian is not None
+        if not native.compiles:
+            hessian = problem.hessian_product if is_exact else None
+            oracle = make_oracle(space, problem.value_and_gradient, hessian)
+            return CompiledLoop(method, lambda _: oracle, space.batch), space.like
+        trace, count = self._space_trace, method.transported_count
+        if trace is None:
+            try:
+                trace = trace_operations(space, native.from_numpy(state.point.x), count, is_exact)
+            except Exception:
+                return None
+        data = trace.arrays, self._cost_trace.arrays
+
+        def build() -> CompiledLoop | None:
+            assert self._cost is not None
+            bind = oracle_binder(trace.detach(), self._cost.bind, is_exact)
+            pads = 0 if space.is_builtin else count
+            loop = CompiledLoop(method, lambda data: _padded(bind(data), pads), space.batch)
+            try:
+                loop(data, state, 0, 0, False)  # XLA compiles on the first call.
+            except Exception:
+                return None
+            native.release_memory()  # Before the cost needs its own.
+            return loop
+
+        key = None if trace.key is None else (method, is_exact, trace.key, self._cost_trace.key)
+        loop = cached(key, build)
+        return None if loop is None else (loop, data)
+
+    def _prepare_space(self) -> Any:
+        """Make the space on NumPy arrays, and return the vector of the start."""
+        unknowns = self._problem.unknowns
+        unknowns.require_concrete()
+        self._space_trace: Trace | None = None
+        self._compiled_space: CompiledSpace | None = None
+        operations = None
+        if native.compiles and unknowns.space.is_builtin:
+            self._space_trace = trace = trace_parameters(unknowns.space)
+            self._compiled_space = cached(trace.key, lambda: CompiledSpace(trace.detach()))
+            operations = self._compiled_space.operations(trace.arrays)
+        self._space = NumPySpace(unknowns.space, operations)
+        x, is_on_manifold = self._space.join(*map(native.to_numpy, unknowns.parts))
+        if not is_on_manifold:
+            unknowns.require_on_manifold()
+        return x
+
+    def _prepare_cost(self, x: Any) -> Oracle:
+        problem, space = self._problem, self._space
+        if problem.is_in_numpy:
+            return self._padded(make_oracle(space, problem.numpy_value_and_gradient))
+        tensor, failure = native.from_numpy(x, space.like), None
+        if native.compiles:
+            problem.check(tensor)
+            if not isinstance(failure := self._compile_cost(x, tensor), str):
+                return failure
+        problem.check_derivative(tensor)  # It raises if the cost cannot run this way either.
+        if failure:
+            _warn_once(problem.cost, failure)
+        derivatives = problem.value_and_gradient, problem.hessian_product
+        return self._padded(make_oracle(space, *(on_numpy(f, space.like) for f in derivatives)))
+
+    def _compile_cost(self, x: Any, tensor: Any) -> Oracle | str:
+        """The oracle of the compiled cost, or why there is none."""
+        with_hessian = self._method.uses_hessian and self._problem.hessp is None
+        try:
+            self._cost_trace = trace = self._problem.trace(tensor, with_hessian)
+        except Exception as error:
+            return _first_line(error)
+        space, compiled = self._space_trace, self._compiled_space
+        place: Hashable = (x.shape, x.dtype) if space is None else space.key
+        key = None if trace.key is None else ("cost", place, trace.key)
+        novelty = cached(place, Novelty) if compiled is None else compiled.novelty
+        if native.keeps_compiled_code and not novelty.admits(trace.key, is_cached(key)):
+            return _EVER_NEW
+        cost = cached(key, lambda: CompiledCost(trace.detach(), compiled and compiled.bind))
+        oracle = self._padded(cost.oracle(self._space, (space and space.arrays, trace.arrays)))
+        if cost.failure is None and not cost.is_tried:
+            try:
+                oracle.point(x)  # XLA compiles on the first call.
+                native.release_memory()
+            except Exception as error:
+                cost.failure = _first_line(error)
+            cost.is_tried = True
+        self._cost = None if cost.failure else cost
+        return cost.failure or oracle
+
+    def _checked_hessian(self, oracle: Oracle) -> Callable[..., Any] | None:
+        """The exact Hessian products, or None if differences of gradients must do."""
+        problem, start = self._problem, self.start
+        if problem.hessp is not None:
+            product = problem.numpy_hessp(start.x, oracle.space.generic_tangent(start.x))
+            if not np.isfinite(product).all(axis=-1).any() and product.size:
+                raise ValueError("`hessp` is not finite at the start `x0`.")
+            return make_oracle(oracle.space, problem.numpy_value, problem.numpy_hessp).hessian
+        if not (self._method.uses_hessian and oracle.hessian):
+            return None
+        if self._cost is not None and not self._cost.has_hessian:
+            return None
+        try:
+            return oracle.hessian if _callbacks.has_right_hessian(oracle, start) else None
+        except Exception:  # Each backend has errors of its own for a missing derivative.
+            if self._cost is not None:
+                self._cost.has_hessian = False
+            return None
+
+    def _padded(self, oracle: Oracle) -> Oracle:
+        count, space = self._method.transported_count, oracle.space
+        is_small = count * space.size * math.prod(space.batch) <= _MOST_PADDING
+        return _padded(oracle, count if is_small and self._compiled_space else 0)
+
+    def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(*arrays: Any) -> Any:
+            self.evaluations += 1
+            return function(*arrays)
+
+        return counted
+
+
+def _padded(oracle: Oracle, count: int) -> Oracle:
+    """An oracle whose trials all transport at least `count` tangents, and so have one shape."""
+
+    def evaluate(x: Any, stack: Any) -> Trial:
+        if (given := stack.shape[0] - 2) >= count:
+            return oracle.evaluate(x, stack)
+        padding = oracle.space.zeros(count - given, x)
+        trial = oracle.evaluate(x, oracle.space.xp.concatenate([stack, padding]))
+        return trial._replace(tangents=trial.tangents[:given])
+
+    return oracle._replace(evaluate=evaluate) if count else oracle
+
+
+def _require_finite_start(start: Point) -> None:
+    """Raise if no problem is finite at its start. While one is, the others fail alone."""
+    if (count := np.size(start.cost)) and not start.is_finite().any():
+        cost = np.ravel(start.cost)[0]
+        subject = "The gradient of the cost" if np.isfinite(cost) else "The cost"
+        place = "the start `x0`" + " of any problem" * (count > 1)
+        raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
+
+
+def _warn_once(cost: Any, failure: str) -> None:
+    function = getattr(cost, "__func__", cost)  # A bound method is a new object each time.
+    with contextlib.suppress(TypeError):  # Not every callable can be kept in a weak set.
+        if function in _warned:
+            return
+        _warned.add(function)
+    message = "minimize cannot compile this cost, and calls it from Python, which is slower."
+    warnings.warn(f"{message} {failure}", stacklevel=_CALLER)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
