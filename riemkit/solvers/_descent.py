@@ -1,10 +1,20 @@
 """A whole run as one pure function, for a `Solver`."""
 
+from typing import NamedTuple
+
 from riemkit.backend import Tensor
-from riemkit.solvers import _loop
-from riemkit.solvers._control import repeat
+from riemkit.solvers import _loop, _termination
+from riemkit.solvers._control import repeat, select
 from riemkit.solvers._objective import Oracle
+from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status, first_status
 from riemkit.solvers.methods._method import Method
+from riemkit.solvers.optimality._escape import escape
+
+
+class _Run(NamedTuple):
+    state: _loop.State
+    has_ended: Tensor
+    newton_steps: Tensor
 
 
 def descend(
@@ -15,10 +25,35 @@ def descend(
     Its `best` is the point to report, and its `status` says why it has ended. A negative `tol`
     stands for the default.
     """
-    xp, state = oracle.space.xp, _loop.start(method, oracle, oracle.point(x), tol)
-    state = repeat(
-        lambda state: xp.any(_loop.is_descending(state)),
-        lambda state: _loop.iterate(method, oracle, state, max_iterations),
-        state,
-    )
-    return _loop.finish(oracle, state, False)
+    space, xp = oracle.space, oracle.space.xp
+
+    def descend_and_test(run: _Run) -> _Run:
+        state = repeat(
+            lambda state: xp.any(_loop.is_descending(state)),
+            lambda state: _loop.iterate(method, oracle, state, max_iterations),
+            run.state,
+        )
+        objective = _loop.objective_of(oracle, state, Status.TESTING)
+        is_small, is_stalled = objective.active, xp.equal(state.status, int(Status.STALLED))
+        objective = objective._replace(active=(is_small | is_stalled) & ~run.has_ended)
+        own = _termination.own_unit(space, state.point.x, state.least_size)
+        unit = _termination.felt_unit(space, state.point.x, own, state.scale)
+        with space.factorizing(state.point.x):
+            found = escape(objective, state.point, unit, (state.progress.tol >= 0) | is_stalled)
+
+        newton_steps = select(found.is_far, run.newton_steps + 1, run.newton_steps)
+        has_lower, is_endless = objective.active & found.has_lower, newton_steps > MAX_NEWTON_STEPS
+        resumes = has_lower & ~is_endless & (state.progress.iterations < max_iterations)
+        verdict = first_status(
+            space,
+            (has_lower & is_endless, Status.ILL_CONDITIONED),
+            (has_lower, Status.MAX_ITERATIONS),
+            (is_small, Status.CONVERGED),
+            (is_stalled, Status.STALLED),
+        )
+        state = state._replace(status=select(objective.active, verdict, state.status))
+        return _Run(_loop.resume(space, state, resumes, found.point), ~resumes, newton_steps)
+
+    first = _loop.start(method, oracle, oracle.point(x), tol)
+    run = _Run(first, space.full(False, "bool"), space.full(0))
+    return repeat(lambda run: ~xp.all(run.has_ended), descend_and_test, run).state

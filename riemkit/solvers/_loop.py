@@ -9,6 +9,7 @@ from riemkit.backend import Tensor
 from riemkit.solvers import _termination
 from riemkit.solvers._control import cond, cond_any, select
 from riemkit.solvers._objective import Objective, Oracle, Point, Scale
+from riemkit.solvers._space import Space
 from riemkit.solvers._termination import Progress, Status, first_status
 from riemkit.solvers.methods._method import Method, Step
 from riemkit.solvers.optimality._certificate import certify
@@ -51,11 +52,13 @@ def start(method: Method, oracle: Oracle, point: Point, tol: Tensor) -> State:
     )
 
 
-def resume(method: Method, oracle: Oracle, state: State, resumes: Tensor, point: Point) -> State:
+def resume(space: Space, state: State, resumes: Tensor, point: Point) -> State:
     """Start the problems in `resumes` anew from `point`. The move there counts as an iteration."""
-    fresh, count = start(method, oracle, point, state.progress.tol), state.progress.iterations + 1
-    progress = fresh.progress._replace(iterations=count, last_progress=count, last_decrease=count)
-    return select(resumes, fresh._replace(least_size=state.least_size, progress=progress), state)
+    fresh, count = _termination.init_progress(space, state.progress.tol), state.progress.iterations + 1
+    progress = fresh._replace(iterations=count, last_progress=count, last_decrease=count)
+    status = space.full(int(Status.PROBING), "int32")
+    new = state._replace(status=status, point=point, best=_as_best(point), progress=progress)
+    return select(resumes, new, state)
 
 
 def is_descending(state: State) -> Tensor:

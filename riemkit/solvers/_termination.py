@@ -28,6 +28,8 @@ _PATIENCE = 15
 # A probe is due once the gradient has fallen by this factor, and for the default tolerance also
 # after this many iterations.
 _PROBE_FALL, _PROBE_PERIOD = 1024, 32
+# A problem that needs more Newton steps after its descent is too ill-conditioned for its dtype.
+MAX_NEWTON_STEPS = 24
 
 
 class Status(enum.IntEnum):

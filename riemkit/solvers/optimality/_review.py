@@ -8,13 +8,12 @@ from riemkit.solvers import _termination
 from riemkit.solvers._loop import State
 from riemkit.solvers._objective import Oracle
 from riemkit.solvers._problem import GRADIENT_REMEDY
-from riemkit.solvers._termination import Status
+from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status
 from riemkit.solvers.optimality._certificate import TINY_UNIT
 from riemkit.solvers.optimality._sampling import Array, Neighbourhood
 from riemkit.solvers.optimality._second_order import Findings, examine
 from riemkit.solvers.optimality._wrong_gradient import has_wrong_gradient
 
-_MAX_NEWTON_STEPS = 24  # A problem that needs more is too ill-conditioned for its dtype.
 _UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 
 # Ends with a small gradient, or with the least that the method can reach.
@@ -89,7 +88,7 @@ class Reviewer:
                 examine(near, findings, is_tried, grad_norm, bounds_error, trusts_model=False)
 
         self._newton_steps += findings.is_far
-        is_endless = self._newton_steps > _MAX_NEWTON_STEPS
+        is_endless = self._newton_steps > MAX_NEWTON_STEPS
         has_time = np.ravel(state.progress.iterations) < self._max_iterations
         cases = {
             Status.ILL_CONDITIONED: findings.is_far & (~findings.has_lower | is_endless),

@@ -138,7 +138,7 @@ class Run:
         """Start anew from the lower points that the review has found, unless stopped since."""
         (resumes, x), oracle, self._lower = self._lower, self._oracles.numpy, None
         resumes = resumes & (self.state.status == Status.PROBING)
-        state = _loop.resume(self._method, oracle, self.state, resumes, oracle.point(x))
+        state = _loop.resume(oracle.space, self.state, resumes, oracle.point(x))
         self._history.add(_loop.snapshot(state))
         self.state = state
 

@@ -1,0 +1,148 @@
+"""Leave a point whose gradient is small but that is no minimum, in code that can be compiled.
+
+A `Solver` cannot return to Python for the review. It runs conjugate gradients twice instead, on the
+Hessian plus a small multiple of the identity, which hides the flat directions of a minimum that is
+not isolated. From a pseudorandom tangent they meet any negative curvature (Royer, O'Neill and
+Wright, 2020). From the gradient they give the Newton step. The cost along either then decides.
+"""
+
+import functools
+from typing import NamedTuple
+
+from riemkit.backend import Tensor
+from riemkit.numerics.linalg._krylov import CGState, cg_start, cg_step
+from riemkit.solvers._control import cond_any, finite_or, select
+from riemkit.solvers._objective import Objective, Point
+from riemkit.solvers.optimality._certificate import (
+    MAX_PRODUCTS,
+    PRECISIONS,
+    TINY_UNIT,
+    reach,
+    residual_target,
+)
+
+_LEAST_SHIFT = 64  # In roundings of the largest curvature.
+_SHORTEST_FLAT = 2.0**-8  # Of the steps in a flat direction, as a fraction of the reach.
+_SHRINKING = 4  # Each step of a search is this many times as short as the last.
+
+
+class Escape(NamedTuple):
+    """The outcome for each problem."""
+
+    point: Point
+    has_lower: Tensor  # Whether `point` is a lower one, from which the descent must go on.
+    is_far: Tensor  # Whether it was found by a Newton step that is too long for a minimum.
+
+
+class _Tests(NamedTuple):
+    outcome: Escape
+    curvature: Tensor  # The largest that has been seen.
+    count: Tensor
+
+
+class _Krylov(NamedTuple):
+    cg: CGState
+    curvature: Tensor  # The unit of the system's matrix.
+    shift: Tensor  # In that unit.
+    products: Tensor
+    is_concave: Tensor
+    has_ended: Tensor
+
+
+def escape(objective: Objective, point: Point, least_unit: Tensor, has_tol: Tensor) -> Escape:
+    """Look for a lower point along negative curvature, and under the default `tol` Newton's step.
+
+    The arguments are those of `certify`, but `least_unit` is never 0.
+    """
+    space, xp, x = objective.space, objective.space.xp, point.x
+    no, accuracy = space.full(False, "bool"), PRECISIONS[space.dtype].accuracy
+    units = space.units(x, least_unit)
+    size, generic = space.size_of(x, units), space.generic_tangent(x)
+    generic_target = space.full(residual_target(space.size))
+
+    def goes_on(tests: _Tests) -> Tensor:
+        is_due = (tests.count < 1) | ((tests.count < 2) & ~has_tol & (point.grad_norm > 0))
+        return objective.active & ~tests.outcome.has_lower & is_due
+
+    def test(tests: _Tests) -> _Tests:
+        is_newton, active = tests.count > 0, goes_on(tests)
+        scale = objective.scale._replace(size=size, curvature=tests.curvature)
+        b = select(is_newton, space.proju(x, -point.gradient), generic)
+        target = select(is_newton, space.full(accuracy), generic_target)
+        found = _solve(objective._replace(scale=scale, active=active), point, b, target, units)
+        newton = found.cg.z * (point.grad_norm / found.curvature)
+        u = select(is_newton, newton, select(found.is_concave, found.cg.direction, found.cg.z))
+        # Where the solution is mostly flat, the cost may still fall along it, as x³ does.
+        is_flat = -2 * found.cg.model < 4 * found.shift * space.inner(x, found.cg.z, found.cg.z)
+        longest = reach(space, size, units, u, space.norm(x, u))
+        first = select(is_newton, xp.minimum(longest / 2, space.full(1)), longest / 2)
+        least = select(found.is_concave, space.full(TINY_UNIT), space.full(_SHORTEST_FLAT))
+        shortest = select(is_newton, space.full(accuracy), least) * longest / first
+        is_due = active & (is_newton | found.is_concave | is_flat) & (shortest < 1)
+        near = objective._replace(scale=scale._replace(curvature=found.curvature), active=is_due)
+        outcome = cond_any(
+            is_due,
+            lambda: _search(near, point, first * u, shortest, is_newton),
+            tests.outcome,
+        )
+        return _Tests(outcome, found.curvature, tests.count + 1)
+
+    start = _Tests(Escape(point, no, no), objective.scale.curvature, space.full(0))
+    return objective.while_loop(goes_on, test, start).outcome
+
+
+def _solve(objective: Objective, point: Point, b: Tensor, target: Tensor, units: Tensor) -> _Krylov:
+    """Solve the shifted system for `b / |b|`, or stop at a direction of negative curvature."""
+    space, xp, x, size = objective.space, objective.space.xp, point.x, objective.scale.size
+    zero, one, no = space.full(0), space.full(1), space.full(False, "bool")
+    most = min(2 * space.size + 8, MAX_PRODUCTS)
+
+    def iterate(old: _Krylov) -> _Krylov:
+        d = old.cg.direction
+        difference = PRECISIONS[space.dtype].difference * reach(space, size, units, d, one)
+        image = objective.hessian(point, d, difference)
+        first = xp.maximum(old.curvature, finite_or(space.norm(x, image), zero))
+        unit = select(old.products > 0, old.curvature, first)
+        # Beside a curved valley of minima, the curvature is as negative as the gradient is large.
+        shift = xp.maximum(2 * point.grad_norm / size / unit, one * (_LEAST_SHIFT * space.epsilon))
+        inners, project = (functools.partial(f, x) for f in (space.inners, space.proju))
+        cg, goes_on = cg_step(old.cg, image / unit + shift * d, inners, project=project)
+        is_concave = ~(goes_on | (cg.residual2 <= 0)) | ~xp.isfinite(cg.residual2)
+        has_ended = is_concave | (cg.residual2 <= target * target) | (old.products + 1 >= most)
+        cg = select(is_concave, old.cg, cg)
+        return _Krylov(cg, unit, shift, old.products + 1, is_concave, has_ended)
+
+    cg = cg_start(b / space.norm(x, b), one)
+    start = _Krylov(cg, objective.scale.curvature, zero, zero, no, no)
+    return objective.while_loop(lambda state: ~state.has_ended, iterate, start)
+
+
+def _search(
+    objective: Objective, point: Point, step: Tensor, shortest: Tensor, is_newton: Tensor
+) -> Escape:
+    """Try ever shorter multiples of `step`, down to `shortest`; but for Newton's, both ways."""
+    space, scale = objective.space, objective.scale
+    norm, slope = space.norm(point.x, step), space.inner(point.x, step, point.gradient)
+    terms = scale.curvature * scale.size + point.sensitivity / scale.size
+    gradient_error = 8 * space.epsilon * terms
+
+    def goes_on(state: tuple[Escape, Tensor]) -> Tensor:
+        return ~state[0].has_lower & (abs(state[1]) >= shortest)
+
+    def try_step(state: tuple[Escape, Tensor]) -> tuple[Escape, Tensor]:
+        factor, length = state[1], abs(state[1]) * norm
+        trial = objective.trial(point, factor * step)
+        fall = -objective.change(point, factor * step, factor * slope, length, trial).cost
+        # Along a valley of minima the cost falls by no more than its gradient explains.
+        explained = select(is_newton, gradient_error, gradient_error + point.grad_norm) * length
+        # A fall that is too small for the slopes counts if the values show it, and agree with them.
+        by_values, by_slopes = point.cost - trial.point.cost, -(factor * slope + trial.slope) / 2
+        agrees = (by_values > objective.rounding_error(point)) & (fall > 0)
+        agrees = agrees & (abs(by_values - by_slopes) < by_slopes / 4)
+        has_lower = (fall > explained) | (is_newton & agrees)
+        shorter = abs(factor) / _SHRINKING
+        following = select(is_newton | (factor < 0), shorter, -factor)
+        return Escape(trial.point, has_lower, has_lower & is_newton), following
+
+    no = space.full(False, "bool")
+    return objective.while_loop(goes_on, try_step, (Escape(point, no, no), space.full(1)))[0]
