@@ -41,20 +41,26 @@ def start(method: Method, oracle: Oracle, point: Point, tol: Tensor) -> State:
     """
     space, is_finite = oracle.space, point.is_finite()
     scale = Scale(space.full(1), space.full(1), space.full(0) + tol)
+    least_size = _termination.least_size(space, point.x)
+    if not method.uses_gradient:
+        scale = _termination.scale_without_gradient(space, point.x, least_size, scale.tol)
     return State(
         first_status(space, (is_finite, Status.PROBING), (~is_finite, Status.NOT_FINITE_AT_START)),
         point,
         _as_best(point),
         method.init(Objective(oracle, scale, point.cost, is_finite), point),
         scale,
-        _termination.least_size(space, point.x),
+        least_size,
         _termination.init_progress(space, tol),
     )
 
 
 def resume(space: Space, state: State, resumes: Tensor, point: Point) -> State:
     """Start the problems in `resumes` anew from `point`. The move there counts as an iteration."""
-    fresh, count = _termination.init_progress(space, state.progress.tol), state.progress.iterations + 1
+    fresh, count = (
+        _termination.init_progress(space, state.progress.tol),
+        state.progress.iterations + 1,
+    )
     progress = fresh._replace(iterations=count, last_progress=count, last_decrease=count)
     status = space.full(int(Status.PROBING), "int32")
     new = state._replace(status=status, point=point, best=_as_best(point), progress=progress)
@@ -68,6 +74,8 @@ def is_descending(state: State) -> Tensor:
 
 def iterate(method: Method, oracle: Oracle, state: State, max_iterations: Tensor) -> State:
     """One step of the method, and a probe of the problem's scale if one is due."""
+    if not method.uses_gradient:
+        return _iterate_without_gradient(method, oracle, state, max_iterations)
     stepping = objective_of(oracle, state, Status.STEPPING)
     state = cond_any(stepping.active, lambda: _step(method, stepping, state, max_iterations), state)
     probing = objective_of(oracle, state, Status.PROBING)
@@ -135,6 +143,33 @@ def _probe(method: Method, objective: Objective, state: State, max_iterations: T
     status = _termination.status_after_probe(objective, progress, point, max_iterations)
     state = state._replace(status=status, method_state=method_state, scale=scale, progress=progress)
     return _reporting_its_end(objective, state)
+
+
+def _iterate_without_gradient(
+    method: Method, oracle: Oracle, state: State, max_iterations: Tensor
+) -> State:
+    """One step, with no probe. The best point is simply the one with the least cost."""
+    space, old = oracle.space, state.point
+    active = is_descending(state) & (state.progress.iterations < max_iterations)
+    objective = Objective(oracle, state.scale, state.best.least_cost, active)
+
+    def stepped() -> State:
+        step = Step(*method.step(objective, old, state.method_state))
+        step = step._replace(has_failed=space.full(False, "bool") | step.has_failed)
+        point, rounding = step.point, objective.rounding_error(step.point)
+        has_moved = abs(point.cost - old.cost) > 0
+        progress = _termination.update_progress(state.progress, point, rounding, has_moved, step)
+        status = _termination.status_without_gradient(space, progress, step, max_iterations)
+        is_best = point.is_finite() & (point.cost <= state.best.cost)
+        best = select(is_best, _as_best(point), state.best)
+        scale = _termination.scale_without_gradient(space, point.x, state.least_size, progress.tol)
+        restarting = objective._replace(scale=scale, active=active & step.has_failed)
+        kept = cond_any(restarting.active, lambda: method.init(restarting, point), step.state)
+        return State(status, point, best, kept, scale, state.least_size, progress)
+
+    out_of_time = space.full(int(Status.MAX_ITERATIONS), "int32")
+    ended = select(is_descending(state), out_of_time, state.status)
+    return cond_any(active, stepped, state._replace(status=ended))
 
 
 def _reporting_its_end(objective: Objective, state: State) -> State:

@@ -117,6 +117,24 @@ def make_oracle(
     return Oracle(space, evaluate, None if hessian_product is None else hessian)
 
 
+def make_value_oracle(space: Space, value: Callable[[Tensor], Tensor]) -> Oracle:
+    """The oracle of a cost with no gradient, for which zeros stand in.
+
+    A step whose end is not finite stays at its start, with a cost of NaN.
+    """
+
+    def evaluate(start: Tensor, stack: Tensor) -> Trial:
+        x, moved = space.retr_transp(start, stack)
+        is_finite = space.xp.isfinite(space.largest(abs(x)))
+        cost = value(x := select(is_finite, x, start))
+        cost = select(is_finite, cost[..., None] if space.batch else cost[()], space.full(math.nan))
+        zeros, zero = space.xp.zeros_like(x), space.full(0)
+        point = Point(x, cost, zeros, zero, zeros, zero)
+        return Trial(point, moved[0], zeros, moved[2:], zero, zero)
+
+    return Oracle(space, evaluate)
+
+
 class Objective(NamedTuple):
     """The problem as a `Method` sees it in one iteration.
 

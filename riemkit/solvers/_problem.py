@@ -28,7 +28,7 @@ class Problem:
 
     Those whose names begin with `numpy` take and return NumPy arrays, and the others tensors.
     `grad`, `hessp` and `preconditioner` are always called with NumPy arrays, and so is `cost`
-    beside a `grad`.
+    beside a `grad`, or if `takes_numpy`.
     """
 
     cost: Function
@@ -37,6 +37,7 @@ class Problem:
     grad: Function | None = None
     hessp: Function | None = None
     preconditioner: Function | None = None
+    takes_numpy: bool = False
 
     def __post_init__(self) -> None:
         require_cost(self.cost)
@@ -51,7 +52,25 @@ class Problem:
     @property
     def is_in_numpy(self) -> bool:
         """Whether the cost takes NumPy arrays."""
-        return self.grad is not None
+        return self.takes_numpy or self.grad is not None
+
+    def without_gradient(self, x: Any) -> "Problem":
+        """The problem for a method that only calls the cost. Any other function is dropped.
+
+        The cost gets NumPy arrays, unless a call at the start `x` shows that it needs tensors.
+        """
+        arrays = Problem(self.cost, self.unknowns, self.args, takes_numpy=True)
+        if self.is_in_numpy:
+            return arrays
+        tensors = Problem(self.cost, self.unknowns, self.args)
+        try:
+            result = self.cost(self.unknowns.to_arrays(x), *arrays.numpy_args)
+        except Exception:  # As when PyTorch refuses to multiply a tensor by an array.
+            if tensors._can_evaluate(x):
+                return tensors
+            raise
+        # JAX computes in float32 with a NumPy array of float64, but not with such a tensor.
+        return tensors if ops.is_tensor(result) and tensors._can_evaluate(x) else arrays
 
     @functools.cached_property
     def tensor_args(self) -> tuple[Any, ...]:
@@ -122,7 +141,7 @@ class Problem:
     def numpy_value(self, x: Any) -> Any:
         """`value`, for a cost of either kind."""
         if not self.is_in_numpy:
-            return native.to_numpy(self.value(native.from_numpy(x, self.unknowns.parts[0])))
+            return native.to_numpy(self.value(native.from_numpy(x.copy(), self.unknowns.parts[0])))
         result = self.cost(self.unknowns.to_arrays(x), *self.numpy_args)
         self._require_scalar(result)
         result = as_array(result, "cost")
@@ -160,6 +179,13 @@ class Problem:
                 f"that of problem {np.flatnonzero(~moves)[changes][0]} changes with the others. "
                 "Look for a sum, mean or norm without `axis`, or solve them as one problem."
             )
+
+    def _can_evaluate(self, x: Any) -> bool:
+        try:
+            self.numpy_value(x)
+        except Exception:
+            return False
+        return True
 
     def _call(self, name: str, *vectors: Any) -> Any:
         result = getattr(self, name)(*map(self.unknowns.to_arrays, vectors), *self.numpy_args)

@@ -37,6 +37,19 @@ _MESSAGES: dict[int, str] = {
         "float64, or give `tol` to accept a small gradient."
     ),
 }
+_MESSAGES_WITHOUT_GRADIENT: dict[int, str] = _MESSAGES | {
+    Status.CONVERGED: (
+        "Converged: the method's search has narrowed to the tolerance, and finds no lower cost. "
+        "No gradient was tested."
+    ),
+    Status.MAX_ITERATIONS: (
+        "Stopped at the maximum number of iterations, `max_iterations`. Raise it; or, if the cost "
+        "is smooth, use a method with a gradient."
+    ),
+    Status.STALLED: "Stalled: the method lowers the cost no further, but has not converged.",
+    Status.NOT_FINITE_DOWNHILL: "Stalled: next to this point, the cost is not finite.",
+    Status.NOT_FINITE_AT_START: "Failed: the cost is not finite at the start.",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,10 +62,10 @@ class Result:
     Attributes:
         x: The best point, in the form of `x0`: tensors, or NumPy arrays if the cost took those.
         cost: The cost there.
-        grad_norm: The length of the Riemannian gradient there.
+        grad_norm: The length of the Riemannian gradient there, or NaN if the method uses none.
         iterations: How many were taken.
         converged: Whether the run ended with `grad_norm <= tol`, at a point that passed the tests
-            for a minimum.
+            for a minimum. A method that uses no gradient has a test of its own.
         message: Why it ended.
         tol: The tolerance that was given, or the default as last measured.
         history: A NumPy record array with the fields `cost` and `grad_norm`, and a row for the
@@ -101,19 +114,26 @@ class History:
         return np.take_along_axis(self._rows, index, 0).reshape(length, 2, *self._batch)
 
 
-def make_result(x: Any, rows: Any, status: Any, iterations: Any, tol: Any) -> Result:
+def make_result(
+    x: Any, rows: Any, status: Any, iterations: Any, tol: Any, has_gradient: bool = True
+) -> Result:
     """The result at `x`, from the rows of a `History` and the numbers of the loop."""
+    if not has_gradient:
+        rows = np.stack([rows[:, 0], np.full_like(rows[:, 1], np.nan)], axis=1)
     status, iterations, tol = (np.reshape(n, rows.shape[2:]) for n in (status, iterations, tol))
     fields = [("cost", rows.dtype), ("grad_norm", rows.dtype)]
     history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], dtype=fields)
     numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
     cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
-    return Result(x, cost, norm, iterations, converged, message_of(status), tol, history)
+    return Result(
+        x, cost, norm, iterations, converged, message_of(status, has_gradient), tol, history
+    )
 
 
-def message_of(status: Any) -> Any:
+def message_of(status: Any, has_gradient: bool = True) -> Any:
     """Why a run has ended, or a list of that for a batch."""
-    return [_MESSAGES[s] for s in status.tolist()] if status.ndim else _MESSAGES[int(status)]
+    messages = _MESSAGES if has_gradient else _MESSAGES_WITHOUT_GRADIENT
+    return [messages[s] for s in status.tolist()] if status.ndim else messages[int(status)]
 
 
 def summary(result: Result) -> str:
@@ -122,4 +142,5 @@ def summary(result: Result) -> str:
     if np.ndim(result.cost):
         done, size = np.sum(result.converged), len(result.converged)
         return f"iteration {count}, {done} of {size} problems converged"
-    return f"iteration {count}, cost {result.cost:.9g}, gradient norm {result.grad_norm:.2e}"
+    norm = "" if np.isnan(result.grad_norm) else f", gradient norm {result.grad_norm:.2e}"
+    return f"iteration {count}, cost {result.cost:.9g}{norm}"

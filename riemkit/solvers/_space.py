@@ -136,6 +136,10 @@ class Space:
             stack = ops.concatenate([step[None], gradient[None], stack[2:]])
         return ops.where(moves, end, x), stack
 
+    def tangent_basis(self, x: Tensor) -> Tensor:
+        """A stack of orthonormal tangents that span the tangent space."""
+        return ops.moveaxis(self._unchecked.tangent_basis(x), -2, 0)
+
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
         return self._unchecked.inner(x, u, v, keepdims=bool(self.batch))
 
@@ -248,6 +252,7 @@ OPERATIONS = (
     "egrad2rgrad",
     "ehess2rhess",
     "retr_transp",
+    "tangent_basis",
     "metric",
     "metric_norm",
     "metric_times",

@@ -122,6 +122,24 @@ def status_after_probe(
     )
 
 
+def status_without_gradient(space: Space, progress: Progress, step: Step, limit: Tensor) -> Tensor:
+    """The method itself says when it has converged."""
+    has_stalled = progress.failures > 1
+    return first_status(
+        space,
+        (space.full(False, "bool") | step.has_converged, Status.CONVERGED),
+        (has_stalled & progress.met_non_finite, Status.NOT_FINITE_DOWNHILL),
+        (has_stalled, Status.STALLED),
+        (progress.iterations >= limit, Status.MAX_ITERATIONS),
+    )
+
+
+def scale_without_gradient(space: Space, x: Tensor, least: Tensor, tol: Tensor) -> Scale:
+    """The size of `x`, and a tolerance that is a length: by default, a fraction of that size."""
+    size = space.xp.maximum(space.size_of(x, x), select(least > 0, least, space.full(1)))
+    return Scale(size, space.full(0), select(tol < 0, _ACCURACY[space.dtype] * size, tol))
+
+
 def least_size(space: Space, x0: Tensor) -> Tensor:
     """A lower bound on the size of x, without which a minimum at 0 would never be reached."""
     return space.xp.minimum(space.length(x0), space.full(1))

@@ -18,12 +18,15 @@ class Step(NamedTuple):
         has_failed: Whether it can get no further. It is then started anew, and if it fails again
             the run has stalled.
         met_non_finite: Whether the cost was not finite at a point that it tried.
+        has_converged: Whether a method that uses no gradient has found a minimum, to within
+            `objective.scale.tol`. For other methods the loop decides that.
     """
 
     point: Point
     state: Any = ()
     has_failed: Tensor = False
     met_non_finite: Tensor = False
+    has_converged: Tensor = False
 
 
 class Method(abc.ABC):
@@ -34,6 +37,9 @@ class Method(abc.ABC):
     `Objective.while_loop`, and not in Python, also works in a batch and in a `Solver`.
 
     Attributes:
+        uses_gradient: If false, the cost is only called, and never traced or differentiated. Of a
+            point only `x` and `cost` then have a meaning, `objective.scale.tol` is a length, and
+            the method ends the run with `Step.has_converged`.
         uses_hessian: Whether `step` calls `Objective.hessian`, for which second derivatives of the
             cost are then prepared.
 
@@ -48,6 +54,7 @@ class Method(abc.ABC):
         (True, -5.0)
     """
 
+    uses_gradient: ClassVar[bool] = True
     uses_hessian: ClassVar[bool] = False
 
     def init(self, objective: Objective, point: Point) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from riemkit._config import is_builtin_class
 from riemkit.backend import Trace, native
 from riemkit.solvers._loop import State
-from riemkit.solvers._objective import Oracle, Point, Trial, make_oracle
+from riemkit.solvers._objective import Oracle, Point, Trial, make_oracle, make_value_oracle
 from riemkit.solvers._problem import Problem
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.running import _callbacks
@@ -43,15 +43,18 @@ class Oracles:
 
     Attributes:
         numpy: The oracle on NumPy arrays.
+        problem: The problem as the method uses it.
         start: The start, with its cost and gradient.
         evaluations: How many trials and Hessian products `numpy` has made.
         earlier_evaluations: The same, in earlier runs of the method on a cost with this graph.
     """
 
     def __init__(self, problem: Problem, method: Method) -> None:
-        self._problem, self._method, self.evaluations = problem, method, 0
+        self.problem, self._method, self.evaluations = problem, method, 0
         self._cost: CompiledCost | None = None
         x = self._prepare_space()
+        if not method.uses_gradient:
+            self.problem = problem = problem.without_gradient(x)
         oracle = self._prepare_cost(x)
         self.start = oracle.point(x)
         _require_finite_start(self.start)
@@ -67,11 +70,11 @@ class Oracles:
     @property
     def can_compile(self) -> bool:
         """Whether the whole loop can run on tensors. A user's method may branch in Python."""
-        problem = self._problem
+        problem = self.problem
         calls_numpy = problem.is_in_numpy or problem.hessp or problem.preconditioner
         is_traced = self._cost is not None and self._cost_trace.key is not None
-        is_builtin = is_builtin_class(type(self._method))
-        return is_builtin and not calls_numpy and (is_traced or not native.compiles)
+        is_pure = is_builtin_class(type(self._method)) and self._method.uses_gradient
+        return is_pure and not calls_numpy and (is_traced or not native.compiles)
 
     def count_work(self) -> None:
         """Add the evaluations of this run to those that later runs will see."""
@@ -80,7 +83,7 @@ class Oracles:
 
     def compiled_loop(self, state: State) -> tuple[CompiledLoop, Any] | None:
         """The whole loop and its data, or None if it cannot be compiled."""
-        problem, method, space = self._problem, self._method, self._problem.unknowns.space
+        problem, method, space = self.problem, self._method, self.problem.unknowns.space
         is_exact = self.numpy.hessian is not None
         if not native.compiles:
             hessian = problem.hessian_product if is_exact else None
@@ -112,7 +115,7 @@ class Oracles:
 
     def _prepare_space(self) -> Any:
         """Make the space on NumPy arrays, and return the vector of the start."""
-        unknowns = self._problem.unknowns
+        unknowns = self.problem.unknowns
         unknowns.require_concrete()
         self._space_trace: Trace | None = None
         self._compiled_space: CompiledSpace | None = None
@@ -128,7 +131,9 @@ class Oracles:
         return x
 
     def _prepare_cost(self, x: Any) -> Oracle:
-        problem, space = self._problem, self._space
+        problem, space = self.problem, self._space
+        if not self._method.uses_gradient:
+            return make_value_oracle(space, problem.numpy_value)
         if problem.is_in_numpy:
             return self._padded(make_oracle(space, problem.numpy_value_and_gradient))
         tensor, failure = native.from_numpy(x, space.like), None
@@ -144,9 +149,9 @@ class Oracles:
 
     def _compile_cost(self, x: Any, tensor: Any) -> Oracle | str:
         """The oracle of the compiled cost, or why there is none."""
-        with_hessian = self._method.uses_hessian and self._problem.hessp is None
+        with_hessian = self._method.uses_hessian and self.problem.hessp is None
         try:
-            self._cost_trace = trace = self._problem.trace(tensor, with_hessian)
+            self._cost_trace = trace = self.problem.trace(tensor, with_hessian)
         except Exception as error:
             return _first_line(error)
         space, compiled = self._space_trace, self._compiled_space
@@ -169,7 +174,7 @@ class Oracles:
 
     def _checked_hessian(self, oracle: Oracle) -> Callable[..., Any] | None:
         """The exact Hessian products, or None if differences of gradients must do."""
-        problem, start = self._problem, self.start
+        problem, start = self.problem, self.start
         if problem.hessp is not None:
             product = problem.numpy_hessp(start.x, oracle.space.generic_tangent(start.x))
             if not np.isfinite(product).all(axis=-1).any() and product.size:

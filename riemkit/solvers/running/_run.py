@@ -41,14 +41,15 @@ class Run:
     def __init__(
         self, problem: Problem, method: Method, tol: float | None, max_iterations: int
     ) -> None:
-        self._problem, self._method, self._max_iterations = problem, method, max_iterations
         self._oracles = oracles = Oracles(problem, method)
+        self._problem, self._method, self._max_iterations = oracles.problem, method, max_iterations
         bound = _rounded_down(tol, problem.unknowns.space.dtype)
         self.state = _loop.start(method, oracles.numpy, oracles.start, bound)
         self._history = History(_loop.snapshot(self.state))
         self._reviewer = Reviewer(oracles.numpy, max_iterations, problem.is_in_numpy)
         self._compiled: tuple[CompiledLoop, Any] | None = None
-        self._may_compile, self._has_checked_gradient = oracles.can_compile, False
+        self._may_compile = oracles.can_compile
+        self._has_checked_gradient = not method.uses_gradient
         self._lower: Any = None
 
     @property
@@ -66,7 +67,7 @@ class Run:
         else:
             self._advance_compiled(is_watched)
         # A batch is reviewed all at once, unless a callback would see an end before its review.
-        if is_watched or not self.is_running:
+        if self._method.uses_gradient and (is_watched or not self.is_running):
             status, x = self._reviewer.review(self.state)
             resumes = (status != self.state.status) & (status == Status.PROBING)
             self._lower = (resumes, x) if resumes.any() else None
@@ -91,7 +92,7 @@ class Run:
         convert = unknowns.to_arrays if self._problem.is_in_numpy else unknowns.to_tensors
         rows = self._history.rows(state.progress.iterations)
         numbers = state.status, state.progress.iterations, state.scale.tol
-        return make_result(convert(state.best.x), rows, *numbers)
+        return make_result(convert(state.best.x), rows, *numbers, self._method.uses_gradient)
 
     def _pays_to_compile(self) -> bool:
         oracles, space = self._oracles, self._problem.unknowns.space
