@@ -1,7 +1,8 @@
-"""Matrix products and factorisations that `torch.autocast` does not narrow to 16 bits.
+"""Matrix products and factorisations that neither `torch.autocast` nor TF32 narrows.
 
-Of the operations that riemkit uses it narrows only products, but also those of a backward pass
-that runs within it, as the backward passes of `torch.func.grad` and of compiled code do.
+Of the operations that riemkit uses autocast narrows only products, but also those of a backward
+pass that runs within it, as the backward passes of `torch.func.grad` and of compiled code do.
+TF32 can only be turned off for the whole process, and does not touch float64.
 """
 
 import functools
@@ -16,6 +17,8 @@ from riemkit.backend._types import Tensor
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` for batches of matrices, with its derivatives, in the dtype of the arguments."""
+    if _is_tf32(a):
+        return (a.double() @ b.double()).float()
     if not is_on(a):
         return a @ b
     if torch.compiler.is_compiling() or (is_plain(a) and is_plain(b)):
@@ -27,6 +30,8 @@ def unnarrowed(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` of float tensors, whose derivatives are PyTorch's own, at full precision."""
 
     def run(*args: Tensor, **options: Any) -> Any:
+        if _is_tf32(args[0]):
+            return _computed_in(torch.float64, functools.partial(function, **options), *args)
         if not is_on(args[0]):
             return function(*args, **options)
         bound = functools.partial(function, **options)
@@ -39,9 +44,13 @@ def unnarrowed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _in_float64(function: Callable[..., Any], *args: Tensor) -> Any:
     """Autocast leaves float64 alone, whatever differentiates it. Apple's GPUs do not have it."""
-    dtype, device = args[0].dtype, args[0].device.type
-    wide = torch.float64 if torch.is_grad_enabled() and device != "mps" else dtype
-    with torch.autocast(device, enabled=False):
+    is_widened = torch.is_grad_enabled() and args[0].device.type != "mps"
+    return _computed_in(torch.float64 if is_widened else args[0].dtype, function, *args)
+
+
+def _computed_in(wide: torch.dtype, function: Callable[..., Any], *args: Tensor) -> Any:
+    dtype = args[0].dtype
+    with torch.autocast(args[0].device.type, enabled=False):
         result = function(*[x.to(wide) for x in args])
     return result.to(dtype) if torch.is_tensor(result) else tuple(x.to(dtype) for x in result)
 
@@ -57,6 +66,16 @@ def is_on(x: Tensor) -> bool:
     # PyTorch 2.11 cannot compile `is_autocast_available`.
     is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
     return is_available and torch.is_autocast_enabled(device)
+
+
+def _is_tf32(x: Tensor) -> bool:
+    """Whether a product would round `x` to TF32, as after `set_float32_matmul_precision`."""
+    return x.is_cuda and x.dtype == torch.float32 and _allows_tf32()
+
+
+@torch.compiler.assume_constant_result  # PyTorch compiles anew when the setting changes.
+def _allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 class _Product(torch.autograd.Function):
