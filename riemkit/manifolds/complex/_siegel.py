@@ -301,8 +301,10 @@ class _Chord:
         # Half the whitened i (ȳ − x). Its singular values are the cosh of half the lengths.
         mirrored = real_form(_join(self._half_whitened(x[..., 1] + y[..., 1]), self._along))
         is_lost = every(ops.isfinite(x + y), 3)[..., 0] & ~every(ops.isfinite(mirrored), 2)
+        # On an accelerator a point that is off the manifold gets here too, and has no factor.
+        are_points = every(ops.isfinite(self.start.lower + self.end.lower), 2)
         mirrored = refuse_where(
-            is_lost[..., 0, 0],
+            (is_lost & are_points)[..., 0, 0],
             mirrored,
             lambda index: (
                 f"Siegel(): the points {list(index) or ''} are too far apart for {dtype_of(x)}, in "
