@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 from numpy.typing import NDArray
-from steps import compiled_step, wait_for
+from steps import compiled_step, device, wait_for, wait_for_torch
 from timing import Contestant, Step
 
 import riemkit
@@ -83,13 +83,14 @@ def with_riemkit(problem: Problem, name: str = "riemkit") -> Contestant:
 
 def with_riemkit_torch(problem: Problem) -> Contestant:
     torch = importlib.import_module("torch")
-    variables = [torch.nn.Parameter(torch.tensor(problem.start)) for _ in range(problem.variables)]
+    start = torch.tensor(problem.start, device=device())
+    variables = [torch.nn.Parameter(start.clone()) for _ in range(problem.variables)]
     for variable in variables:
         riemkit.assign_to_manifold(variable, problem.manifold, project=False)
     optimizer = riemkit.torch.RiemannianAdam(variables)
 
     def is_sound() -> bool:
-        points = variables[-1].detach().numpy()
+        points = variables[-1].numpy(force=True)
         return optimizer.skipped_points == 0 and problem.has_moved_soundly(points)
 
     return Contestant("riemkit.torch", _with_gradients(problem, variables, optimizer), is_sound)
@@ -97,10 +98,11 @@ def with_riemkit_torch(problem: Problem) -> Contestant:
 
 def with_geoopt(problem: Problem, manifold: str, *arguments: float) -> Contestant:
     geoopt, torch = map(importlib.import_module, ("geoopt", "torch"))
-    space, is_complex = getattr(geoopt, manifold)(*arguments), problem.manifold.is_complex
+    space = getattr(geoopt, manifold)(*arguments).to(device())
+    is_complex = problem.manifold.is_complex
     if is_complex:  # geoopt's own keeps too few axes for a batch of matrices, and Adam raises.
         space.component_inner = lambda x, u, v=None: space.inner(x, u, v)[..., None, None]
-    start = torch.tensor(problem.start)
+    start = torch.tensor(problem.start, device=device())
     start = torch.view_as_complex(start) if is_complex else start
     variables = [
         geoopt.ManifoldParameter(start.clone(), manifold=space) for _ in range(problem.variables)
@@ -118,15 +120,21 @@ def with_geoopt(problem: Problem, manifold: str, *arguments: float) -> Contestan
 def _with_gradients(problem: Problem, variables: list[Any], optimizer: Any) -> Callable[[], Step]:
     """A function that gives PyTorch parameters their gradients, and returns the step."""
     torch, rng = importlib.import_module("torch"), np.random.default_rng(2)
+    gradient = torch.tensor(problem.gradient, device=device())
+
+    def step() -> None:
+        optimizer.step()
+        wait_for_torch()
 
     def prepare() -> Step:
         for variable in variables:
-            grad = torch.tensor(problem.gradient)  # A copy, as geoopt writes to its gradient.
+            grad = gradient.clone()  # A copy, as geoopt writes to its gradient.
             if problem.batch:
-                ids = torch.tensor(problem.ids(rng))[None]
+                ids = torch.tensor(problem.ids(rng), device=device())[None]
                 grad = torch.sparse_coo_tensor(ids, grad, problem.shape, check_invariants=False)
             variable.grad = torch.view_as_complex(grad) if variable.is_complex() else grad
-        return optimizer.step
+        wait_for_torch()
+        return step
 
     return prepare
 

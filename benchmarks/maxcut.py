@@ -75,7 +75,8 @@ def compare(nodes: int, degree: int, rank: int) -> None:
         print(
             f"  {name:9}{seconds[-1]:7.1f} s, relaxed cut {cuts[-1]:.6f}, {iterations} iterations, "
             f"{calls['hessp']} Hessian products, {calls['grad']} gradients"
-            + ", NOT CONVERGED" * (not converged),
+            + ", NOT CONVERGED"
+            * (not converged),
             flush=True,
         )
     print(f"  {seconds[1] / seconds[0]:.2f} times as fast" + "  MISSED" * (seconds[0] > seconds[1]))

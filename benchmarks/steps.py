@@ -1,5 +1,6 @@
 """Take an optimizer's step and wait for it, in the way that each backend's users would."""
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,3 +47,21 @@ def wait_for(variable: Any) -> None:
     """Return once `variable` has its value, on a backend that runs ahead."""
     if keras.backend.backend() == "jax":
         variable.value.block_until_ready()
+    elif keras.backend.backend() == "torch":
+        wait_for_torch()
+    elif device() == "cuda":
+        importlib.import_module("tensorflow").test.experimental.sync_devices()
+
+
+def wait_for_torch() -> None:
+    """Return once PyTorch has done all that it was asked to."""
+    if device() == "cuda":
+        importlib.import_module("torch").cuda.synchronize()
+
+
+@functools.cache
+def device() -> str:
+    """PyTorch's name for the device that Keras uses, so that a peer can use it too."""
+    if keras.backend.backend() == "torch":
+        return keras.ops.zeros(()).device.type
+    return "cpu" if keras.distribution.list_devices()[0].startswith("cpu") else "cuda"

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import keras
+from steps import device
 
 Step = Callable[[], object]
 
@@ -80,7 +81,7 @@ def race(subject: str, rounds: int, *contestants: Contestant) -> list[float]:
 
 
 def heading() -> None:
-    setting = f"{keras.backend.backend()}, {os.cpu_count()} cores"
+    setting = f"{keras.backend.backend()} on {device()}, {os.cpu_count()} cores"
     print(f"\n{setting:32}{COLUMNS}")
 
 

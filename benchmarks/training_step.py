@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import geoopt
 import torch
+from steps import device, wait_for_torch
 from timing import Contestant, heading, race
 from torch import Tensor, nn
 
@@ -44,7 +45,7 @@ def _of_geoopt(value: Tensor, manifold: str) -> nn.Parameter:
     return geoopt.ManifoldParameter(value, manifold=kind())
 
 
-_BALL, _PEER = manifolds.Poincare(), geoopt.PoincareBall()
+_BALL, _PEER = manifolds.Poincare(), geoopt.PoincareBall().to(device())
 LIBRARIES = [
     Library("riemkit", _tagged, _BALL.log0, _BALL.dist, riemkit.torch.RiemannianAdam),
     Library("geoopt", _of_geoopt, _PEER.logmap0, _PEER.dist, geoopt.optim.RiemannianAdam),
@@ -111,6 +112,7 @@ def training(kind: Callable[[Library], nn.Module], library: Library) -> Contesta
         optimizer.zero_grad()
         model().backward()
         optimizer.step()
+        wait_for_torch()
 
     return Contestant(library.name, lambda: step, lambda: model().item() < first)
 
@@ -119,6 +121,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, help="timed steps of each contestant")
     rounds = max(parser.parse_args().rounds, 2)
+    if device() != "cpu":  # A default device makes every call of PyTorch slower.
+        torch.set_default_device(device())
     heading()
     for name, kind in MODELS.items():
         own, peer = race(name, rounds, *(training(kind, library) for library in LIBRARIES))
