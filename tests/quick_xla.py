@@ -4,6 +4,7 @@ They leave XLA's own rewriting and fusion on. `XLA_FLAGS= make test` runs withou
 """
 
 import importlib.metadata
+import importlib.util
 import os
 from pathlib import Path
 
@@ -13,11 +14,14 @@ _SHARED = (
 )
 # XLA aborts on a flag that it does not know, and TensorFlow's does not know this one.
 _JAX_0_10 = " --xla_cpu_use_fusion_emitters=false"
+# XLA does not support unoptimised code on a GPU. There the time goes to trying out kernels.
+_GPU = "--xla_gpu_autotune_level=0"
 _CACHE = Path(__file__).parent.parent / ".pytest_cache" / "xla"
 
 _on_jax = os.environ.get("KERAS_BACKEND") == "jax"
 _is_0_10 = _on_jax and importlib.metadata.version("jax").startswith("0.10.")
-FLAGS = os.environ.get("XLA_FLAGS", _SHARED + _JAX_0_10 * _is_0_10)
+_has_plugin = _on_jax and importlib.util.find_spec("jax_plugins") is not None
+FLAGS = os.environ.get("XLA_FLAGS", _GPU if _has_plugin else _SHARED + _JAX_0_10 * _is_0_10)
 
 
 def start():

@@ -1,6 +1,7 @@
 """Helpers for tests that run on all three backends."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -23,8 +24,21 @@ def is_available(name):
     return FRONT_ENDS.get(".".join(name.split(".")[:2]), BACKEND) == BACKEND
 
 
+@functools.cache
+def device():
+    """The kind of device that Keras puts tensors on, by PyTorch's names: "cpu" or "cuda"."""
+    if BACKEND == "torch":
+        return ops.zeros(()).device.type
+    return "cpu" if keras.distribution.list_devices()[0].startswith("cpu") else "cuda"
+
+
 def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"a feature of {backends}")
+
+
+def require_fused_kernels():
+    if device() != "cpu":
+        pytest.skip("only a CPU takes the fused kernels")
 
 
 def tensor(value, dtype=None):
@@ -117,10 +131,27 @@ def run_python(*args, **environment):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def assert_refused(function, *args, match):
+def checks_without_reading():
+    """On a GPU, PyTorch gives NaN for a point that is off its manifold, and does not raise."""
+    return BACKEND == "torch" and device() != "cpu"
+
+
+def assert_raises(function, *args, match, is_off=False):
+    """An eager call raises. If that is for a point that `is_off` its manifold, it may give NaN."""
+    if is_off and checks_without_reading():
+        assert np.isnan(array(function(*args))).any()
+    else:
+        with pytest.raises(ValueError, match=match):
+            function(*args)
+
+
+def assert_off_manifold(function, *args, match):
+    assert_raises(function, *args, match=match, is_off=True)
+
+
+def assert_refused(function, *args, match, is_off=False):
     """An eager call raises, and a compiled one gives NaN."""
-    with pytest.raises(ValueError, match=match):
-        function(*args)
+    assert_raises(function, *args, match=match, is_off=is_off)
     if BACKEND != "torch":
         assert np.isnan(array(compiled(function)(*args))).any()
 
@@ -132,3 +163,12 @@ def without_x64():
     keras.config.set_x64_mode("off")
     yield
     keras.config.set_x64_mode(mode)
+
+
+@pytest.fixture(autouse=True)
+def on_keras_device():
+    """For a folder whose conftest.py imports it: PyTorch's own tensors go on the GPU, if any."""
+    import torch
+
+    with contextlib.nullcontext() if device() == "cpu" else torch.device(device()):
+        yield

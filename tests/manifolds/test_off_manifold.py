@@ -10,7 +10,17 @@ from keras import ops
 from riemkit import manifolds as m
 from tests.budget import all_slow, jax_share, share, tensorflow_share
 from tests.oracles import DISTINCT_CODE, ONE_OF_EACH
-from tests.support import BACKEND, array, assert_close, compiled, gradient, only_on, tensor
+from tests.support import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_off_manifold,
+    compiled,
+    device,
+    gradient,
+    only_on,
+    tensor,
+)
 
 EYE, MIRROR, FRAME = np.eye(2), np.diag([1.0, -1]), np.eye(3, 2)
 SPD = (m.SPDAffineInvariant(), m.SPDLogEuclidean(), m.SPDLogCholesky())
@@ -64,10 +74,8 @@ def test_every_method_names_the_point(manifold, points):
     }
     for argument, group in calls.items():
         for name, *args in group:
-            with pytest.raises(
-                ValueError, match=re.escape(f"`{argument}[1]` is not on the manifold")
-            ):
-                getattr(manifold, name)(*args)
+            message = re.escape(f"`{argument}[1]` is not on the manifold")
+            assert_off_manifold(getattr(manifold, name), *args, match=message)
 
 
 TRACED = share(CASES, [CASES[i] for i in tensorflow_share((0, 1, 2, -2), (0, 1, -2))])
@@ -85,8 +93,7 @@ def test_traced_code_gives_nan_and_spares_the_rest_of_the_batch(manifold, points
 
 def test_a_learned_curvature_moves_the_rim():
     ball = m.Poincare(tensor([-1.0, -4.0], "float32"))
-    with pytest.raises(ValueError, match=r"`y\[1\]`"):
-        ball.log0([0.6, 0.0])
+    assert_off_manifold(ball.log0, [0.6, 0.0], match=r"`y\[1\]`")
 
 
 @pytest.mark.parametrize("geometry", share(DISTINCT_CODE, ONE_OF_EACH), ids=repr)
@@ -121,7 +128,7 @@ def test_autocast_does_not_narrow_the_geometry(geometry):
     x, y = np.float32(x), np.float32(geometry.others(rng, x))
 
     def narrowed(x, y):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device(), torch.bfloat16):
             return manifold.dist(x, y)
 
     assert_close(narrowed(x, y), manifold.dist(x, y))

@@ -21,6 +21,7 @@ from tests.support import (
     eps,
     gradient,
     only_on,
+    require_fused_kernels,
     run_python,
     sparse,
     variable,
@@ -48,6 +49,7 @@ def fused(monkeypatch):
 @pytest.fixture
 def fused_only(fused, monkeypatch):
     """A step that falls back moves nothing."""
+    require_fused_kernels()
     monkeypatch.setattr(_update.Update, "_guarded", lambda *a: (a[2], ops.ones((), "int32")))
 
 

@@ -14,7 +14,7 @@ from riemkit.manifolds import Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.budget import share, slow_except, slow_to_compile
 from tests.oracles import BY_NAME, GEOMETRIES
-from tests.support import array, assert_close, assert_same, only_on, tensor, variable
+from tests.support import array, assert_close, assert_same, device, only_on, tensor, variable
 
 NARROW = share(["bfloat16", "float16"], ["bfloat16"])
 
@@ -118,7 +118,7 @@ def test_a_step_under_autocast_is_the_same(geometry):
     rng, ends = np.random.default_rng(0), []
     points, grad = geometry.points(rng, 2), rng.standard_normal((2, *geometry.shape))
     for is_on in (False, True):
-        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+        with torch.autocast(device(), torch.bfloat16, enabled=is_on):
             w = variable(points, geometry.manifold, "float32")
             optimizer = RiemannianAdam(0.1, stabilize=2, use_ema=True, clipnorm=1.0)
             for _ in range(2):

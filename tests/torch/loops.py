@@ -7,6 +7,7 @@ import torch
 
 import riemkit
 import riemkit.torch
+from tests.support import device
 
 NAMESAKES = ["SGD", "Adam", "Adagrad", "Adadelta", "RMSprop"]
 # Each optimizer with all its slots.
@@ -38,7 +39,8 @@ def parameter(value, manifold=None):
 
 
 def noise(*shape, seed=0, dtype=torch.float64):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype, device="cpu").to(device())
 
 
 def params_of(optimizer):

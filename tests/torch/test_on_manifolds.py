@@ -50,17 +50,17 @@ def test_steps_match_the_numpy_rule(geometry, name):
         param.grad = torch.tensor(grad)
         optimizer.step()
     expected = case.reference(geometry.oracle, start, grads)
-    np.testing.assert_allclose(param.detach(), expected, 0, 1e-8 * geometry.unit)
+    np.testing.assert_allclose(param.numpy(force=True), expected, 0, 1e-8 * geometry.unit)
 
 
 @pytest.mark.parametrize("name", ["averaging", "lars"])
 def test_layerwise_rules_on_a_plain_parameter(name):
     case, param = BY_NAME[name], parameter(noise(4, 3))
-    state, w = {"m": 0}, param.detach().numpy().copy()
+    state, w = {"m": 0}, param.numpy(force=True).copy()
     run(riemannian(case.family)([param], lr=RATE, weight_decay=0.3, **LIKE[name]), range(3))
     for t in range(3):
         at = At(RATE, t + 1, lambda u: np.sum(u * u), np.linalg.norm(w), 0.3, w)
-        w = w + case.rule(noise(4, 3, seed=100 * t).numpy(), state, at)
+        w = w + case.rule(noise(4, 3, seed=100 * t).numpy(force=True), state, at)
     assert_near(param.detach(), torch.tensor(w))
 
 

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import riemkit
 from riemkit.manifolds import Euclidean, Hyperboloid, Poincare, Sphere, Stiefel
+from tests.support import device
 from tests.torch.loops import (
     assert_equal,
     assert_near,
@@ -117,7 +118,7 @@ def test_momentum_from_a_plain_checkpoint_is_made_tangent():
 @pytest.mark.parametrize("fused", [None, True])
 def test_grad_scaler(fused):
     scaled, unscaled = (make("Adam", mixed(), fused=fused) for _ in range(2))
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler = torch.amp.GradScaler(device(), init_scale=1024)
 
     def loss(optimizer, factor):
         optimizer.zero_grad()
@@ -136,7 +137,7 @@ def test_grad_scaler(fused):
 
 def test_a_step_under_autocast_keeps_float32():
     inside, outside = make("Adam", mixed()), make("Adam", mixed())
-    with torch.autocast("cpu"):
+    with torch.autocast(device()):
         run(inside, range(2))
     run(outside, range(2))
     assert_equal(snapshot(inside), snapshot(outside))

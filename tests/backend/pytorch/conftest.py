@@ -1,7 +1,7 @@
 import keras
 import pytest
 
-from tests.support import BACKEND
+from tests.support import BACKEND, on_keras_device  # noqa: F401
 
 collect_ignore_glob = [] if BACKEND == "torch" else ["test_*.py"]
 

@@ -14,7 +14,7 @@ from torch import nn
 from riemkit import OnManifold, assign_to_manifold, get_manifold
 from riemkit.manifolds import Euclidean, Poincare, Sphere
 from riemkit.variable._torch_optimizers import RiemannianMarker
-from tests.support import assert_close, assert_same, run_python
+from tests.support import assert_close, assert_same, device, run_python
 
 
 def linear(**options):
@@ -67,7 +67,7 @@ KEEPING = {
     "average": lambda module: torch.optim.swa_utils.AveragedModel(module).module,
     "double": nn.Module.double,
     "half": nn.Module.half,
-    "to_empty": lambda module: module.to("meta").to_empty(device="cpu"),
+    "to_empty": lambda module: module.to("meta").to_empty(device=device()),
     "load": loaded,
     "assign": lambda _: loaded(linear(device="meta"), assign=True),
 }
@@ -99,7 +99,7 @@ def step(module, optimizer):
 
 def test_a_builtin_optimizer_projects_and_warns_once():
     module = linear()
-    expected, optimizer = module.weight.detach().numpy(), torch.optim.SGD(module.parameters(), 0.1)
+    expected, optimizer = module.weight.numpy(force=True), torch.optim.SGD(module.parameters(), 0.1)
     for _ in range(3):
         expected = (expected - 0.1) / np.linalg.norm(expected - 0.1, axis=-1, keepdims=True)
     with pytest.warns(UserWarning, match=r"riemkit\.torch\.RiemannianSGD") as caught:

@@ -24,6 +24,7 @@ from tests.oracles.complex_vectors import to_complex, to_pairs
 from tests.support import (
     array,
     assert_close,
+    assert_off_manifold,
     assert_same,
     compiled,
     dtype_of,
@@ -120,8 +121,7 @@ def test_a_real_array_beside_a_complex_one_is_read_by_its_shape():
         ComplexCircle().dist(np.array([1.0, 0.0]), 1j)
     with pytest.raises(ValueError, match=r"\(3,\), but needs.*real and the imaginary part"):
         ComplexSphere().projx([1.0, 0.0, 0.0])
-    with pytest.raises(ValueError, match=r"`y\[1\]` is not on.*modulus 1"):
-        ComplexCircle().dist(1j, [1, 2j])
+    assert_off_manifold(ComplexCircle().dist, 1j, [1, 2j], match=r"`y\[1\]` is not on.*modulus 1")
 
 
 def test_what_must_be_real_names_the_remedy():

@@ -14,7 +14,17 @@ from tests.optimizers.table import BY_NAME as CASES
 from tests.oracles import BY_NAME
 from tests.oracles.complex_matrices import adjoint, gaussian, hermitian
 from tests.oracles.complex_vectors import to_complex, to_pairs
-from tests.support import array, assert_close, compiled, eps, gradient, only_on, tensor, variable
+from tests.support import (
+    array,
+    assert_close,
+    assert_off_manifold,
+    compiled,
+    eps,
+    gradient,
+    only_on,
+    tensor,
+    variable,
+)
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 PI = np.pi
@@ -151,8 +161,9 @@ def test_determinants_of_matrices_with_zero_pivots_and_of_large_ones(dtype):
         assert_close(projected, pairs(q / np.linalg.det(q) ** (1 / len(q))), 10 * eps(dtype))
         assert SpecialUnitary().check_point_on_manifold(projected)
         assert not SpecialUnitary().check_point_on_manifold(pairs(q, dtype))
-        with pytest.raises(ValueError, match="unitary matrices of determinant 1"):
-            SpecialUnitary().inverse(pairs(q, dtype))
+        assert_off_manifold(
+            SpecialUnitary().inverse, pairs(q, dtype), match="unitary matrices of determinant 1"
+        )
 
 
 @beyond_share
@@ -226,8 +237,12 @@ def test_hermitian_distances_ignore_units_and_congruence(dtype):
     moved = (pairs(a @ z @ a.conj().swapaxes(1, 2), dtype) for z in (x, y))
     expected = np.linalg.norm(np.log(scipy.linalg.eigvalsh(x, y)))
     assert_close(geometry.manifold.dist(*moved), expected, rtol=50 * eps(dtype))
-    with pytest.raises(ValueError, match="Hermitian positive definite"):
-        geometry.manifold.log(pairs([[1, 2j], [-2j, 1]]), pairs(np.eye(2)))
+    assert_off_manifold(
+        geometry.manifold.log,
+        pairs([[1, 2j], [-2j, 1]]),
+        pairs(np.eye(2)),
+        match="Hermitian positive definite",
+    )
 
 
 @only_on("torch")

@@ -4,12 +4,22 @@ import numpy as np
 import pytest
 
 from riemkit import frechet_mean
+from riemkit.backend import native
 from riemkit.layers import FrechetPooling
 from riemkit.manifolds import Siegel, SPDAffineInvariant
 from tests.budget import beyond_share, dtypes, slow_to_compile
 from tests.oracles import siegel
 from tests.oracles.precise import exact
-from tests.support import array, assert_close, compiled, eps, gradient, only_on, tensor
+from tests.support import (
+    array,
+    assert_close,
+    assert_raises,
+    compiled,
+    eps,
+    gradient,
+    only_on,
+    tensor,
+)
 
 _dtype = dtypes(tensorflow="float32", jax="float32")
 SIEGEL, ORACLE = Siegel(), siegel.Siegel()
@@ -101,17 +111,24 @@ def test_the_mean_of_points_of_very_different_sizes():
 
 @beyond_share
 @pytest.mark.parametrize(
-    ("z", "message"),
+    ("z", "message", "is_off"),
     [
-        ([[-1j]], "positive definite imaginary part"),
-        ([[1j, 1], [0, 1j]], "complex symmetric"),
-        ([[1j, 0]], "square"),
-        ([[1e30 + 1e-30j]], "too far apart for float32"),
+        ([[-1j]], "positive definite imaginary part", True),
+        ([[1j, 1], [0, 1j]], "complex symmetric", True),
+        ([[1j, 0]], "square", False),
+        ([[1e30 + 1e-30j]], "too far apart for float32", False),
     ],
 )
-def test_refusals(z, message):
-    with pytest.raises(ValueError, match=message):
-        SIEGEL.dist(np.complex64(z), np.complex64(1j * np.eye(len(z))))
+def test_refusals(z, message, is_off):
+    points = np.complex64(z), np.complex64(1j * np.eye(len(z)))
+    assert_raises(SIEGEL.dist, *points, match=message, is_off=is_off)
+
+
+@only_on("torch")
+def test_a_point_that_is_off_does_not_pass_for_a_far_one_on_an_accelerator(monkeypatch):
+    monkeypatch.setattr(native, "is_cheap_to_read", lambda _: False)
+    lengths = SIEGEL.dist(np.complex64([[[-1j]], [[1j]]]), np.complex64([[1j]]))
+    assert np.isnan(array(lengths)).tolist() == [True, False]
 
 
 @beyond_share

@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 from riemkit.manifolds import SpecialEuclidean, SpecialOrthogonal
 from tests import oracles
 from tests.budget import dtypes, jax_share, share
-from tests.support import array, assert_close, compiled, eps, gradient, tensor
+from tests.support import array, assert_close, assert_off_manifold, compiled, eps, gradient, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 so, oracle, PI = SpecialOrthogonal(), oracles.Rotations(), np.pi
@@ -137,6 +137,5 @@ def test_a_far_translation_hides_no_wrong_last_row():
 def test_no_path_leads_to_a_reflection(n):
     x, mirror = oracle.point(np.random.default_rng(0), (n, n)), np.append(np.ones(n - 1), -1)
     ys = np.array([x * mirror, x])
-    with pytest.raises(ValueError, match=r"`y\[0\]` is not on the manifold.*determinant"):
-        so.dist(x, ys)
+    assert_off_manifold(so.dist, x, ys, match=r"`y\[0\]` is not on the manifold.*determinant")
     assert np.isnan(array(so.unchecked().dist(tensor(x), tensor(ys)))).tolist() == [True, False]

@@ -10,7 +10,17 @@ from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import Hyperboloid, Poincare, Product
 from tests import oracles
 from tests.budget import beyond_tensorflow_share, dtypes, jax_share, slow_to_compile
-from tests.support import array, assert_close, compiled, dtype_of, eps, gradient, tensor, variable
+from tests.support import (
+    array,
+    assert_close,
+    assert_raises,
+    compiled,
+    dtype_of,
+    eps,
+    gradient,
+    tensor,
+    variable,
+)
 
 _dtype = dtypes(tensorflow="float32", jax="float64")
 both_models = pytest.mark.parametrize("model", jax_share([Poincare, Hyperboloid], [Poincare]))
@@ -140,8 +150,10 @@ def test_such_a_manifold_is_no_value(model):
 
 @both_models
 def test_a_curvature_that_is_not_negative(model):
-    with pytest.raises(ValueError, match="must be negative"):
-        model(tensor([-1.0, 0.0], "float32"))
+    def moved(curvature):
+        return model(curvature).exp0([0.0, 0.1])
+
+    assert_raises(moved, tensor([-1.0, 0.0], "float32"), match="must be negative", is_off=True)
     with pytest.raises(TypeError, match="negative number, tensor or variable"):
         model("-1")
     curvature = variable(-1.0, dtype="float32")

@@ -27,6 +27,7 @@ from tests.support import (
     gradient,
     hessian_product,
     only_on,
+    require_fused_kernels,
     tensor,
     variable,
 )
@@ -122,7 +123,13 @@ def test_a_negative_curvature_is_the_ball_up_to_its_rim(given, dtype):
         args = [{"x": x, "y": y, "u": u, "z": 5 * x}[key] for key in keys]
         assert_same(getattr(space, name)(*args), getattr(ball, name)(*args))
     assert not space.check_point_on_manifold(2 * x)
-    assert_refused(space.dist, tensor(2 * x), tensor(y), match=r"Stereographic.*`x\[1\]` is not on")
+    assert_refused(
+        space.dist,
+        tensor(2 * x),
+        tensor(y),
+        match=r"Stereographic.*`x\[1\]` is not on",
+        is_off=True,
+    )
 
 
 def test_what_has_no_meaning_is_refused():
@@ -315,6 +322,7 @@ def test_the_mean_has_a_derivative_in_curvatures_of_mixed_signs(dtype):
 @pytest.mark.parametrize("k", share([3.0, 0.0, -3.0], [3.0]))
 @pytest.mark.rounding
 def test_the_fused_kernel(k, monkeypatch):
+    require_fused_kernels()
     monkeypatch.setattr(_fused, "_LEAST_SIZE", 0)
     monkeypatch.setattr(_update.Update, "_guarded", lambda *a: (a[2], ops.ones((), "int32")))
     x = spread(3, "float32")[: 3 if k < 0 else 7]

@@ -99,7 +99,9 @@ def test_bad_input_names_its_cause():
 def test_a_rank_deficient_factor_is_refused():
     x = np.float32([ORACLE.point(np.random.default_rng(0), SHAPE)] * 2)
     x[1, ROWS:, 0] = x[1, ROWS:, 1]
-    assert_refused(MANIFOLD.norm, tensor(x), tensor(x), match=r"`x\[1\]`.*linearly independent")
+    assert_refused(
+        MANIFOLD.norm, tensor(x), tensor(x), match=r"`x\[1\]`.*linearly independent", is_off=True
+    )
 
 
 @beyond_share

@@ -14,7 +14,17 @@ import riemkit
 from riemkit.manifolds import GeneralizedStiefel, Product, Sphere
 from tests.budget import beyond_share, share, slow_to_compile
 from tests.oracles import other_frames
-from tests.support import array, assert_close, compiled, eps, only_on, run_python, tensor, variable
+from tests.support import (
+    array,
+    assert_close,
+    assert_off_manifold,
+    compiled,
+    eps,
+    only_on,
+    run_python,
+    tensor,
+    variable,
+)
 
 
 def definite(n, condition=10.0, seed=0):
@@ -89,8 +99,7 @@ def test_rows_in_any_units(units):
     assert_close(array(gradient) * units, plain.egrad2rgrad(x, y), 1e-5)
     for size in (0, 1e-30, 1e30):
         assert defect(scaled.projx(np.float32(size * y)), scaled.b) < 2e-6
-    with pytest.raises(ValueError, match="`x` is not on the manifold"):
-        scaled.norm(2 * xs, ys)
+    assert_off_manifold(scaled.norm, 2 * xs, ys, match="`x` is not on the manifold")
 
 
 @beyond_share

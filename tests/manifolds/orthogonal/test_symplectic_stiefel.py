@@ -15,7 +15,7 @@ from tests.budget import (
 )
 from tests.oracles import other_frames
 from tests.oracles.other_frames import standard_j
-from tests.support import BACKEND, array, assert_close, compiled, eps, tensor
+from tests.support import BACKEND, array, assert_close, assert_off_manifold, compiled, eps, tensor
 
 MANIFOLD, ORACLE = SymplecticStiefel(), other_frames.SymplecticStiefel()
 
@@ -128,8 +128,7 @@ def test_large_points_and_columns_in_any_units():
         assert np.abs(point).max() > 20
         assert_close(MANIFOLD.projx(point), point)
         assert MANIFOLD.check_point_on_manifold(point)
-        with pytest.raises(ValueError, match="`x` is not on the manifold"):
-            MANIFOLD.norm(2 * point, point)
+        assert_off_manifold(MANIFOLD.norm, 2 * point, point, match="`x` is not on the manifold")
 
 
 @beyond_share

@@ -7,6 +7,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import riemkit
+from tests.support import device
 
 # The arguments of each method: points `x` and `y`, tangents `u` and `v` at `x`, a number `t`, a
 # matrix `m`, coordinates `c`, stacks of points `xs` and `ys`, and weights `w`; for groups, a
@@ -115,7 +116,9 @@ def _arrays(geometry, count):
 def arguments(geometry, name, dtype=torch.float32, count=2):
     """New tensors for a method, with one batch axis."""
     arrays = _arrays(geometry, count)
-    return [torch.tensor(arrays[key], dtype=dtype, device="cpu") for key in ARGUMENTS[name].split()]
+    return [
+        torch.tensor(arrays[key], dtype=dtype, device=device()) for key in ARGUMENTS[name].split()
+    ]
 
 
 def with_gradients(function, args):

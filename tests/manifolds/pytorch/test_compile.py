@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from riemkit import manifolds
 from tests.manifolds.pytorch.calls import arguments, method, methods, with_gradients
 from tests.oracles import BY_NAME
+from tests.support import device
 
 BALL, SPHERE = manifolds.Poincare(), manifolds.Sphere()
 # Tracing is slow, and each of these runs within another method.
@@ -49,7 +50,7 @@ def test_a_compiled_backward_pass_is_not_narrowed_by_autocast():
         return manifolds.Stiefel().proju(x, m)
 
     args = torch.randn(2, 4, 3), torch.eye(4, 3)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device(), torch.bfloat16):
         result = with_gradients(torch.compile(spatial, backend="aot_eager", fullgraph=True), args)
     assert_close(result, with_gradients(spatial, args))
 

@@ -14,8 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import riemkit
 from riemkit import manifolds, numerics
 from riemkit.backend import native
+from riemkit.backend._torch import _autocast
 from tests.manifolds.pytorch.calls import ARGUMENTS, arguments, method, methods, with_gradients
 from tests.oracles import BY_NAME, DISTINCT_CODE
+from tests.support import device
 
 BALL, SPACE, SPHERE = manifolds.Poincare(), manifolds.Hyperboloid(), manifolds.Sphere()
 SPD = BY_NAME["SPDAffineInvariant"]
@@ -34,6 +36,16 @@ def other_defaults():
     """A tensor that is made on the default device of Keras or PyTorch then spoils the result."""
     with keras.device("meta"), torch.device("meta"):
         yield
+
+
+@contextlib.contextmanager
+def allowing_tf32():
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
 
 
 def assert_vmap_agrees(function, args, expected):
@@ -62,7 +74,7 @@ def test_every_method_and_its_gradient(geometry):
         function, args = method(geometry.manifold, name), arguments(geometry, name)
         expected = with_gradients(function, args)
         assert_vmap_agrees(function, args, expected)
-        with other_defaults(), torch.autocast("cpu", torch.bfloat16):
+        with other_defaults(), torch.autocast(device(), torch.bfloat16):
             narrowed = with_gradients(function, args)
         assert_close(narrowed, expected, atol=2e-4, rtol=2e-4)
 
@@ -81,7 +93,7 @@ def test_matrix_functions(function):
     expected = with_gradients(function, args)
     assert expected[0].dtype == torch.float64
     assert_vmap_agrees(function, args, expected)
-    with other_defaults(), torch.autocast("cpu", torch.bfloat16):
+    with other_defaults(), torch.autocast(device(), torch.bfloat16):
         narrowed = with_gradients(function, [args[0].float()])
         assert function(args[0].bfloat16()).dtype == torch.float32
     assert_close(narrowed, [x.float() for x in expected], atol=1e-5, rtol=1e-4)
@@ -170,7 +182,7 @@ def test_a_large_table_of_distances_stays_on_its_device():
 @pytest.mark.parametrize("space", [BALL, SPACE], ids=repr)
 def test_autocast_gives_float32_for_the_output_of_a_linear_layer(space):
     linear, centre = torch.nn.Linear(3, 3), space.random((3,), seed=0).requires_grad_()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device(), torch.bfloat16):
         features = linear(4 * torch.randn(5, 3))
         lengths = space.dist(space.exp0(features), centre)
     assert features.dtype == torch.bfloat16
@@ -186,13 +198,32 @@ def test_a_point_is_forgiven_the_rounding_of_its_own_dtype():
     assert BALL.dist(rounded, torch.zeros(2)).isfinite()
 
 
+@pytest.mark.parametrize("name", ["Stiefeleuclidean-polar", "SPDAffineInvariant"])
+def test_allowing_tf32_changes_no_result(name, monkeypatch):
+    """A GPU uses it for matrices of some size. A CPU can only try the way round it."""
+    if device() == "cpu":
+        monkeypatch.setattr(
+            _autocast, "_is_tf32", lambda x: x.dtype == torch.float32 and _autocast._allows_tf32()
+        )
+    manifold = BY_NAME[name].manifold
+    x = manifold.random((2, 64, 64 if manifold is SPD.manifold else 32), seed=0)
+    args = x, torch.randn(x.shape) / 100
+
+    def step(x, u):
+        return manifold.retr(x, manifold.egrad2rgrad(x, u))
+
+    expected = with_gradients(step, args)
+    with allowing_tf32():
+        assert_close(with_gradients(step, args), expected, atol=2e-5, rtol=2e-5)
+
+
 def test_second_derivatives_within_autocast():
     def loss(y):
         return SPD.manifold.inner(y, u, u).sum()
 
     x, u = arguments(SPD, "norm")
     expected = torch.autograd.functional.hessian(loss, x)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device(), torch.bfloat16):
         backward, forward = torch.autograd.functional.vhp(loss, x, u)[1], jacfwd(jacfwd(loss))(x)
     assert_close(backward, expected.flatten(3) @ u.ravel())
     assert_close(forward, expected, atol=1e-4, rtol=1e-4)

@@ -1,7 +1,6 @@
 """What is particular to correlation matrices."""
 
 import numpy as np
-import pytest
 import scipy.optimize
 from keras import ops
 
@@ -10,7 +9,7 @@ from riemkit.solvers import minimize
 from tests.budget import beyond_share, dtypes
 from tests.oracles import correlation
 from tests.oracles.correlation import standardized
-from tests.support import array, assert_close, assert_same, eps, tensor
+from tests.support import array, assert_close, assert_off_manifold, assert_same, eps, tensor
 
 _dtype = dtypes(tensorflow="float32", jax="float32")
 MANIFOLD, ORACLE = Correlation(), correlation.Correlation()
@@ -28,8 +27,9 @@ def test_projx_of_a_covariance_is_its_correlation_in_any_units(dtype):
 
 @beyond_share
 def test_a_covariance_is_refused_with_the_remedy():
-    with pytest.raises(ValueError, match=r"ones on the diagonal.*projx"):
-        MANIFOLD.dist(2 * np.eye(2), np.eye(2))
+    assert_off_manifold(
+        MANIFOLD.dist, 2 * np.eye(2), np.eye(2), match=r"ones on the diagonal.*projx"
+    )
     assert not MANIFOLD.check_point_on_manifold(np.diag([1, 1.001]))
 
 
