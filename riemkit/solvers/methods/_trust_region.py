@@ -17,6 +17,10 @@ from riemkit.solvers.methods._method import (
     require_count,
 )
 
+# After so many Hessian products a subproblem gets a looser tolerance. On a max-cut relaxation, that
+# takes a half to a quarter of the products in all, and no more iterations.
+_FEW_PRODUCTS = 24
+
 
 class _Subproblem(NamedTuple):
     cg: CGState
@@ -87,7 +91,7 @@ class TrustRegion(Method):
         space, xp, first = objective.space, objective.space.xp, _first_iterate(objective, point)
         reach = radius * space.norm(point.x, first.direction)
         difference = _difference_length(objective, reach)
-        target = _residual_tolerance(objective, point) / point.grad_norm * first.direction_norm
+        tight, loose = (first.direction_norm * f for f in _forcing_terms(objective, point))
         most = min(2 * space.size + 1, self.max_inner_iterations)
 
         def iterate(state: _Subproblem) -> _Subproblem:
@@ -101,7 +105,7 @@ class TrustRegion(Method):
                 precondition=functools.partial(objective.precondition, point),
             )
             count = state.iterations + 1
-            is_accurate = xp.sqrt(cg.residual2) <= target
+            is_accurate = xp.sqrt(cg.residual2) <= select(count < _FEW_PRODUCTS, tight, loose)
             return _Subproblem(cg, count, is_accurate | (count >= most) | ~goes_on)
 
         start = _Subproblem(first, space.full(0, "int32"), space.full(False, "bool"))
@@ -126,10 +130,15 @@ def _difference_length(objective: Objective, radius: Tensor) -> Tensor:
     return xp.minimum(xp.sqrt(rounding) * xp.sqrt(reach), xp.maximum(radius / 16, 64 * rounding))
 
 
-def _residual_tolerance(objective: Objective, point: Point) -> Tensor:
-    """The residual that gives quadratic convergence, as far as the products can resolve it."""
+def _forcing_terms(objective: Objective, point: Point) -> list[Tensor]:
+    """By how much the residual must fall for quadratic convergence, and for superlinear.
+
+    Neither asks for more than the tolerance needs, or than the products can resolve.
+    """
     space, xp, scale = objective.space, objective.space.xp, objective.scale
     norm, typical = point.grad_norm, scale.curvature * scale.size
-    least = space.full(4 * space.epsilon**0.5)
-    forcing = xp.minimum(xp.maximum(norm / typical, least), space.full(0.1))
-    return xp.maximum(forcing * norm, xp.maximum(scale.tol / 2, space.epsilon * typical))
+    least = xp.maximum(scale.tol / 2, space.epsilon * typical) / norm
+    tight = xp.minimum(
+        xp.maximum(norm / typical, space.full(4 * space.epsilon**0.5)), space.full(0.1)
+    )
+    return [xp.maximum(forcing, least) for forcing in (tight, tight ** (1 / 3) / 2)]

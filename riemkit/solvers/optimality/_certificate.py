@@ -31,6 +31,9 @@ PRECISIONS = {
     "float64": Precision(2.0**-24, 2.0**-24, 2.0**-20),
 }
 MAX_PRODUCTS = 300
+# With more unknowns than this, a point that fails is tested by `escape`, which is no dearer than
+# going on here. So it gets fewer products, and none where `escape` has exact ones.
+LARGE, _LARGE_PRODUCTS = 2**12, 64
 TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
 _LAST_STEP = 2.0**-6
 
@@ -72,6 +75,9 @@ def certify(objective: Objective, point: Point, least_unit: Tensor, has_tol: Ten
     precision, zero, one = PRECISIONS[space.dtype], space.full(0), space.full(1)
     no, inners = space.full(False, "bool"), functools.partial(space.inners, x)
     precondition = functools.partial(objective.precondition, point)
+    most = _LARGE_PRODUCTS if space.size > LARGE else MAX_PRODUCTS
+    if space.size > LARGE and objective.oracle.hessian is not None:
+        return no
 
     def measured(unit_of_zero: float, fraction: float) -> tuple[Tensor, Tensor, Tensor]:
         units = space.units(x, select(least_unit > 0, least_unit, space.full(unit_of_zero)))
@@ -111,7 +117,7 @@ def certify(objective: Objective, point: Point, least_unit: Tensor, has_tol: Ten
             weight = 1 + state.weight * cg.residual2 / old.residual2
             is_solved = cg.residual2 <= residual_target(space.size) ** 2
             is_resolved = inverse_sum * largest * precision.flat < 1
-            holds = is_sound & (curvature > 0) & is_resolved & (count <= MAX_PRODUCTS)
+            holds = is_sound & (curvature > 0) & is_resolved & (count <= most)
             return _State(cg, count, first, largest, inverse_sum, weight, is_solved, ~holds, no)
 
         return cond(state.is_solved, last_step, product)

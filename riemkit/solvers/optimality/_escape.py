@@ -1,9 +1,10 @@
 """Leave a point whose gradient is small but that is no minimum, in code that can be compiled.
 
-A `Solver` cannot return to Python for the review. It runs conjugate gradients twice instead, on the
-Hessian plus a small multiple of the identity, which hides the flat directions of a minimum that is
-not isolated. From a pseudorandom tangent they meet any negative curvature (Royer, O'Neill and
-Wright, 2020). From the gradient they give the Newton step. The cost along either then decides.
+A `Solver` cannot return to Python for Lanczos's method, and a large problem cannot afford its
+basis. Conjugate gradients run twice instead, on the Hessian plus a small multiple of the identity,
+which hides the flat directions of a minimum that is not isolated. From a pseudorandom tangent they
+meet any negative curvature (Royer, O'Neill and Wright, 2020). From the gradient they give the
+Newton step. The cost along either then decides.
 """
 
 import functools
@@ -22,7 +23,8 @@ from riemkit.solvers.optimality._certificate import (
 )
 
 _LEAST_SHIFT = 64  # In roundings of the largest curvature.
-_SHORTEST_FLAT = 2.0**-8  # Of the steps in a flat direction, as a fraction of the reach.
+# The first step of a search and a bound on its last, as fractions of the reach.
+_CONCAVE_STEPS, _FLAT_STEPS = (1 / 2, TINY_UNIT), (2.0**-5, 2.0**-6)
 _SHRINKING = 4  # Each step of a search is this many times as short as the last.
 
 
@@ -43,22 +45,29 @@ class _Tests(NamedTuple):
 class _Krylov(NamedTuple):
     cg: CGState
     curvature: Tensor  # The unit of the system's matrix.
-    shift: Tensor  # In that unit.
     products: Tensor
     is_concave: Tensor
     has_ended: Tensor
 
 
-def escape(objective: Objective, point: Point, least_unit: Tensor, has_tol: Tensor) -> Escape:
+def escape(
+    objective: Objective,
+    point: Point,
+    least_unit: Tensor,
+    has_tol: Tensor,
+    max_products: int = MAX_PRODUCTS,
+) -> Escape:
     """Look for a lower point along negative curvature, and under the default `tol` Newton's step.
 
-    The arguments are those of `certify`, but `least_unit` is never 0.
+    The arguments are those of `certify`, but `least_unit` is never 0. Each of the two systems gets
+    up to `max_products` Hessian products.
     """
     space, xp, x = objective.space, objective.space.xp, point.x
     no, accuracy = space.full(False, "bool"), PRECISIONS[space.dtype].accuracy
     units = space.units(x, least_unit)
     size, generic = space.size_of(x, units), space.generic_tangent(x)
     generic_target = space.full(residual_target(space.size))
+    concave_steps, flat_steps = (tuple(map(space.full, s)) for s in (_CONCAVE_STEPS, _FLAT_STEPS))
 
     def goes_on(tests: _Tests) -> Tensor:
         is_due = (tests.count < 1) | ((tests.count < 2) & ~has_tol & (point.grad_norm > 0))
@@ -69,16 +78,16 @@ def escape(objective: Objective, point: Point, least_unit: Tensor, has_tol: Tens
         scale = objective.scale._replace(size=size, curvature=tests.curvature)
         b = select(is_newton, space.proju(x, -point.gradient), generic)
         target = select(is_newton, space.full(accuracy), generic_target)
-        found = _solve(objective._replace(scale=scale, active=active), point, b, target, units)
+        testing = objective._replace(scale=scale, active=active)
+        found = _solve(testing, point, b, target, units, min(2 * space.size + 8, max_products))
         newton = found.cg.z * (point.grad_norm / found.curvature)
         u = select(is_newton, newton, select(found.is_concave, found.cg.direction, found.cg.z))
-        # Where the solution is mostly flat, the cost may still fall along it, as x³ does.
-        is_flat = -2 * found.cg.model < 4 * found.shift * space.inner(x, found.cg.z, found.cg.z)
         longest = reach(space, size, units, u, space.norm(x, u))
-        first = select(is_newton, xp.minimum(longest / 2, space.full(1)), longest / 2)
-        least = select(found.is_concave, space.full(TINY_UNIT), space.full(_SHORTEST_FLAT))
-        shortest = select(is_newton, space.full(accuracy), least) * longest / first
-        is_due = active & (is_newton | found.is_concave | is_flat) & (shortest < 1)
+        # The solution is largest in the flattest directions, where the cost may fall as x³ does.
+        first, last = select(found.is_concave, concave_steps, flat_steps)
+        first = select(is_newton, xp.minimum(longest / 2, space.full(1)), first * longest)
+        shortest = select(is_newton, space.full(accuracy), last) * longest / first
+        is_due = active & (shortest < 1)
         near = objective._replace(scale=scale._replace(curvature=found.curvature), active=is_due)
         outcome = cond_any(
             is_due,
@@ -91,11 +100,12 @@ def escape(objective: Objective, point: Point, least_unit: Tensor, has_tol: Tens
     return objective.while_loop(goes_on, test, start).outcome
 
 
-def _solve(objective: Objective, point: Point, b: Tensor, target: Tensor, units: Tensor) -> _Krylov:
+def _solve(
+    objective: Objective, point: Point, b: Tensor, target: Tensor, units: Tensor, most: int
+) -> _Krylov:
     """Solve the shifted system for `b / |b|`, or stop at a direction of negative curvature."""
     space, xp, x, size = objective.space, objective.space.xp, point.x, objective.scale.size
     zero, one, no = space.full(0), space.full(1), space.full(False, "bool")
-    most = min(2 * space.size + 8, MAX_PRODUCTS)
 
     def iterate(old: _Krylov) -> _Krylov:
         d = old.cg.direction
@@ -110,10 +120,10 @@ def _solve(objective: Objective, point: Point, b: Tensor, target: Tensor, units:
         is_concave = ~(goes_on | (cg.residual2 <= 0)) | ~xp.isfinite(cg.residual2)
         has_ended = is_concave | (cg.residual2 <= target * target) | (old.products + 1 >= most)
         cg = select(is_concave, old.cg, cg)
-        return _Krylov(cg, unit, shift, old.products + 1, is_concave, has_ended)
+        return _Krylov(cg, unit, old.products + 1, is_concave, has_ended)
 
     cg = cg_start(b / space.norm(x, b), one)
-    start = _Krylov(cg, objective.scale.curvature, zero, zero, no, no)
+    start = _Krylov(cg, objective.scale.curvature, zero, no, no)
     return objective.while_loop(lambda state: ~state.has_ended, iterate, start)
 
 

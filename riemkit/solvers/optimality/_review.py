@@ -6,14 +6,16 @@ import numpy as np
 
 from riemkit.solvers import _termination
 from riemkit.solvers._loop import State
-from riemkit.solvers._objective import Oracle
+from riemkit.solvers._objective import Objective, Oracle
 from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status
-from riemkit.solvers.optimality._certificate import TINY_UNIT
+from riemkit.solvers.optimality._certificate import LARGE, TINY_UNIT
+from riemkit.solvers.optimality._escape import escape
 from riemkit.solvers.optimality._sampling import Array, Neighbourhood
 from riemkit.solvers.optimality._second_order import Findings, examine
 from riemkit.solvers.optimality._wrong_gradient import has_wrong_gradient
 
+_LARGE_PRODUCTS = 100  # They find a negative curvature of about 1/200 of the largest.
 _UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 
 # Ends with a small gradient, or with the least that the method can reach.
@@ -64,28 +66,17 @@ class Reviewer:
         return [np.asarray(a, "float64").reshape(self._count, -1) for a in arrays]
 
     def _judge(self, state: State, is_due: Array) -> tuple[Array, Array]:
-        status, grad_norm = np.ravel(state.status), np.ravel(state.best.grad_norm).astype("float64")
-        x, generic, given, own, unit = self._place(state)
+        status, place = np.ravel(state.status), self._place(state)
+        x, generic, given, _, unit = place
         near = Neighbourhood(self._oracle, x, unit, given, generic)
         self._require_right_gradient(near, is_due)
-
         findings, is_stationary = Findings(x), is_due & np.isin(status, _STATIONARY)
         # A given tolerance says how close is close enough, and a stalled run claims nothing.
         bounds_error = (status == Status.UNCERTIFIED) & (np.ravel(state.progress.tol) < 0)
-        if is_stationary.any():
-            examine(near, findings, is_stationary, grad_norm, bounds_error, trusts_model=True)
-        # A coordinate near 0 does not show its unit: it may be tiny, or 1, or that of the rest.
-        largest, least = np.abs(x).max(axis=1, keepdims=True).clip(1), near.units.min(axis=1)
-        for other, applies, checks_gradient in (
-            (np.where(own > 0, own, TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
-            (largest, largest > _UNIT_RATIO * least[:, None], False),
-        ):
-            is_tried = is_stationary & ~findings.has_lower & applies[:, 0] & ~given.all(axis=1)
-            if is_tried.any():
-                near = Neighbourhood(self._oracle, x, other, given, generic)
-                if (is_checked := is_tried & np.ravel(checks_gradient)).any():
-                    self._require_right_gradient(near, is_checked)
-                examine(near, findings, is_tried, grad_norm, bounds_error, trusts_model=False)
+        if is_stationary.any() and self._oracle.space.size > LARGE:
+            self._escape(state, findings, is_stationary, bounds_error, unit)
+        elif is_stationary.any():
+            self._examine(state, findings, is_stationary, bounds_error, near, place)
 
         self._newton_steps += findings.is_far
         is_endless = self._newton_steps > MAX_NEWTON_STEPS
@@ -97,6 +88,44 @@ class Reviewer:
             Status.CONVERGED: status == Status.UNCERTIFIED,
         }
         return np.select(list(cases.values()), list(cases), status), findings.x
+
+    def _examine(
+        self,
+        state: State,
+        findings: Findings,
+        active: Array,
+        bounds_error: Array,
+        near: Neighbourhood,
+        place: list[Array],
+    ) -> None:
+        """Add what Lanczos's method finds to `findings`."""
+        (x, generic, given, own, unit), norm = place, np.ravel(state.best.grad_norm).astype(float)
+        examine(near, findings, active, norm, bounds_error, trusts_model=True)
+        # A coordinate near 0 does not show its unit: it may be tiny, or 1, or that of the rest.
+        largest, least = np.abs(x).max(axis=1, keepdims=True).clip(1), near.units.min(axis=1)
+        for other, applies, checks_gradient in (
+            (np.where(own > 0, own, TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
+            (largest, largest > _UNIT_RATIO * least[:, None], False),
+        ):
+            is_tried = active & ~findings.has_lower & applies[:, 0] & ~given.all(axis=1)
+            if is_tried.any():
+                near = Neighbourhood(self._oracle, x, other, given, generic)
+                if (is_checked := is_tried & np.ravel(checks_gradient)).any():
+                    self._require_right_gradient(near, is_checked)
+                examine(near, findings, is_tried, norm, bounds_error, trusts_model=False)
+
+    def _escape(
+        self, state: State, findings: Findings, active: Array, bounds_error: Array, unit: Array
+    ) -> None:
+        """Add what conjugate gradients find to `findings`."""
+        is_due, has_tol, unit = (
+            a.reshape(np.shape(state.status))[()]
+            for a in (active, ~bounds_error, unit.astype(self._oracle.space.dtype))
+        )
+        objective = Objective(self._oracle, state.scale, state.best.least_cost, is_due)
+        found = escape(objective, state.point, unit, has_tol, _LARGE_PRODUCTS)
+        findings.add(active & np.ravel(found.has_lower), found.point.x.reshape(self._count, -1))
+        findings.is_far |= active & np.ravel(found.is_far)
 
     def _require_right_gradient(self, near: Neighbourhood, active: Array) -> None:
         is_wrong, is_batch = has_wrong_gradient(near, active), bool(self._oracle.space.batch)

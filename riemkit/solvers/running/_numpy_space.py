@@ -13,6 +13,10 @@ from riemkit.solvers._space import OPERATIONS, Space, generic_period
 # The lengths whose squares, and those of their larger terms, neither overflow nor underflow.
 _ORDINARY = {"float32": (1e-12, 1e15), "float64": (1e-96, 1e120)}
 
+# BLAS gives a longer dot product to several threads, which then spin against those of the backend.
+# That can take a hundred times as long.
+_BLOCK = 8192
+
 
 class NumPySpace(Space):
     """Vectors are NumPy arrays. The manifolds' own operations run in the backend.
@@ -38,7 +42,8 @@ class NumPySpace(Space):
         return np.zeros((count, *like.shape), self.dtype)
 
     def dot(self, u: Any, v: Any) -> Any:
-        return np.vecdot(u, v)[..., None] if self.batch else np.vecdot(u, v)
+        product = np.vecdot(u, v) if self.size <= _BLOCK else _dot_by_blocks(u, v)
+        return product[..., None] if self.batch else product
 
     def length(self, u: Any) -> Any:
         plain, (low, high) = np.sqrt(self.dot(u, u)), _ORDINARY[self.dtype]
@@ -53,6 +58,13 @@ class NumPySpace(Space):
     @functools.cached_property
     def _generic_vector(self) -> Any:
         return np.resize(generic_period().astype(self.dtype), self.size)
+
+
+def _dot_by_blocks(u: Any, v: Any) -> Any:
+    count = u.shape[-1] // _BLOCK
+    blocks = (w[..., : count * _BLOCK].reshape(*w.shape[:-1], count, _BLOCK) for w in (u, v))
+    rest = np.vecdot(u[..., count * _BLOCK :], v[..., count * _BLOCK :])
+    return np.vecdot(*blocks).sum(axis=-1) + rest
 
 
 def on_numpy(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
