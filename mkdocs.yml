@@ -16,6 +16,7 @@ nav:
   - Choosing: choosing.md
   - Guide:
       - Manifolds: manifolds.md
+      - Statistics: statistics.md
       - Complex numbers: complex.md
       - Low rank: low-rank.md
       - Training: training.md

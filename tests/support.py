@@ -13,6 +13,7 @@ import pytest
 from keras import ops
 
 import riemkit
+from riemkit.backend import native
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
@@ -129,6 +130,12 @@ def run_python(*args, **environment):
     environment = os.environ | {"KERAS_BACKEND": BACKEND} | environment
     command = [sys.executable, *map(str, args)]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(autouse=True)
+def without_numpy_route(monkeypatch):
+    """For a module that imports it: eager SPD calls run the code that traces and derivatives do."""
+    monkeypatch.setattr(type(native), "host_arrays", lambda *_: None)
 
 
 def checks_without_reading():

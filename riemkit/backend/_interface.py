@@ -366,6 +366,14 @@ class Backend(Tables, Shortcuts):
     def is_on_cpu(self, like: Tensor | None) -> bool:
         """Whether work on a tensor such as `like` is done by the CPU."""
 
+    def host_arrays(self, *tensors: Tensor) -> list[Any] | None:
+        """`to_numpy` of each, or None unless a result may be computed from their values alone."""
+        return list(map(self.to_numpy, tensors)) if all(map(self._is_host_data, tensors)) else None
+
+    @abc.abstractmethod
+    def _is_host_data(self, x: Tensor) -> bool:
+        """Whether `x` is on one CPU, and nothing is differentiating, batching or tracing it."""
+
     # PyTorch's modules and optimizers
 
     def extend_layers(

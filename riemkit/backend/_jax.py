@@ -142,6 +142,10 @@ class Native(Xla):
     def is_concrete(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, jax.core.Tracer)
 
+    def _is_host_data(self, x: Tensor) -> bool:
+        is_array = isinstance(x, jax.Array) and self.is_concrete(x)
+        return is_array and [device.platform for device in x.devices()] == ["cpu"]
+
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return jax.jit(fusing()(step))
 

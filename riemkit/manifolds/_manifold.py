@@ -583,6 +583,10 @@ class Manifold(Value, abc.ABC):
         """The Fréchet mean, by a formula or by the iteration `solve`."""
         return solve(self, points, weights)
 
+    def _eager_mean(self, points: Tensor, weights: Tensor, axis: int) -> Tensor | None:
+        """`frechet_mean` by a fast route, which checks the points itself; None if none serves."""
+        return None
+
     def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
         """The point at which that iteration starts."""
         return self.projx(weighted_sum(weights, points))

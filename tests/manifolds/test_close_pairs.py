@@ -16,6 +16,7 @@ from tests.support import (
     hessian_product,
     only_on,
     tensor,
+    without_numpy_route,  # noqa: F401
 )
 
 

@@ -189,6 +189,10 @@ class Native(Xla):
     def is_concrete(self, tensor: Tensor) -> bool:
         return not tf.is_symbolic_tensor(tensor)
 
+    def _is_host_data(self, x: Tensor) -> bool:
+        is_eager = tf.executing_eagerly() and self.is_concrete(x)
+        return is_eager and not is_recording() and "device:CPU" in x.device
+
     def compile_pure(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return tf.function(step, jit_compile=True, autograph=False, reduce_retracing=True)
 

@@ -219,6 +219,9 @@ class Native(Kernels):
             return False
         return _autocast.is_plain(x) and not _is_legacy_batched(x)
 
+    def _is_host_data(self, x: Tensor) -> bool:
+        return self.can_branch_on(x) and self.is_constant(x) and self.is_concrete(x)
+
     def is_tracing_python(self) -> bool:
         return torch.compiler.is_compiling()
 

@@ -11,6 +11,9 @@ from riemkit.manifolds._manifold import MeanSolver
 from riemkit.manifolds._mixins import BOUND, Linear
 from riemkit.manifolds.spd._base import SPD, clip_step, from_factor
 from riemkit.manifolds.spd._saturation import saturate
+from riemkit.manifolds.spd.in_numpy._means import affine_invariant_mean
+from riemkit.manifolds.spd.in_numpy._route import NumpyRoute
+from riemkit.manifolds.spd.in_numpy._tables import affine_invariant_table
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._divided_differences import log_divided_difference
@@ -50,6 +53,7 @@ class SPDAffineInvariant(SPD):
     """
 
     _uses_cholesky = True
+    _numpy_route = NumpyRoute(affine_invariant_mean, affine_invariant_table)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`x g x`, for the symmetric part of `g`."""

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from typing import ClassVar
 
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
@@ -14,6 +15,7 @@ from riemkit.manifolds.spd._saturation import (
     project_to_cone,
     saturate,
 )
+from riemkit.manifolds.spd.in_numpy._route import NumpyRoute, are_ordinary
 from riemkit.numerics._batches import weighted_sum
 from riemkit.numerics._matrix import diagonal, identity, matmul, skew, sym, transpose
 from riemkit.numerics._norms import clip_length, every, largest, length
@@ -27,6 +29,7 @@ class SPD(Square, FactoredMetric):
 
     _points_are = "symmetric positive definite matrices"
     _uses_cholesky = False  # Whether formulas start from the factor, which is NaN outside the cone.
+    _numpy_route: ClassVar[NumpyRoute | None] = None
 
     @abc.abstractmethod
     def _exp(self, x: Tensor, u: Tensor) -> Tensor:
@@ -48,6 +51,12 @@ class SPD(Square, FactoredMetric):
         """The end of the geodesic. It saturates at 1e-35 and 1e30; in float64, at 1e±300."""
         return saturate(self._exp(x, clip_step(x, u)))
 
+    def pairwise_dist(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The `[..., n, m]` table of distances between `n` points and `m` points."""
+        route = self._numpy_route if self.is_builtin else None
+        table = None if route is None else route.pairwise_dist(xs, ys)
+        return super().pairwise_dist(xs, ys) if table is None else table
+
     def _point_dim(self, shape: tuple[int, ...]) -> int:
         return math.comb(shape[0] + 1, 2)
 
@@ -58,6 +67,10 @@ class SPD(Square, FactoredMetric):
         # In units that keep the squares of the search's steps in range.
         unit = ops.stop_gradient(length(weighted_sum(weights, points), 2))
         return unit * super()._mean(points / unit, weights, solve)
+
+    def _eager_mean(self, points: Tensor, weights: Tensor, axis: int) -> Tensor | None:
+        route = self._numpy_route if self.is_builtin else None
+        return None if route is None else route.mean(points, weights, axis)
 
     def _mean_resolution(self, mean: Tensor) -> Tensor:
         # A change of the diagonal alone reaches the least eigenvalue, whatever its direction.
@@ -91,6 +104,9 @@ class SPD(Square, FactoredMetric):
         return self._close(transpose(x), x, atol, rtol) & is_definite(sym(x), margin=0)
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
+        # The test below takes dozens of operations, which are cheap only on PyTorch.
+        if native.compiles and (arrays := native.host_arrays(x)) and are_ordinary(arrays[0], x):
+            return native.full((*x.shape[:-2], 1, 1), False, x, "bool")
         is_skew = length(skew(x), 2) > SLACK * length(x, 2)
         if self._uses_cholesky and not native.is_concrete(x):
             return is_skew

@@ -11,6 +11,9 @@ from riemkit.manifolds._mixins import Linear
 from riemkit.manifolds.spd._base import SPD, from_factor
 from riemkit.manifolds.spd._horizontal_transport import transport_lift
 from riemkit.manifolds.spd._saturation import is_definite, saturate
+from riemkit.manifolds.spd.in_numpy._means import bures_wasserstein_mean
+from riemkit.manifolds.spd.in_numpy._route import NumpyRoute
+from riemkit.manifolds.spd.in_numpy._tables import bures_wasserstein_table
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._matrix import (
     congruence,
@@ -51,6 +54,7 @@ class SPDBuresWasserstein(SPD):
     """
 
     _points_are = "symmetric matrices with no negative eigenvalue"
+    _numpy_route = NumpyRoute(bures_wasserstein_mean, bures_wasserstein_table)
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
         """`2 (x g + g x)`, for the symmetric part of `g`."""

@@ -9,6 +9,9 @@ from riemkit.backend import Tensor, ops
 from riemkit.manifolds._positive import Positive
 from riemkit.manifolds.spd._base import from_factor
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
+from riemkit.manifolds.spd.in_numpy._means import log_cholesky_mean
+from riemkit.manifolds.spd.in_numpy._route import NumpyRoute
+from riemkit.manifolds.spd.in_numpy._tables import log_cholesky_table
 from riemkit.numerics._matrix import diagonal, identity, matmul, sym, transpose
 from riemkit.numerics._scalar import log_ratio
 from riemkit.numerics.linalg._cholesky import CholeskyFactor, strictly_lower
@@ -30,6 +33,7 @@ class SPDLogCholesky(FlatSPD):
     """
 
     _uses_cholesky = True
+    _numpy_route = NumpyRoute(log_cholesky_mean, log_cholesky_table)
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The lower triangle of the change of the Cholesky factor, relative on its diagonal."""

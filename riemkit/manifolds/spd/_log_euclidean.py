@@ -10,6 +10,9 @@ from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.manifolds._mixins import BOUND
 from riemkit.manifolds.spd._flat import Chart, FlatSPD
+from riemkit.manifolds.spd.in_numpy._means import log_euclidean_mean
+from riemkit.manifolds.spd.in_numpy._route import NumpyRoute
+from riemkit.manifolds.spd.in_numpy._tables import log_euclidean_table
 from riemkit.numerics._derivatives import straight_through
 from riemkit.numerics._divided_differences import exp_divided_difference, log_divided_difference
 from riemkit.numerics._matrix import identity, sym, transpose
@@ -31,6 +34,8 @@ class SPDLogEuclidean(FlatSPD):
         >>> round(float(SPDLogEuclidean().dist([[100.0, 0.0], [0.0, 1.0]], ops.eye(2))), 4)
         4.6052
     """
+
+    _numpy_route = NumpyRoute(log_euclidean_mean, log_euclidean_table)
 
     def to_coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """The lower triangle, times √2 off the diagonal, of the change of `logm(x)` along `u`."""

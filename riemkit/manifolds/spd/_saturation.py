@@ -58,7 +58,7 @@ def saturate(x: Tensor, start: Tensor | None = None) -> Tensor:
 def _repair(x: Tensor, inside: Tensor, high: Tensor) -> Tensor:
     def repaired(x: Tensor) -> Tensor:
         limits = _limits(x, dtype_of(x))[0], high
-        lift = constant(3 * _margin(x), x) * length(x, 2)
+        lift = constant(3 * safety_margin(x), x) * length(x, 2)
         return _shrunk_or(_in_range(x + lift * identity(x), limits), x, limits)
 
     return native.cond(ops.any(inside < 1), repaired, x)
@@ -68,7 +68,7 @@ def _limits(like: Tensor, dtype: str) -> Limits:
     return constant(LIMITS[dtype][0], like), constant(LIMITS[dtype][1], like)
 
 
-def _margin(x: Tensor) -> float:
+def safety_margin(x: Tensor) -> float:
     """How far from singular a matrix with a unit diagonal must be to be stored and factorised."""
     return 4 * math.sqrt(x.shape[-1]) * epsilon(dtype_of(x))
 
@@ -77,7 +77,7 @@ def _is_inside(x: Tensor, limits: Limits) -> Tensor:
     """Whether each matrix is safely definite, with its diagonal within `limits`."""
     scales = diagonal(x)
     in_range = (scales >= limits[0]) & (scales <= limits[1])
-    return every(in_range) & is_definite(x, _margin(x))
+    return every(in_range) & is_definite(x, safety_margin(x))
 
 
 def _shrunk(x: Tensor, amount: float, limits: Limits) -> Tensor:
@@ -87,8 +87,10 @@ def _shrunk(x: Tensor, amount: float, limits: Limits) -> Tensor:
 
 def _shrunk_or(fallback: Tensor, x: Tensor, limits: Limits) -> Tensor:
     """`x` with slightly shrunk correlations where that is safely definite, else `fallback`."""
-    shrunk = _shrunk(x, 3 * _margin(x), limits)
-    return ops.where(every(diagonal(x) > 0) & is_definite(shrunk, _margin(x)), shrunk, fallback)
+    shrunk = _shrunk(x, 3 * safety_margin(x), limits)
+    return ops.where(
+        every(diagonal(x) > 0) & is_definite(shrunk, safety_margin(x)), shrunk, fallback
+    )
 
 
 def _in_range(x: Tensor, limits: Limits) -> Tensor:
@@ -116,6 +118,6 @@ def _clamped(x: Tensor, limits: Limits) -> Tensor:
     spectrum = Spectrum.of(x)
     low, high = 2 * limits[0], limits[1] / 2
     top = ops.minimum(spectrum.values[..., -1:], high)
-    floor = ops.maximum(constant(3 * _margin(x), x) * top, low)
+    floor = ops.maximum(constant(3 * safety_margin(x), x) * top, low)
     # A matrix with no positive eigenvalue has no scale, and goes where products stay in range.
     return clamp_eigenvalues(spectrum, ops.where(top > 0, floor, ops.rsqrt(high)), high)

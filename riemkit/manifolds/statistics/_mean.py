@@ -72,18 +72,21 @@ def frechet_mean(manifold: Manifold, points: Tensor, weights: Any = None, axis: 
     all_weights = ones_for(points, manifold.ndims)
     if weights is not None:
         all_weights = all_weights * _checked_weights(weights, all_weights, place)
-    points = _checked_points(manifold, points, all_weights, dtype)
-    points, all_weights = ops.moveaxis(points, place, 0), ops.moveaxis(all_weights, place, 0)
-    if weights is not None:
-        # A true point of weight 0 stays, as the derivative in that weight depends on it.
-        is_padding = expand_like(ops.equal(all_weights, 0), points) & ~manifold.check_each_point(
-            points
-        )
-        points = ops.where(
-            is_padding, ops.stop_gradient(max_weight_entry(all_weights, points)), points
-        )
-    mean = _weighted_mean(manifold, points, all_weights)
+    if (mean := manifold._eager_mean(points, all_weights, place)) is None:
+        mean = _general_mean(manifold, points, all_weights, place, dtype, weights is not None)
     return manifold.cast_point(mean, native.result_dtype(dtype, mean))
+
+
+def _general_mean(
+    manifold: Manifold, points: Tensor, weights: Tensor, axis: int, dtype: str, may_pad: bool
+) -> Tensor:
+    points = _checked_points(manifold, points, weights, dtype)
+    points, weights = ops.moveaxis(points, axis, 0), ops.moveaxis(weights, axis, 0)
+    if may_pad:
+        # A true point of weight 0 stays, as the derivative in that weight depends on it.
+        is_padding = expand_like(ops.equal(weights, 0), points) & ~manifold.check_each_point(points)
+        points = ops.where(is_padding, ops.stop_gradient(max_weight_entry(weights, points)), points)
+    return _weighted_mean(manifold, points, weights)
 
 
 def masked_mean(manifold: Manifold, points: Tensor, mask: Tensor | None) -> Tensor:

@@ -13,7 +13,16 @@ from tests.budget import (
     slow_to_compile,
     tensorflow_share,
 )
-from tests.support import array, assert_close, assert_refused, assert_same, compiled, eps, tensor
+from tests.support import (
+    array,
+    assert_close,
+    assert_refused,
+    assert_same,
+    compiled,
+    eps,
+    tensor,
+    without_numpy_route,  # noqa: F401
+)
 
 dtype = dtypes(tensorflow="float32", jax="float32")
 SPHERE, BALL, SHEET = manifolds.Sphere(), manifolds.Poincare(), manifolds.Hyperboloid()

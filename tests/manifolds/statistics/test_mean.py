@@ -18,6 +18,7 @@ from tests.support import (
     gradient,
     only_on,
     tensor,
+    without_numpy_route,  # noqa: F401
 )
 
 dtype = dtypes(tensorflow="float32", jax="float64")
