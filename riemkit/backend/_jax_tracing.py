@@ -26,7 +26,7 @@ def trace(function: Callable[..., Any], *args: Tensor) -> Trace:
     key = describer.jaxpr(jaxpr), results, tuple(isinstance(v, np.ndarray) for v in values)
 
     def detach() -> Binder:
-        call = core.jaxpr_as_fun(core.ClosedJaxpr(_detached(jaxpr), ()))
+        call = core.jaxpr_as_fun(core.ClosedJaxpr(_detached_equations(jaxpr), ()))
 
         def bind(arrays: list[Tensor]) -> Callable[..., Any]:
             data = unpack(arrays)
@@ -125,12 +125,17 @@ def _detached(value: Any) -> Any:
         arrays = [_as_array(constant, variable.aval) for constant, variable in pairs]
         with jax.ensure_compile_time_eval():
             copies = [a if isinstance(a, jax.Ref) else jnp.array(a, a.dtype) for a in arrays]
-        return core.ClosedJaxpr(_detached(value.jaxpr), copies)
+        # From JAX 0.11 on the two classes are one, and `value.jaxpr` is `value`.
+        return core.ClosedJaxpr(_detached_equations(value.jaxpr), copies)
     if isinstance(value, core.Jaxpr):
-        equations = []
-        for equation in value.eqns:
-            primitive, params = _without_rules(equation)
-            params = {name: _detached(param) for name, param in params.items()}
-            equations.append(equation.replace(primitive=primitive, params=params))
-        return value.replace(eqns=equations)
+        return _detached_equations(value)
     return tuple(map(_detached, value)) if type(value) is tuple else value
+
+
+def _detached_equations(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    equations = []
+    for equation in jaxpr.eqns:
+        primitive, params = _without_rules(equation)
+        params = {name: _detached(param) for name, param in params.items()}
+        equations.append(equation.replace(primitive=primitive, params=params))
+    return jaxpr.replace(eqns=equations)
