@@ -1,6 +1,9 @@
 """`minimize`: checks its arguments, advances a run, and calls the callback in between."""
 
+import contextlib
 import numbers
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +15,13 @@ from riemkit.solvers._problem import Function, Problem, require_cost
 from riemkit.solvers._result import Result, summary
 from riemkit.solvers._termination import Status
 from riemkit.solvers._unknowns import Unknowns
+from riemkit.solvers.constraints._constraint import named_constraints
+from riemkit.solvers.constraints._run import ConstrainedRun
 from riemkit.solvers.methods import as_method
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.running._run import Run
+
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
 
 
 def minimize(
@@ -31,6 +38,7 @@ def minimize(
     grad: Function | None = None,
     hessp: Function | None = None,
     preconditioner: Function | None = None,
+    constraints: Any = (),
     verbose: bool = False,
 ) -> Result:
     """Find a local minimum of a smooth function on a manifold.
@@ -66,6 +74,11 @@ def minimize(
             region uses it, and adds the curvature of the manifold.
         preconditioner: `preconditioner(x, u, *args)`, on NumPy arrays: a positive definite
             approximation of the inverse Hessian, times the tangent `u`. Its result is projected.
+        constraints: A dict as in SciPy, or a list of them: `{"type": "eq", "fun": f}` for
+            `f(x) == 0`, or with `"ineq"` for `f(x) >= 0`. `f` returns an array of any shape, and
+            takes `x` as `cost` does, followed by the dict's own `"args"`. With a `"jac"`, its
+            Jacobian, both take NumPy arrays. An iteration is then a whole minimisation of an
+            augmented Lagrangian, and `max_iterations` bounds their number and the steps of each.
         verbose: Whether to print progress.
 
     Returns:
@@ -76,7 +89,8 @@ def minimize(
         ValueError: If `x0` is off the manifold or does not match it, or the cost is not a scalar,
             does not depend on the point, is not finite at the start, or has a wrong gradient, as
             when a part of it is computed in NumPy. Also if `grad`, `hessp` or `preconditioner`
-            returns a wrong shape, or the last is not positive definite.
+            returns a wrong shape, or the last is not positive definite; or if a constraint is
+            malformed, has no derivative, or is not finite at the start.
         KeyboardInterrupt: On Ctrl-C. Its attribute `result` is the result so far.
 
     Examples:
@@ -93,9 +107,8 @@ def minimize(
     problem = Problem(
         cost, Unknowns(x0, manifold, "x0", batched), args, grad, hessp, preconditioner
     )
-    return solve(
-        problem, method, tol, min(max_iterations, 2**24), callback, name if verbose else ""
-    )
+    title = name if verbose else ""
+    return solve(problem, method, tol, min(max_iterations, 2**24), callback, title, constraints)
 
 
 def solve(
@@ -105,16 +118,22 @@ def solve(
     max_iterations: int,
     callback: Callable[[Result], Any] | None,
     title: str,
+    constraints: Any = (),
 ) -> Result:
     """`minimize` for checked arguments. It prints progress under `title`, unless that is empty."""
     with np.errstate(all="ignore"):  # A trial may overflow, and a problem that has ended be NaN.
-        run = Run(problem, method, tol, max_iterations)
+        named, options = named_constraints(constraints), (method, tol, max_iterations)
+        run = ConstrainedRun(problem, named, *options) if named else Run(problem, *options)
+    if run.compile_failure and _is_first_failure(problem.cost):
+        subject = "this cost with its constraints" if named else "this cost"
+        message = f"minimize cannot compile {subject}, and calls it from Python, which is slower."
+        warnings.warn(f"{message} {run.compile_failure}", stacklevel=3)
     try:
         while run.is_running:
-            before = run.state.progress.iterations
+            before = run.iterations
             with np.errstate(all="ignore"):
                 run.advance(is_watched=callback is not None)
-            if callback is not None and np.any(run.state.progress.iterations > before):
+            if callback is not None and np.any(run.iterations > before):
                 run.stop(_asks_to_stop(callback, run.result()), Status.STOPPED)
             if title:
                 print(f"\r{title}: {summary(run.result())}".ljust(80), end="", flush=True)
@@ -139,6 +158,16 @@ def require_limits(tol: Any, max_iterations: Any) -> None:
         raise ValueError(
             f"`max_iterations` must be a non-negative integer; got {max_iterations!r}."
         )
+
+
+def _is_first_failure(cost: Any) -> bool:
+    """Note that `cost` cannot be compiled. Returns whether that is news."""
+    function = getattr(cost, "__func__", cost)  # A bound method is a new object each time.
+    with contextlib.suppress(TypeError):  # Not every callable can be kept in a weak set.
+        if function in _warned:
+            return False
+        _warned.add(function)
+    return True
 
 
 def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:

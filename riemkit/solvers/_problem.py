@@ -28,7 +28,7 @@ class Problem:
 
     Those whose names begin with `numpy` take and return NumPy arrays, and the others tensors.
     `grad`, `hessp` and `preconditioner` are always called with NumPy arrays, and so is `cost`
-    beside a `grad`, or if `takes_numpy`.
+    beside a `grad`, or if `takes_numpy`. A `start` is a vector to go on from, in place of `x0`.
     """
 
     cost: Function
@@ -38,6 +38,7 @@ class Problem:
     hessp: Function | None = None
     preconditioner: Function | None = None
     takes_numpy: bool = False
+    start: Any = None
 
     def __post_init__(self) -> None:
         require_cost(self.cost)

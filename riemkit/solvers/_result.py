@@ -36,6 +36,10 @@ _MESSAGES: dict[int, str] = {
         "is the curvature in some direction, and the minimum may be far. Rescale the unknowns, use "
         "float64, or give `tol` to accept a small gradient."
     ),
+    Status.INFEASIBLE: (
+        "Failed: the constraints seem infeasible, as no point near this one violates them less. "
+        "If they are not convex, another start may succeed."
+    ),
 }
 _MESSAGES_WITHOUT_GRADIENT: dict[int, str] = _MESSAGES | {
     Status.CONVERGED: (
@@ -63,14 +67,20 @@ class Result:
         x: The best point, in the form of `x0`: tensors, or NumPy arrays if the cost took those.
         cost: The cost there.
         grad_norm: The length of the Riemannian gradient there, or NaN if the method uses none.
+            With constraints it is that of the Lagrangian, for `multipliers`.
         iterations: How many were taken.
         converged: Whether the run ended with `grad_norm <= tol`, at a point that passed the tests
-            for a minimum. A method that uses no gradient has a test of its own.
+            for a minimum. A method that uses no gradient has a test of its own. With constraints
+            the point must be feasible too.
         message: Why it ended.
         tol: The tolerance that was given, or the default as last measured.
         history: A NumPy record array with the fields `cost` and `grad_norm`, and a row for the
             start and for each iteration. A batch has a column for each problem, which repeats its
             last values once it has ended.
+        violation: The largest violation of a constraint at `x`, in that constraint's own units.
+        multipliers: A list with a NumPy array for each constraint, in the shape of its values. At
+            a minimum the gradient of the cost is the sum of theirs times these Lagrange
+            multipliers, which for an inequality are not negative.
     """
 
     x: Any
@@ -81,6 +91,12 @@ class Result:
     message: Any
     tol: Any
     history: np.recarray[Any, Any]
+    violation: Any = 0.0
+    multipliers: list[Any] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from before constraints lacks their fields."""
+        vars(self).update({"violation": _no_violation(state["cost"]), "multipliers": []} | state)
 
     def __repr__(self) -> str:
         if np.ndim(self.cost):
@@ -125,9 +141,24 @@ def make_result(
     history = np.rec.fromarrays([rows[:, 0], rows[:, 1]], dtype=fields)
     numbers = map(np.array, [*rows[-1], iterations, status == Status.CONVERGED, tol])
     cost, norm, iterations, converged, tol = (n if n.ndim else n.item() for n in numbers)
-    return Result(
-        x, cost, norm, iterations, converged, message_of(status, has_gradient), tol, history
+    message = message_of(status, has_gradient)
+    return Result(x, cost, norm, iterations, converged, message, tol, history, _no_violation(cost))
+
+
+def with_constraints(result: Result, violation: Any, multipliers: list[Any]) -> Result:
+    """`result` with the fields for constraints, and a message that gives the violation."""
+    pairs = zip(np.ravel(result.message), np.ravel(violation), strict=True)
+    messages = [f"{message} The largest violation is {largest:.3g}." for message, largest in pairs]
+    violation, message = (
+        (violation, messages) if violation.ndim else (violation.item(), messages[0])
     )
+    return dataclasses.replace(
+        result, message=message, violation=violation, multipliers=multipliers
+    )
+
+
+def _no_violation(cost: Any) -> Any:
+    return np.zeros_like(cost) if np.ndim(cost) else 0.0
 
 
 def message_of(status: Any, has_gradient: bool = True) -> Any:
@@ -143,4 +174,5 @@ def summary(result: Result) -> str:
         done, size = np.sum(result.converged), len(result.converged)
         return f"iteration {count}, {done} of {size} problems converged"
     norm = "" if np.isnan(result.grad_norm) else f", gradient norm {result.grad_norm:.2e}"
-    return f"iteration {count}, cost {result.cost:.9g}{norm}"
+    violation = f", violation {result.violation:.2e}" if result.multipliers else ""
+    return f"iteration {count}, cost {result.cost:.9g}{norm}{violation}"

@@ -47,6 +47,7 @@ class Status(enum.IntEnum):
     STOPPED = enum.auto()
     ILL_CONDITIONED = enum.auto()
     INTERRUPTED = enum.auto()
+    INFEASIBLE = enum.auto()
 
 
 class Progress(NamedTuple):

@@ -1,7 +1,7 @@
 """The unknowns as the user gave them: checks them, and converts them from and to one vector."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -67,14 +67,20 @@ class Unknowns:
         pairs = zip(self.space.split(x), self._is_complex, strict=True)
         return self._fill([p[..., 0] + 1j * p[..., 1] if c else p.copy() for p, c in pairs])
 
-    def from_arrays(self, result: Any, function: str) -> Any:
-        """The NumPy vector of what the user's `function` has returned in the form of a point."""
+    def from_arrays(
+        self, result: Any, function: str, reduce: Callable[[Any, Any], Any] | None = None
+    ) -> Any:
+        """The NumPy vector of what the user's `function` has returned in the form of a point.
+
+        Each of its arrays is first passed to `reduce`, with the shape that it should then have.
+        """
         found: dict[int, Any] = {}
         _gather(self._structure, result, function, found)
         space, parts = self.space, []
         for i, (factor, is_pairs) in enumerate(zip(space.factors, self._is_complex, strict=True)):
             place = f" for `{self._names[i]}`" * (len(found) > 1)
-            part, shape = as_array(found[i], function), factor.shape[: len(factor.shape) - is_pairs]
+            shape = factor.shape[: len(factor.shape) - is_pairs]
+            part = as_array(reduce(found[i], shape) if reduce else found[i], function)
             if part.shape != shape:
                 raise ValueError(
                     f"`{function}` must return the shape of the point{place}, {shape}; got "

@@ -1,9 +1,6 @@
 """Make a problem's oracle on NumPy arrays, with as much compiled as its functions allow."""
 
-import contextlib
 import math
-import warnings
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -32,8 +29,6 @@ _EVER_NEW = (
     "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
     "cost is compiled when its graph is seen again."
 )
-_CALLER = 7  # How far the call of `minimize` is up the stack from a warning.
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
 
 
 class Oracles:
@@ -45,6 +40,7 @@ class Oracles:
         numpy: The oracle on NumPy arrays.
         problem: The problem as the method uses it.
         start: The start, with its cost and gradient.
+        compile_failure: Why a cost of tensors could not be compiled, if so.
         evaluations: How many trials and Hessian products `numpy` has made.
         earlier_evaluations: The same, in earlier runs of the method on a cost with this graph.
     """
@@ -52,6 +48,7 @@ class Oracles:
     def __init__(self, problem: Problem, method: Method) -> None:
         self.problem, self._method, self.evaluations = problem, method, 0
         self._cost: CompiledCost | None = None
+        self.compile_failure: str | None = None
         x = self._prepare_space()
         if not method.uses_gradient:
             self.problem = problem = problem.without_gradient(x)
@@ -125,6 +122,8 @@ class Oracles:
             self._compiled_space = cached(trace.key, lambda: CompiledSpace(trace.detach()))
             operations = self._compiled_space.operations(trace.arrays)
         self._space = NumPySpace(unknowns.space, operations)
+        if self.problem.start is not None:
+            return self.problem.start
         x, is_on_manifold = self._space.join(*map(native.to_numpy, unknowns.parts))
         if not is_on_manifold:
             unknowns.require_on_manifold()
@@ -142,8 +141,7 @@ class Oracles:
             if not isinstance(failure := self._compile_cost(x, tensor), str):
                 return failure
         problem.check_derivative(tensor)  # It raises if the cost cannot run this way either.
-        if failure:
-            _warn_once(problem.cost, failure)
+        self.compile_failure = failure
         derivatives = problem.value_and_gradient, problem.hessian_product
         return self._padded(make_oracle(space, *(on_numpy(f, space.like) for f in derivatives)))
 
@@ -224,16 +222,6 @@ def _require_finite_start(start: Point) -> None:
         subject = "The gradient of the cost" if np.isfinite(cost) else "The cost"
         place = "the start `x0`" + " of any problem" * (count > 1)
         raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
-
-
-def _warn_once(cost: Any, failure: str) -> None:
-    function = getattr(cost, "__func__", cost)  # A bound method is a new object each time.
-    with contextlib.suppress(TypeError):  # Not every callable can be kept in a weak set.
-        if function in _warned:
-            return
-        _warned.add(function)
-    message = "minimize cannot compile this cost, and calls it from Python, which is slower."
-    warnings.warn(f"{message} {failure}", stacklevel=_CALLER)
 
 
 def _first_line(error: Exception) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from riemkit.backend import native
-from riemkit.solvers import _loop
+from riemkit.solvers import _loop, _termination
 from riemkit.solvers._problem import Problem
 from riemkit.solvers._result import History, Result, make_result
 from riemkit.solvers._termination import Status
@@ -36,6 +36,7 @@ class Run:
 
     Attributes:
         state: The state of the loop, in NumPy arrays.
+        compile_failure: Why a cost of tensors could not be compiled, if so.
     """
 
     def __init__(
@@ -51,10 +52,25 @@ class Run:
         self._may_compile = oracles.can_compile
         self._has_checked_gradient = not method.uses_gradient
         self._lower: Any = None
+        self.compile_failure = oracles.compile_failure
 
     @property
     def is_running(self) -> bool:
         return bool(np.any(self.state.status <= Status.TESTING))
+
+    @property
+    def iterations(self) -> Any:
+        return self.state.progress.iterations
+
+    def continue_from(self, x0: Any, tol: Any) -> None:
+        """Make a new run a later stage of one from `x0`, with a tolerance for each problem."""
+        space, state = self._oracles.numpy.space, self.state
+        bound = _rounded_down(np.reshape(tol, np.shape(state.status)), space.dtype)
+        progress, least_size = (
+            state.progress._replace(tol=bound),
+            _termination.least_size(space, x0),
+        )
+        self.state = state._replace(progress=progress, least_size=least_size)
 
     def advance(self, is_watched: bool) -> None:
         """Take a chunk of iterations, or just one if a callback watches, and review what ends."""
@@ -144,8 +160,8 @@ class Run:
         self.state = state
 
 
-def _rounded_down(tol: float | None, dtype: str) -> Any:
+def _rounded_down(tol: Any, dtype: str) -> Any:
     """`tol` in this dtype, or −1 for the default."""
-    kind = np.dtype(dtype).type
-    bound = kind(-1 if tol is None else min(tol, float(np.finfo(kind).max)))
-    return np.nextafter(bound, kind(0)) if tol is not None and float(bound) > tol else bound
+    exact = np.minimum(np.asarray(-1 if tol is None else tol, "float64"), np.finfo(dtype).max)
+    bound = exact.astype(dtype)
+    return np.where(bound > exact, np.nextafter(bound, np.zeros_like(bound)), bound)[()]

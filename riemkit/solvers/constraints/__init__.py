@@ -1,0 +1,1 @@
+"""Constraints beside the manifold, by an augmented Lagrangian."""
