@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from riemkit.backend._interface import Backend
+from riemkit.backend._numpy import _native as _numpy_native
+from riemkit.backend._numpy._switch import in_numpy, switch_native
 from riemkit.backend._ops import namespace, ops
 from riemkit.backend._tracing import Binder, Trace
 from riemkit.backend._types import Function, SparseRows, Tensor, Variable
@@ -33,15 +35,18 @@ def require_torch_for(value: Any) -> None:
         require_backend("torch", "Using riemkit on torch tensors")
 
 
-native: Backend = importlib.import_module(f"riemkit.backend.{_MODULES[_name]}").Native()
+Native = importlib.import_module(f"riemkit.backend.{_MODULES[_name]}").Native
+native: Backend = Native() if _name == "torch" else switch_native(Native(), _numpy_native.Native())
 
 __all__ = [
     "Binder",
     "Function",
+    "Native",
     "SparseRows",
     "Tensor",
     "Trace",
     "Variable",
+    "in_numpy",
     "namespace",
     "native",
     "ops",

@@ -10,11 +10,14 @@ from riemkit.backend._ops import IS_TORCH, ops
 from riemkit.backend._types import Tensor
 
 _MANTISSA_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+_NUMPY_NAMES = {np.dtype(name): name for name in ("float32", "float64")}  # `name` takes 2 µs.
 
 
 def dtype_of(value: Any) -> str:
     """The name of the dtype of a tensor, variable or array."""
     if IS_TORCH and (name := ops.DTYPE_NAMES.get(value.dtype)):
+        return name
+    if type(value) is np.ndarray and (name := _NUMPY_NAMES.get(value.dtype)):
         return name
     return keras.backend.standardize_dtype(value.dtype)
 

@@ -32,19 +32,22 @@ def memoizing(is_on: bool) -> Iterator[None]:
         _results.reset(token)
 
 
-@contextlib.contextmanager
-def reusing(prepare: Callable[[], object]) -> Iterator[None]:
-    """`memoizing` for a block that may branch on tensors.
-
-    A result must not escape from a traced branch. So where code is traced, the block only reuses
-    what `prepare()`, or an enclosing block, has computed before it.
-    """
+def prepared(prepare: Callable[[], object]) -> Mapping[Any, Any]:
+    """What `prepare()`, and an enclosing block of `reusing`, have memoized."""
     results = dict(_results.get() or {})
+    with reusing(results):
+        prepare()
+    return types.MappingProxyType(results)
+
+
+@contextlib.contextmanager
+def reusing(results: Mapping[Any, Any]) -> Iterator[None]:
+    """`memoizing` for a block that may branch or loop on tensors, with what was `prepared`.
+
+    It adds nothing to that, as a result must neither escape from a traced branch nor pile up.
+    """
     token = _results.set(results)
     try:
-        if native.compiles:
-            prepare()
-            _results.set(types.MappingProxyType(results))
         yield
     finally:
         _results.reset(token)

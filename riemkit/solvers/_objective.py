@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from riemkit.backend import Tensor, namespace
+from riemkit.numerics._memoize import memoizing
 from riemkit.solvers._control import select, while_loop
 from riemkit.solvers._space import Space
 
@@ -100,7 +101,8 @@ def make_oracle(
 
     def evaluate(start: Tensor, stack: Tensor) -> Trial:
         x, moved = space.retr_transp(start, stack)
-        cost, egrad = value_and_gradient(x)
+        with memoizing(False):  # What is memoized has no derivative.
+            cost, egrad = value_and_gradient(x)
         with space.factorizing(x):
             gradient = space.egrad2rgrad(x, egrad)
             norm = space.norm(x, gradient)
@@ -111,7 +113,8 @@ def make_oracle(
 
     def hessian(x: Tensor, egrad: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         assert hessian_product is not None
-        ehess = hessian_product(x, u)
+        with memoizing(False):
+            ehess = hessian_product(x, u)
         return space.ehess2rhess(x, egrad, ehess, u), ehess
 
     return Oracle(space, evaluate, None if hessian_product is None else hessian)

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from riemkit.backend import Tensor, namespace, native, ops
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, epsilon
 from riemkit.manifolds import Manifold, Product
 from riemkit.numerics._batches import flatten_last, ravel
-from riemkit.numerics._memoize import reusing
+from riemkit.numerics._memoize import memoized, prepared, reusing
 from riemkit.numerics._norms import length
 
 _PERIOD = 1021  # Of `generic_vector`, so that a large problem compiles no large constant.
@@ -45,6 +45,7 @@ class Space:
         size: The number of coordinates of one problem.
         is_builtin: Whether all the manifolds are riemkit's own.
         has_ambient_metric: Whether the inner product is the dot product.
+        factorizes: Whether it pays to keep the factorisations of a point.
         needs_transport: Whether the step and a method's memory are transported, or just kept.
         damps_steps: Whether a geometry may shorten a step, in `damp_step`.
         has_units: Whether a geometry gives the units of its coordinates.
@@ -62,6 +63,8 @@ class Space:
         manifolds = [factor.manifold for factor in factors]
         self.is_builtin = all(m.is_builtin for m in manifolds)
         self.has_ambient_metric = all(m.has_ambient_metric for m in manifolds)
+        is_of_matrices = any(m.ndims > 1 for m in manifolds)
+        self.factorizes = is_of_matrices and self.is_builtin and not self.has_ambient_metric
         self.needs_transport = any(m.needs_transport for m in manifolds)
         self.damps_steps = any(m.implements("damp_step") for m in manifolds)
         self.has_units = any(m.implements("coordinate_units") for m in manifolds)
@@ -71,9 +74,9 @@ class Space:
         return Product(*((f.manifold, s) for f, s in zip(self.factors, self._shapes, strict=True)))
 
     @functools.cached_property
-    def _unchecked(self) -> Product:
+    def _unchecked(self) -> list[Manifold]:
         """The start is checked once, and every later point is the end of a retraction."""
-        return self.manifold.unchecked()
+        return [factor.manifold.unchecked() for factor in self.factors]
 
     def join(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
         """The vector of a point, and whether all its parts are on their manifolds.
@@ -86,35 +89,34 @@ class Space:
         return ravel(projected, self._shapes), ops.all(ops.stack(checks))
 
     def split(self, x: Tensor) -> list[Tensor]:
-        """The array of each factor, from a tensor or a NumPy array."""
-        cuts = itertools.pairwise(self._ends)
-        parts = [x[..., a:b] for a, b in cuts] if len(self.factors) > 1 else [x]
-        return [namespace(x).reshape(p, f.shape) for p, f in zip(parts, self.factors, strict=True)]
+        """The array of each factor, from a tensor or a NumPy array. It may be a stack."""
+        reshape = np.ndarray.reshape if isinstance(x, np.ndarray) else ops.reshape
+        if len(self.factors) == 1:
+            return [reshape(x, (*x.shape[:-1], *self._shapes[0]))]
+        cuts = zip(itertools.pairwise(self._ends), self._shapes, strict=True)
+        return [reshape(x[..., a:b], (*x.shape[:-1], *shape)) for (a, b), shape in cuts]
 
-    def factorizing(self, *points: Tensor) -> contextlib.AbstractContextManager[None]:
-        """A context in which the geometry factorises each of `points` once, for all its methods.
+    def factors_at(self, x: Tensor) -> Mapping[Any, Any]:
+        """The factorisations of `x` that the geometry's methods share, for `reusing`."""
+        return prepared(lambda: self.metric(x, x, self.proju(x, x)))
+
+    def factorizing(self, x: Tensor) -> contextlib.AbstractContextManager[None]:
+        """A context in which the geometry factorises `x` once, for all its methods.
 
         That saves most of the time, and of the compiling, where a point is a matrix.
         """
-
-        def prepare() -> None:
-            for x in points:
-                self.inner(x, x, self.proju(x, x))
-
-        is_of_matrices = any(factor.manifold.ndims > 1 for factor in self.factors)
-        pays = is_of_matrices and self.is_builtin and not self.has_ambient_metric
-        return reusing(prepare) if pays and self.xp is ops else contextlib.nullcontext()
+        return reusing(self.factors_at(x)) if self.factorizes else contextlib.nullcontext()
 
     # The manifolds' own operations
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._unchecked.proju(x, u)
+        return self._ravel(self._each("proju", x, u))
 
     def egrad2rgrad(self, x: Tensor, g: Tensor) -> Tensor:
-        return self._unchecked.egrad2rgrad(x, g)
+        return self._ravel(self._each("egrad2rgrad", x, g))
 
     def ehess2rhess(self, x: Tensor, egrad: Tensor, ehess: Tensor, u: Tensor) -> Tensor:
-        return self._unchecked.ehess2rhess(x, egrad, ehess, u)
+        return self._ravel(self._each("ehess2rhess", x, egrad, ehess, u))
 
     def retr_transp(self, x: Tensor, stack: Tensor) -> tuple[Tensor, Tensor]:
         """The end of a step, and a stack of tangents there.
@@ -125,49 +127,59 @@ class Space:
         moves = ops.all(ops.isfinite(stack[0]), axis=-1, keepdims=True)
         step = self.proju(x, ops.where(moves, stack[0], ops.zeros_like(x)))
         if self.damps_steps:
-            parts = zip(self.factors, *self._parts(x, step), strict=True)
-            step = ravel([f.manifold.unchecked().damp_step(*p) for f, *p in parts], self._shapes)
+            step = self._ravel(self._each("damp_step", x, step))
         if self.needs_transport:
-            stack = ops.concatenate([step[None], stack[1:]])
-            end, stack = self._unchecked.retr_transp(x, step, stack)
+            moved = self._each("retr_transp", x, step, ops.concatenate([step[None], stack[1:]]))
+            end, stack = map(self._ravel, zip(*moved, strict=True))
         else:  # Were the gradient kept too, the growth of a factor would pass for curvature.
-            end = self._unchecked.retr(x, step)
-            gradient = self._unchecked.transp(x, end, stack[1])
+            end = self._ravel(self._each("retr", x, step))
+            gradient = self._ravel(self._each("transp", x, end, stack[1]))
             stack = ops.concatenate([step[None], gradient[None], stack[2:]])
         return ops.where(moves, end, x), stack
 
     def tangent_basis(self, x: Tensor) -> Tensor:
         """A stack of orthonormal tangents that span the tangent space."""
-        return ops.moveaxis(self._unchecked.tangent_basis(x), -2, 0)
+        return ops.moveaxis(self.manifold.unchecked().tangent_basis(x), -2, 0)
 
     def metric(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return self._unchecked.inner(x, u, v, keepdims=bool(self.batch))
+        products = self._by_copy(self._each("inner", x, u, v))
+        return ops.sum(products, axis=-1, keepdims=bool(self.batch))
 
     def metric_norm(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._unchecked.norm(x, u, keepdims=bool(self.batch))
-
-    def metric_times(self, x: Tensor, u: Tensor) -> Tensor:
-        return native.value_and_gradient(lambda v: self.metric(x, u, v), ops.zeros_like(u))[1]
+        norms = self._by_copy(self._each("norm", x, u))
+        norm = norms if norms.shape[-1] == 1 else length(norms)
+        return norm if self.batch else norm[..., 0]
 
     def given_units(self, x: Tensor) -> Tensor:
         """The unit of each coordinate as its geometry gives it, or 0."""
-        pairs = zip(self.factors, self.split(x), strict=True)
-        return ravel([f.manifold.coordinate_units(part) for f, part in pairs], self._shapes)
+        return self._ravel(self._each("coordinate_units", x))
 
     def size_along(self, x: Tensor, u: Tensor) -> Tensor:
         """`Σ |x| |u|` in the metric, over the points whose geometries give units."""
-        total = self.full(0)
-        for factor, point, part in zip(self.factors, *self._parts(x, u), strict=True):
-            if factor.manifold.implements("coordinate_units"):
-                norm = functools.partial(factor.manifold.unchecked().norm, point)
-                products = norm(point) * norm(part)
-                products = flatten_last(products, tuple(products.shape)[len(self.batch) :])
-                total = total + ops.sum(products, axis=-1, keepdims=bool(self.batch))
-        return total
+        norms = zip(
+            self._unchecked, self._each("norm", x, x), self._each("norm", x, u), strict=True
+        )
+        sizes = [a * b if m.implements("coordinate_units") else 0 * b for m, a, b in norms]
+        return ops.sum(self._by_copy(sizes), axis=-1, keepdims=bool(self.batch))
 
-    def _parts(self, x: Tensor, u: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The arrays of both, those of `x` as the objects that `factorizing` knows."""
-        return self._unchecked.split(x), self.split(u)
+    def _each(self, method: str, x: Tensor, *vectors: Tensor) -> list[Any]:
+        """The results of each manifold's `method` for its parts of these vectors."""
+        parts = zip(self._unchecked, self._split_point(x), *map(self.split, vectors), strict=True)
+        return [getattr(manifold, method)(*arrays) for manifold, *arrays in parts]
+
+    @memoized  # So that the parts are the same objects each time, and are factorised once.
+    def _split_point(self, x: Tensor) -> list[Tensor]:
+        return self.split(x)
+
+    def _ravel(self, parts: Sequence[Tensor]) -> Tensor:
+        if len(parts) == 1:
+            return flatten_last(parts[0], self._shapes[0])
+        return ravel(parts, self._shapes)
+
+    def _by_copy(self, numbers: Sequence[Tensor]) -> Tensor:
+        """A number for each copy of each manifold, along one last axis."""
+        pairs = zip(self._unchecked, self._shapes, strict=True)
+        return ravel(numbers, [shape[: len(shape) - m.ndims] for m, shape in pairs])
 
     # Arrays that need no manifold
 
@@ -215,7 +227,9 @@ class Space:
 
     def lower(self, x: Tensor, u: Tensor) -> Tensor:
         """The metric times `u`: a vector whose dot product with a tangent is their inner one."""
-        return u if self.has_ambient_metric else self.metric_times(x, u)
+        if self.has_ambient_metric:
+            return u
+        return native.value_and_gradient(lambda v: self.metric(x, u, v), ops.zeros_like(u))[1]
 
     def units(self, x: Tensor, least: Tensor) -> Tensor:
         """The unit of each coordinate: the given one, or else its size, but at least `least`."""
@@ -245,9 +259,8 @@ def generic_period() -> Any:
     return noise + np.sign(noise) / 2
 
 
-# The methods of `Space` that call a manifold. A subclass replaces them with compiled functions.
+# The methods of `Space` that call a manifold. A subclass replaces them with other functions.
 OPERATIONS = (
-    "join",
     "proju",
     "egrad2rgrad",
     "ehess2rhess",
@@ -255,7 +268,6 @@ OPERATIONS = (
     "tangent_basis",
     "metric",
     "metric_norm",
-    "metric_times",
     "given_units",
     "size_along",
 )

@@ -8,7 +8,7 @@ from keras import ops
 
 from riemkit import manifolds
 from riemkit.backend import native
-from riemkit.numerics._memoize import reusing
+from riemkit.numerics._memoize import prepared, reusing
 from tests.budget import beyond_share, dtypes, share
 from tests.oracles import BY_NAME, GEOMETRIES, Geometry
 from tests.oracles.elementary import Flat, Sphere
@@ -119,7 +119,7 @@ def in_a_solver(manifold, hessian):
 
     def loop(x, egrad, ehess, u):
         def body(i, _):
-            with reusing(lambda: manifold.norm(x, u)):
+            with reusing(prepared(lambda: manifold.norm(x, u))):
                 manifold.norm(x, u)
                 return i + 1, hessian(x, egrad, ehess, u)
 

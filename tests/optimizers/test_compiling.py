@@ -11,7 +11,7 @@ import pytest
 from keras import ops
 
 import riemkit
-from riemkit.backend import native
+from riemkit.backend import Native, native
 from riemkit.manifolds import Poincare, SPDAffineInvariant, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
 from tests.budget import slow_to_compile
@@ -232,7 +232,7 @@ def test_a_sparse_step_between_stabilizations_copies_no_table():
 @only_on("tensorflow")
 def test_a_projection_that_needs_a_copy_makes_it_only_when_it_runs(monkeypatch):
     assert "ENTRY" not in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))
-    monkeypatch.setattr(type(native), "cond_in_place", type(native).cond)
+    monkeypatch.setattr(Native, "cond_in_place", Native.cond)
     assert "ENTRY" in parts_that_copy_the_table(SPDAffineInvariant(), (3, 3))
 
 

@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 import riemkit
-from riemkit.backend import native
+from riemkit.backend import Native
 from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.manifolds import Grassmannian, Manifold, Poincare, Sphere, Stiefel
 from riemkit.optimizers import RiemannianAdam, RiemannianSGD
@@ -237,7 +237,7 @@ def test_16_bit_variables_are_updated_in_float32(narrow):
 @pytest.mark.parametrize("name", ["Poincare-5.0", "Stiefeleuclidean-polar"])
 def test_a_table_updated_in_chunks_equals_the_reference(case, name, monkeypatch):
     geometry, rng = oracles.BY_NAME[name], np.random.default_rng(0)
-    monkeypatch.setattr(type(native), "chunk_size", lambda *_: 64 // geometry.manifold.ndims**6)
+    monkeypatch.setattr(Native, "chunk_size", lambda *_: 64 // geometry.manifold.ndims**6)
     first = geometry.points(rng, 53)
     w, optimizer = variable(first, geometry.manifold), case.make()
     history = rng.standard_normal((3, *first.shape)) / 4

@@ -9,7 +9,7 @@ import pytest
 from keras import ops
 
 from riemkit import updates
-from riemkit.backend import native
+from riemkit.backend import Native
 from riemkit.manifolds import Euclidean, Product, Sphere
 from riemkit.updates import Hyperparameters, ParameterSpec, PointSlot, Rule, ScalarSlot
 from tests import oracles
@@ -135,7 +135,7 @@ class RandomWalk(Rule):
 
 
 def test_noise_is_fixed_by_its_seed_and_independent_everywhere(monkeypatch):
-    monkeypatch.setattr(type(native), "chunk_size", lambda self, like: 2000)
+    monkeypatch.setattr(Native, "chunk_size", lambda self, like: 2000)
     zeros, flat = functools.partial(np.zeros, dtype="float32"), Euclidean(1)
     specs, points, state = start(
         RandomWalk(0),

@@ -50,16 +50,17 @@ class LBFGS(LineSearchMethod):
         newest = select(secant.sy > 0, 1 / secant.sy, space.full(0))
         pairs = xp.concatenate([secant.s[None], secant.y[None], memory.tangents[:-2]])
         rho = xp.concatenate([newest[None], memory.numbers[:-1]])
-        lowered = space.lower(point.x, pairs)
 
         def first_loop(i: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             q, alphas = state
-            alpha = rho[i] * space.dot(lowered[2 * i], q)
+            alpha = rho[i] * space.inner(point.x, pairs[2 * i], q)
             return q - alpha * pairs[2 * i + 1], xp.concatenate([alpha[None], alphas[:-1]])
 
         def second_loop(k: Tensor, r: Tensor) -> Tensor:
             i = self.memory - 1 - k
-            return r + (alphas[k] - rho[i] * space.dot(lowered[2 * i + 1], r)) * pairs[2 * i]
+            return (
+                r + (alphas[k] - rho[i] * space.inner(point.x, pairs[2 * i + 1], r)) * pairs[2 * i]
+            )
 
         q, alphas = fori_loop(self.memory, first_loop, (-point.gradient, xp.zeros_like(rho)), rho)
         r = objective.precondition(point, q) * (secant.sy / secant.yy)

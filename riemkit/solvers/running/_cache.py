@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SIZE = 48  # A problem takes up to three entries: for its space, its cost and its whole loop.
+_SIZE = 48  # A problem takes up to three entries: for its shape, its cost and its whole loop.
 _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 

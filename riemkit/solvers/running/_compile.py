@@ -1,11 +1,10 @@
-"""Compile the operations of a space, one evaluation of a cost, or the whole loop.
+"""Compile one evaluation of a cost, or the whole loop.
 
 Each result takes and returns NumPy arrays. Its first argument is the data that the manifolds and
 the cost read now. It holds none of that, and so serves every problem with the same traces.
 """
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,84 +15,42 @@ import numpy as np
 from riemkit.backend import Binder, Tensor, native, ops
 from riemkit.solvers import _loop
 from riemkit.solvers._control import repeat
-from riemkit.solvers._objective import Oracle, Point, Trial, make_oracle
+from riemkit.solvers._objective import Oracle, make_oracle
 from riemkit.solvers._problem import require_gradient
-from riemkit.solvers._space import OPERATIONS, Space
 from riemkit.solvers.methods._method import Method
-from riemkit.solvers.running._cache import Novelty
 
 # From the data of a problem to its oracle on tensors.
 OracleBinder = Callable[[Any], Oracle]
 
 
-class CompiledSpace:
-    """The operations of a space of built-in manifolds. Each compiles on its first call."""
-
-    def __init__(self, bind: Binder) -> None:
-        def compiled(name: str) -> Callable[..., Any]:
-            return native.compile_for_numpy(lambda data, *xs: getattr(bind(data), name)(*xs))
-
-        self.bind, self.novelty = bind, Novelty()
-        self._operations = {name: compiled(name) for name in OPERATIONS}
-
-    def operations(self, data: Any) -> dict[str, Callable[..., Any]]:
-        return {name: functools.partial(f, data) for name, f in self._operations.items()}
-
-
 class CompiledCost:
-    """The derivatives of a traced cost. Given a built-in space, a whole trial is one call.
+    """The derivatives of a traced cost. Each compiles on its first call.
 
     Attributes:
-        is_tried: Whether it has had its first call, on which XLA compiles.
-        failure: Why that call failed, if it did.
+        is_tried: Whether it has had that call.
+        failure: Why the call failed, if it did.
         has_hessian: False once its Hessian products have failed to compile.
-        work: For each method, the evaluations that its runs have made from Python.
+        work: For each method and kind of manifold, the evaluations that its runs have made from Python.
     """
 
-    def __init__(self, bind: Binder, bind_space: Binder | None) -> None:
-        self.bind, self._is_whole = bind, bind_space is not None
+    def __init__(self, bind: Binder) -> None:
+        self.bind, self.is_tried, self.has_hessian = bind, False, True
         self.failure: str | None = None
-        self.is_tried, self.has_hessian = False, True
         self.work: collections.Counter[Hashable] = collections.Counter()
-        if bind_space is None:
-            first = lambda data, x: require_gradient(*bind(data[1])[0](x))  # noqa: E731
-            second = lambda data, x, u: bind(data[1])[1](x, u)  # noqa: E731
-        else:
-            bind_oracle = oracle_binder(bind_space, bind, True)
-            first = lambda data, rows: _pack(bind_oracle(data).evaluate(rows[0], rows[1:]))  # noqa: E731
-            second = lambda data, *xs: bind_oracle(data).hessian(*xs)  # noqa: E731
-        self._first, self._second = map(native.compile_for_numpy, (first, second))
-
-    def oracle(self, space: Space, data: Any) -> Oracle:
-        """The oracle on NumPy arrays, for the data of the space and that of the cost."""
-        first, second = (functools.partial(f, data) for f in (self._first, self._second))
-        if not self._is_whole:
-            return make_oracle(space, first, second)
-        return Oracle(
-            space, lambda x, rows: _unpack(*first(np.concatenate([x[None], rows]))), second
-        )
+        compiled = native.compile_for_numpy
+        self.value_and_gradient = compiled(lambda data, x: require_gradient(*bind(data)[0](x)))
+        self.hessian_product = compiled(lambda data, x, u: bind(data)[1](x, u))
 
 
 def oracle_binder(bind_space: Binder, bind_cost: Binder, with_hessian: bool) -> OracleBinder:
+    """The data is a pair: that of the space, and that of the cost."""
+
     def bind(data: Any) -> Oracle:
         first, second = bind_cost(data[1])
         second = second if with_hessian else None
         return make_oracle(bind_space(data[0]), lambda x: require_gradient(*first(x)), second)
 
     return bind
-
-
-def _pack(trial: Trial) -> tuple[Tensor, Tensor]:
-    """A trial as two arrays, as each argument and result adds to the time of a compiled call."""
-    (x, cost, gradient, norm, egrad, sensitivity), step, change, tangents, slope, length2 = trial
-    vectors = ops.concatenate([ops.stack([x, gradient, egrad, step, change]), tangents])
-    return vectors, ops.stack([cost, norm, sensitivity, slope, length2])
-
-
-def _unpack(vectors: Any, numbers: Any) -> Trial:
-    cost, norm, sensitivity, slope, length2 = numbers
-    point = Point(vectors[0], cost, vectors[1], norm, vectors[2], sensitivity)
-    return Trial(point, vectors[3], vectors[4], vectors[5:], slope, length2)
 
 
 class CompiledLoop:

@@ -1,13 +1,14 @@
 """The search space on NumPy arrays, for a loop that runs in Python."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import keras
 import numpy as np
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, in_numpy, namespace, native
+from riemkit.numerics._memoize import reusing
 from riemkit.solvers._space import OPERATIONS, Space, generic_period
 
 # The lengths whose squares, and those of their larger terms, neither overflow nor underflow.
@@ -19,20 +20,34 @@ _BLOCK = 8192
 
 
 class NumPySpace(Space):
-    """Vectors are NumPy arrays. The manifolds' own operations run in the backend.
+    """`space` for vectors that are NumPy arrays.
 
-    Args:
-        space: The space on tensors.
-        operations: Its `OPERATIONS` as compiled functions of NumPy arrays, or None to call them.
+    On TensorFlow and JAX, the formulas of built-in manifolds run in NumPy. All others run in the
+    backend, uncompiled.
     """
 
     xp = np
 
-    def __init__(self, space: Space, operations: Mapping[str, Callable[..., Any]] | None) -> None:
+    def __init__(self, space: Space) -> None:
         super().__init__(space.factors, space.batch, space.dtype, space.like)
-        eager = {name: on_numpy(getattr(space, name), space.like) for name in OPERATIONS}
-        vars(self).update(operations or eager)
+        has_tensors = any(factor.manifold.has_tensor_parameters for factor in space.factors)
+        self._space, self._in_numpy = space, native.compiles and self.is_builtin and not has_tensors
+        self._points: list[tuple[Any, Tensor, Mapping[Any, Any]]] = []
         self._types = {name: np.dtype(name).type for name in (self.dtype, "int32", "bool")}
+        for name in OPERATIONS:
+            setattr(self, name, functools.partial(self._call, getattr(space, name)))
+        self._lower = on_numpy(space.lower, self.like)  # It differentiates.
+
+    def join(self, *parts: Any) -> Any:
+        if self._in_numpy:
+            return in_numpy(self._space.join, *parts)
+        return on_numpy(self._space.join, self.like)(*parts)
+
+    def factorizing(self, x: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # `_call` keeps the factors of the last points.
+
+    def lower(self, x: Any, u: Any) -> Any:
+        return u if self.has_ambient_metric else self._lower(x, u)
 
     def full(self, value: float, dtype: str | None = None) -> Any:
         kind = self._types[dtype or self.dtype]
@@ -59,6 +74,22 @@ class NumPySpace(Space):
     def _generic_vector(self) -> Any:
         return np.resize(generic_period().astype(self.dtype), self.size)
 
+    def _call(self, operation: Callable[..., Any], x: Any, *arrays: Any) -> Any:
+        run = in_numpy if self._in_numpy else self._in_backend
+        if not self.factorizes:
+            return run(operation, x, *arrays)
+        if not (known := [entry for entry in self._points if entry[0] is x]):
+            point = x if self._in_numpy else native.from_numpy(x, self.like)
+            factors = self._space.factors_at
+            known = [(x, point, in_numpy(factors, x) if self._in_numpy else factors(point))]
+        # A step needs two points: its start and its end.
+        self._points = [*known, *[entry for entry in self._points if entry[0] is not x][:1]]
+        with reusing(known[0][2]):
+            return run(operation, known[0][1], *arrays)
+
+    def _in_backend(self, operation: Callable[..., Any], *arrays: Any) -> Any:
+        return on_numpy(operation, self.like)(*arrays)
+
 
 def _dot_by_blocks(u: Any, v: Any) -> Any:
     count = u.shape[-1] // _BLOCK
@@ -71,9 +102,11 @@ def on_numpy(function: Callable[..., Any], like: Tensor) -> Callable[..., Any]:
     """An uncompiled function of tensors, as one of NumPy arrays, run on the device of `like`."""
 
     def call(*arrays: Any) -> Any:
-        results = function(*(native.from_numpy(array, like) for array in arrays))
+        results = function(
+            *(native.from_numpy(a, like) if namespace(a) is np else a for a in arrays)
+        )
         if not isinstance(results, tuple):
             return native.to_numpy(results)[()]
-        return keras.tree.map_structure(lambda tensor: native.to_numpy(tensor)[()], results)
+        return tuple(native.to_numpy(tensor)[()] for tensor in results)
 
     return call

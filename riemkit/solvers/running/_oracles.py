@@ -1,15 +1,15 @@
 """Make a problem's oracle on NumPy arrays, with as much compiled as its functions allow."""
 
-import math
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from riemkit._config import is_builtin_class
-from riemkit.backend import Trace, native
+from riemkit.backend import native
 from riemkit.solvers._loop import State
-from riemkit.solvers._objective import Oracle, Point, Trial, make_oracle, make_value_oracle
+from riemkit.solvers._objective import Oracle, Point, make_oracle, make_value_oracle
 from riemkit.solvers._problem import Problem
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.running import _callbacks
@@ -17,14 +17,11 @@ from riemkit.solvers.running._cache import Novelty, cached, is_cached
 from riemkit.solvers.running._compile import (
     CompiledCost,
     CompiledLoop,
-    CompiledSpace,
     oracle_binder,
 )
 from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
 from riemkit.solvers.running._traced_space import trace_operations, trace_parameters
 
-# Up to this many numbers, padding the tangents of a trial costs less than compiling another shape.
-_MOST_PADDING = 2**17
 _EVER_NEW = (
     "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
     "cost is compiled when its graph is seen again."
@@ -62,7 +59,10 @@ class Oracles:
             _callbacks.check_preconditioner(oracle, self.start)
         hessian = oracle.hessian and self._counted(oracle.hessian)
         self.numpy = oracle._replace(evaluate=self._counted(oracle.evaluate), hessian=hessian)
-        self.earlier_evaluations = self._cost.work[method] if self.can_compile and self._cost else 0
+        self._kind = method, *(type(factor.manifold) for factor in self._space.factors)
+        self.earlier_evaluations = (
+            self._cost.work[self._kind] if self._cost and self.can_compile else 0
+        )
 
     @property
     def can_compile(self) -> bool:
@@ -76,7 +76,7 @@ class Oracles:
     def count_work(self) -> None:
         """Add the evaluations of this run to those that later runs will see."""
         if self.can_compile and self._cost:
-            self._cost.work[self._method] += self.evaluations
+            self._cost.work[self._kind] += self.evaluations
 
     def compiled_loop(self, state: State) -> tuple[CompiledLoop, Any] | None:
         """The whole loop and its data, or None if it cannot be compiled."""
@@ -86,19 +86,22 @@ class Oracles:
             hessian = problem.hessian_product if is_exact else None
             oracle = make_oracle(space, problem.value_and_gradient, hessian)
             return CompiledLoop(method, lambda _: oracle, space.batch), space.like
-        trace, count = self._space_trace, method.transported_count
-        if trace is None:
-            try:
-                trace = trace_operations(space, native.from_numpy(state.point.x), count, is_exact)
-            except Exception:
-                return None
+        try:
+            x, count = native.from_numpy(state.point.x), method.transported_count
+            is_builtin = space.is_builtin
+            trace = (
+                trace_parameters(space)
+                if is_builtin
+                else trace_operations(space, x, count, is_exact)
+            )
+        except Exception:
+            return None
         data = trace.arrays, self._cost_trace.arrays
 
         def build() -> CompiledLoop | None:
             assert self._cost is not None
             bind = oracle_binder(trace.detach(), self._cost.bind, is_exact)
-            pads = 0 if space.is_builtin else count
-            loop = CompiledLoop(method, lambda data: _padded(bind(data), pads), space.batch)
+            loop = CompiledLoop(method, bind, space.batch)
             try:
                 loop(data, state, 0, 0, False)  # XLA compiles on the first call.
             except Exception:
@@ -114,14 +117,7 @@ class Oracles:
         """Make the space on NumPy arrays, and return the vector of the start."""
         unknowns = self.problem.unknowns
         unknowns.require_concrete()
-        self._space_trace: Trace | None = None
-        self._compiled_space: CompiledSpace | None = None
-        operations = None
-        if native.compiles and unknowns.space.is_builtin:
-            self._space_trace = trace = trace_parameters(unknowns.space)
-            self._compiled_space = cached(trace.key, lambda: CompiledSpace(trace.detach()))
-            operations = self._compiled_space.operations(trace.arrays)
-        self._space = NumPySpace(unknowns.space, operations)
+        self._space = NumPySpace(unknowns.space)
         if self.problem.start is not None:
             return self.problem.start
         x, is_on_manifold = self._space.join(*map(native.to_numpy, unknowns.parts))
@@ -134,7 +130,7 @@ class Oracles:
         if not self._method.uses_gradient:
             return make_value_oracle(space, problem.numpy_value)
         if problem.is_in_numpy:
-            return self._padded(make_oracle(space, problem.numpy_value_and_gradient))
+            return make_oracle(space, problem.numpy_value_and_gradient)
         tensor, failure = native.from_numpy(x, space.like), None
         if native.compiles:
             problem.check(tensor)
@@ -143,7 +139,7 @@ class Oracles:
         problem.check_derivative(tensor)  # It raises if the cost cannot run this way either.
         self.compile_failure = failure
         derivatives = problem.value_and_gradient, problem.hessian_product
-        return self._padded(make_oracle(space, *(on_numpy(f, space.like) for f in derivatives)))
+        return make_oracle(space, *(on_numpy(f, space.like) for f in derivatives))
 
     def _compile_cost(self, x: Any, tensor: Any) -> Oracle | str:
         """The oracle of the compiled cost, or why there is none."""
@@ -152,23 +148,20 @@ class Oracles:
             self._cost_trace = trace = self.problem.trace(tensor, with_hessian)
         except Exception as error:
             return _first_line(error)
-        space, compiled = self._space_trace, self._compiled_space
-        place: Hashable = (x.shape, x.dtype) if space is None else space.key
-        key = None if trace.key is None else ("cost", place, trace.key)
-        novelty = cached(place, Novelty) if compiled is None else compiled.novelty
+        key, novelty = trace.key and ("cost", trace.key), cached((x.shape, x.dtype), Novelty)
         if native.keeps_compiled_code and not novelty.admits(trace.key, is_cached(key)):
             return _EVER_NEW
-        cost = cached(key, lambda: CompiledCost(trace.detach(), compiled and compiled.bind))
-        oracle = self._padded(cost.oracle(self._space, (space and space.arrays, trace.arrays)))
+        cost = cached(key, lambda: CompiledCost(trace.detach()))
+        functions = cost.value_and_gradient, cost.hessian_product
+        first, second = (functools.partial(function, trace.arrays) for function in functions)
         if cost.failure is None and not cost.is_tried:
             try:
-                oracle.point(x)  # XLA compiles on the first call.
-                native.release_memory()
+                first(x)  # XLA compiles on the first call.
             except Exception as error:
                 cost.failure = _first_line(error)
             cost.is_tried = True
         self._cost = None if cost.failure else cost
-        return cost.failure or oracle
+        return cost.failure or make_oracle(self._space, first, second)
 
     def _checked_hessian(self, oracle: Oracle) -> Callable[..., Any] | None:
         """The exact Hessian products, or None if differences of gradients must do."""
@@ -189,30 +182,12 @@ class Oracles:
                 self._cost.has_hessian = False
             return None
 
-    def _padded(self, oracle: Oracle) -> Oracle:
-        count, space = self._method.transported_count, oracle.space
-        is_small = count * space.size * math.prod(space.batch) <= _MOST_PADDING
-        return _padded(oracle, count if is_small and self._compiled_space else 0)
-
     def _counted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def counted(*arrays: Any) -> Any:
             self.evaluations += 1
             return function(*arrays)
 
         return counted
-
-
-def _padded(oracle: Oracle, count: int) -> Oracle:
-    """An oracle whose trials all transport at least `count` tangents, and so have one shape."""
-
-    def evaluate(x: Any, stack: Any) -> Trial:
-        if (given := stack.shape[0] - 2) >= count:
-            return oracle.evaluate(x, stack)
-        padding = oracle.space.zeros(count - given, x)
-        trial = oracle.evaluate(x, oracle.space.xp.concatenate([stack, padding]))
-        return trial._replace(tangents=trial.tangents[:given])
-
-    return oracle._replace(evaluate=evaluate) if count else oracle
 
 
 def _require_finite_start(start: Point) -> None:

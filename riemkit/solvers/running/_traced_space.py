@@ -1,5 +1,6 @@
 """A search space as a key and arrays, from which compiled code rebuilds it with current data."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from riemkit.backend import Binder, Tensor, Trace, native
 from riemkit.backend.dtypes import as_tensor
 from riemkit.manifolds import Euclidean
+from riemkit.numerics._batches import append_zeros
 from riemkit.solvers._space import Factor, Space
 
 _FLAGS = "has_ambient_metric", "needs_transport", "damps_steps", "has_units"
@@ -32,14 +34,14 @@ def trace_operations(space: Space, x: Tensor, transported_count: int, with_hessi
     Args:
         space: The space.
         x: A point.
-        transported_count: The number of a method's tangents. Every step must carry so many.
+        transported_count: The most tangents that a method transports.
         with_hessian: Whether exact Hessian products are needed.
     """
-    batch, dtype = space.batch, space.dtype
+    batch, dtype, rows = space.batch, space.dtype, 2 + transported_count
     arguments: dict[str, tuple[Tensor, ...]] = {
         "proju": (x, x),
         "egrad2rgrad": (x, x),
-        "retr_transp": (x, space.zeros(2 + transported_count, x)),
+        "retr_transp": (x, space.zeros(rows, x)),
     }
     if with_hessian:
         arguments["ehess2rhess"] = x, x, x, x
@@ -47,8 +49,6 @@ def trace_operations(space: Space, x: Tensor, transported_count: int, with_hessi
         arguments |= {"given_units": (x,), "size_along": (x, x)}
     if not space.has_ambient_metric:
         arguments |= {"metric": (x, x, x), "metric_norm": (x, x)}
-        if transported_count:
-            arguments["metric_times"] = x, space.zeros(transported_count, x)
     traces = {name: native.trace(getattr(space, name), *xs) for name, xs in arguments.items()}
     factors = [factor._replace(manifold=Euclidean()) for factor in space.factors]
     flags, keys = {name: getattr(space, name) for name in _FLAGS}, [t.key for t in traces.values()]
@@ -58,6 +58,7 @@ def trace_operations(space: Space, x: Tensor, transported_count: int, with_hessi
 
         def bind(arrays: dict[str, Any]) -> Space:
             operations = {name: binder(arrays[name]) for name, binder in binders.items()}
+            operations["retr_transp"] = functools.partial(_padded, operations["retr_transp"], rows)
             return _TracedSpace(factors, batch, dtype, flags | operations)
 
         return bind
@@ -81,6 +82,12 @@ class _TracedSpace(Space):
 
     def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> list[Tensor]:
         return [self.inner(x, u, v) for u, v in pairs]
+
+
+def _padded(retr_transp: Callable[..., Any], rows: int, x: Tensor, stack: Tensor) -> Any:
+    """`retr_transp` as it was traced for a stack of `rows`, on one that may be shorter."""
+    end, moved = retr_transp(x, append_zeros(stack, rows - stack.shape[0], axis=0))
+    return end, moved[: stack.shape[0]]
 
 
 def _snapshot(array: Any, dtype: str) -> Tensor:
