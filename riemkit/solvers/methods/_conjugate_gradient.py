@@ -3,6 +3,7 @@
 import dataclasses
 
 from riemkit.backend import Tensor
+from riemkit.solvers._control import select
 from riemkit.solvers._objective import Objective, Point
 from riemkit.solvers.methods._line_search_method import LineSearchMethod, Memory, Secant
 
@@ -14,7 +15,8 @@ class ConjugateGradient(LineSearchMethod):
     """Line searches along `d = −g + β s`, for the gradient `g` and the last step `s`.
 
     The rules for β are those of Hager and Zhang, "A survey of nonlinear conjugate gradient methods"
-    (2006), each cut off at 0.
+    (2006), each cut off at 0. That of Fletcher and Reeves restarts, by Powell's test, where two
+    gradients in a row are far from orthogonal.
 
     Args:
         beta: `"hestenes-stiefel"`, `"polak-ribiere"`, `"fletcher-reeves"`, `"liu-storey"` or
@@ -59,6 +61,8 @@ class ConjugateGradient(LineSearchMethod):
                 top = gy if rule == "polak-ribiere" else gg
                 beta = top / (sy - gs) * (1 + memory.numbers[0])
         beta = space.xp.maximum(beta, space.full(0))
+        if self.beta == "fletcher-reeves":  # It would go on with tiny steps in a poor direction.
+            beta = select(5 * abs(gg - gy) < gg, beta, space.full(0))
         if objective.is_preconditioned:
             rate = sy / yy
         else:  # As if the cost had the same curvature along `d` as along `s`.
