@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import keras
 
+from riemkit.backend._calls import Calls
 from riemkit.backend._ops import ops
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._shortcuts import Shortcuts
@@ -23,6 +24,7 @@ class Backend(Tables, Shortcuts):
     """A method has a body here where at least two backends share it."""
 
     replicas = Replicas()
+    calls: Calls
 
     # Precision and derivatives
 

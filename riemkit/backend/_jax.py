@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from riemkit.backend import _jax_tracing
 from riemkit.backend._interrupts import uninterrupted
+from riemkit.backend._jax_calls import JaxCalls
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing
 from riemkit.backend.keras_internals import assign_unchecked
@@ -30,6 +31,7 @@ _step_results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDicti
 
 
 class Native(Xla):
+    calls = JaxCalls()
     _trace = staticmethod(_jax_tracing.trace)
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:

@@ -67,6 +67,28 @@ def discarding_assignments() -> Iterator[None]:
         yield
 
 
+class _Watching(keras.StatelessScope):
+    def __init__(self, values: Any) -> None:
+        super().__init__(values)
+        self.read: dict[int, keras.Variable] = {}
+
+    def get_current_value(self, variable: keras.Variable) -> Tensor | None:
+        self.read[id(variable)] = variable
+        return super().get_current_value(variable)
+
+
+@contextlib.contextmanager
+def substituting(values: list[tuple[keras.Variable, Tensor]]) -> Iterator[dict[int, Any]]:
+    """`discarding_assignments`, with these values, and with no variable cast to 16 bits.
+
+    It yields a dict that collects the variables that are read, by their ids.
+    """
+    with autocast_scope.AutocastScope(None), _Watching(values) as scope:
+        if scope.original_scope is not None:
+            scope.state_mapping = scope.original_scope.state_mapping | scope.state_mapping
+        yield scope.read
+
+
 @contextlib.contextmanager
 def keeping_64_bits() -> Iterator[None]:
     """A scope in which `keras.ops` leaves float64 as it is, for users of `jax_enable_x64`.

@@ -198,7 +198,9 @@ class Problem:
             raise TypeError(
                 f"`cost` must return one scalar for a problem; got {type(result).__name__}."
             )
-        if (shape := tuple(np.shape(result) if np.isscalar(result) else result.shape)) != batch:
+        shape = tuple(np.shape(result) if np.isscalar(result) else result.shape)
+        is_open = len(shape) == len(batch) == 1 and (batch == (-1,) or shape == (None,))
+        if shape != batch and not is_open:  # A trace may not know the number of problems.
             wanted = f"one value for each problem, the shape {batch}"
             hint = "" if batch else " Sum it, or pass batched=True for independent problems."
             raise ValueError(

@@ -1,7 +1,7 @@
 """The unknowns as the user gave them: checks them, and converts them from and to one vector."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -44,12 +44,19 @@ class Unknowns:
             geometry.require_shape(shape_of(tensor), f"`{name}`")
             own = dtype_of(value) if hasattr(value, "dtype") else widest
             given = own if "float" in own and own != "float64" else dtype
-            factors[name] = Factor(geometry, tuple(map(int, tensor.shape)), given)
+            factors[name] = Factor(geometry, _sizes(tensor, name, batched), given)
             self.parts.append(
                 tensor if isinstance(value, np.ndarray) else ops.stop_gradient(tensor)
             )
         like = None if native.compiles else self.parts[0]
         self.space = Space(list(factors.values()), _batch_shape(factors, batched), dtype, like)
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for two points of the same manifolds that differ only in their values."""
+        arrays = tuple((f.shape, f.dtype) for f in self.space.factors)
+        device = getattr(self.space.like, "device", None)
+        return repr(self._structure), tuple(self._is_complex), arrays, self.space.dtype, device
 
     def unflatten(self, parts: Sequence[Tensor]) -> Any:
         """A point in the user's structure, from its tensors."""
@@ -202,6 +209,17 @@ def _form(value: Any, single: str) -> str:
         return f"a dict with the keys {list(value)}"
     is_sequence = isinstance(value, tuple | list)
     return f"a {type(value).__name__} of {len(value)}" if is_sequence else single
+
+
+def _sizes(tensor: Tensor, name: str, batched: bool) -> tuple[int, ...]:
+    """The shape of an array, with −1 for a number of problems that a trace does not know."""
+    shape = shape_of(tensor)
+    if None in shape[batched:]:
+        raise ValueError(
+            f"`{name}` has the shape {shape}, but only the number of problems of a batch, with "
+            "batched=True, may be unknown."
+        )
+    return tuple(-1 if size is None else int(size) for size in shape)
 
 
 def _batch_shape(factors: dict[str, Factor], batched: bool) -> tuple[int, ...]:

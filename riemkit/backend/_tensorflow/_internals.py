@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_variadic_reduce_v2
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
@@ -23,9 +23,15 @@ def is_recording() -> bool:
     return record.could_possibly_record()
 
 
-def record_gradient(y: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor]) -> None:
-    """Tell tapes and forward accumulators that `y` is a function of `x` with this gradient."""
-    record.record_operation("with_derivative", [y], [x], lambda change: [gradient(change)])
+def is_watched(x: Tensor) -> bool:
+    """Whether a tape or a forward accumulator may follow `x`, which no public call tells."""
+    has_accumulator = forwardprop_util.pack_tangents([x])[1] if is_recording() else ()
+    return bool(record.should_record_backprop([x]) or has_accumulator)
+
+
+def record_gradients(y: Tensor, xs: list[Tensor], gradients: Callable[[Tensor], Any]) -> None:
+    """Tell tapes and forward accumulators that `y` is a function of `xs` with these gradients."""
+    record.record_operation("with_derivative", [y], xs, gradients)
 
 
 def unregister_gradient(name: str) -> None:

@@ -12,12 +12,13 @@ import tensorflow as tf
 
 from riemkit.backend._tables import PADDED_LENGTHS
 from riemkit.backend._tensorflow import _batched_cholesky, _kernels, _tracing
+from riemkit.backend._tensorflow._calls import TensorFlowCalls
 from riemkit.backend._tensorflow._internals import (
     call_flat,
     eager_constant,
     is_recording,
     is_tracing_for_xla,
-    record_gradient,
+    record_gradients,
     set_tf_constraint,
     stop_recording,
     variadic_reduce,
@@ -33,6 +34,9 @@ class Native(Xla):
     has_rough_eigh = True  # XLA's Jacobi sweeps stop at 1e-6, even in float64.
     keeps_compiled_code = True  # A device's cache of XLA programs is never emptied.
     _trace = staticmethod(_tracing.trace)
+
+    def __init__(self) -> None:
+        self.calls = TensorFlowCalls(self)
 
     def _library_matmul(self, a: Tensor, b: Tensor) -> Tensor:
         # TF32 can only be turned off for the whole process, and does not touch float64.
@@ -400,7 +404,7 @@ def _with_gradient(value: Tensor, x: Tensor, gradient: Function) -> Tensor:
     with stop_recording():
         in_graph = tf.custom_gradient(lambda _: (value, gradient))
         y = tf.identity(value) if tf.executing_eagerly() else in_graph(x)
-    record_gradient(y, x, gradient)
+    record_gradients(y, [x], lambda change: [gradient(change)])
     return y
 
 

@@ -53,11 +53,8 @@ def trace(function: Callable[..., Any], *args: Tensor) -> Trace:
     # The gradient of a nested function, condition or loop can use rules that are hidden in it.
     has_rules = bool(bodies) or any("_gradient_op_type" in node.attr for node in graph.node)
     _unregister_rules(graph.node, bodies)
-    for node in itertools.chain(graph.node, *(body.node_def for body in bodies.values())):
-        if node.op in _CALLBACKS:
-            raise NotImplementedError(f"XLA cannot compile {node.op}, a call to Python.")
-        if node.op == "SelfAdjointEigV2" and tf.as_dtype(node.attr["T"].type).is_complex:
-            raise NotImplementedError("XLA gives wrong eigenvalues for a complex matrix.")
+    require_compilable(graph)
+    for node in _all_nodes(graph):
         for name in _NAME_ATTRIBUTES:
             node.attr.pop(name, None)
 
@@ -69,6 +66,19 @@ def trace(function: Callable[..., Any], *args: Tensor) -> Trace:
     described = _describe(graph.node, inputs, [name for name, _ in outputs], bodies)
     key = described, repr(results), tuple(map(tf.is_tensor, data.values()))
     return Trace(key, arrays, lambda: _Replay(graph, inputs, outputs, results, unpack), has_rules)
+
+
+def require_compilable(graph: Any) -> None:
+    """Raise for an operation of a `GraphDef` that XLA lacks or gets wrong."""
+    for node in _all_nodes(graph):
+        if node.op in _CALLBACKS:
+            raise NotImplementedError(f"XLA cannot compile {node.op}, a call to Python.")
+        if node.op == "SelfAdjointEigV2" and tf.as_dtype(node.attr["T"].type).is_complex:
+            raise NotImplementedError("XLA gives wrong eigenvalues for a complex matrix.")
+
+
+def _all_nodes(graph: Any) -> Iterable[Any]:
+    return itertools.chain(graph.node, *(body.node_def for body in graph.library.function))
 
 
 def _hoist(concrete: Any, graph: Any) -> dict[str, Any]:

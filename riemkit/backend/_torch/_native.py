@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._torch import _autocast, ops
+from riemkit.backend._torch._calls import TorchCalls
 from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
 from riemkit.backend._torch._kernels import (
     Kernels,
@@ -46,6 +47,7 @@ class _Unsharded(Replicas):
 
 class Native(Kernels):
     replicas = _Unsharded()
+    calls = TorchCalls()
 
     def __init__(self) -> None:
         extend_torch()

@@ -44,7 +44,7 @@ class Run:
     ) -> None:
         self._oracles = oracles = Oracles(problem, method)
         self._problem, self._method, self._max_iterations = oracles.problem, method, max_iterations
-        bound = _rounded_down(tol, problem.unknowns.space.dtype)
+        bound = rounded_down(tol, problem.unknowns.space.dtype)
         self.state = _loop.start(method, oracles.numpy, oracles.start, bound)
         self._history = History(_loop.snapshot(self.state))
         self._reviewer = Reviewer(oracles.numpy, max_iterations, problem.is_in_numpy)
@@ -65,7 +65,7 @@ class Run:
     def continue_from(self, x0: Any, tol: Any) -> None:
         """Make a new run a later stage of one from `x0`, with a tolerance for each problem."""
         space, state = self._oracles.numpy.space, self.state
-        bound = _rounded_down(np.reshape(tol, np.shape(state.status)), space.dtype)
+        bound = rounded_down(np.reshape(tol, np.shape(state.status)), space.dtype)
         progress, least_size = (
             state.progress._replace(tol=bound),
             _termination.least_size(space, x0),
@@ -160,7 +160,7 @@ class Run:
         self.state = state
 
 
-def _rounded_down(tol: Any, dtype: str) -> Any:
+def rounded_down(tol: Any, dtype: str) -> Any:
     """`tol` in this dtype, or −1 for the default."""
     exact = np.minimum(np.asarray(-1 if tol is None else tol, "float64"), np.finfo(dtype).max)
     bound = exact.astype(dtype)

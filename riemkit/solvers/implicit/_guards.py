@@ -1,0 +1,140 @@
+"""Tests that a derivative of a minimum needs beside its linear system. They run on tensors."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from riemkit.backend import Tensor, native, ops
+from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.manifolds import (
+    ComplexGrassmannian,
+    FixedRank,
+    Grassmannian,
+    Product,
+    PSDFixedRank,
+    Reshaped,
+)
+from riemkit.numerics._batches import expand_like, ravel
+from riemkit.solvers._control import finite_or, repeat, select
+from riemkit.solvers._space import Factor, Space
+from riemkit.solvers.implicit._adjoint import Adjoint
+
+_MAY_BE_QUOTIENTS = Grassmannian, ComplexGrassmannian, FixedRank, PSDFixedRank, Product, Reshaped
+_MOST_VERTICAL = {"float32": 2.0**-10, "float64": 2.0**-24}  # As a share of the cotangent.
+# The lengths of a difference of gradients, as fractions of the reach. Rounding may spoil a short
+# one, and a sharp bend of the cost a long one.
+_DIFFERENCES = {"float32": (2.0**-10, 2.0**-13, 2.0**-6), "float64": (2.0**-20, 2.0**-28, 2.0**-12)}
+
+
+def depends_on_representative(space: Space, x: Tensor, cotangent: Tensor) -> Tensor:
+    """Whether a loss changes between the arrays that stand for one point of a quotient.
+
+    The derivative of `projx` reaches all the arrays near x, and `proju` drops just those changes.
+    """
+
+    def vertical(factor: Factor, point: Tensor, v: Tensor) -> Tensor:
+        manifold = factor.manifold
+        if manifold.is_builtin and not isinstance(manifold, _MAY_BE_QUOTIENTS):
+            return ops.zeros_like(v)
+        (horizontal,) = native.calls.gradients(lambda u: manifold.proju(point, u) * v, [v])
+        return native.calls.gradients(lambda y: manifold.projx(y) * (v - horizontal), [point])[0]
+
+    found, shapes = space.full(False, "bool"), [f.shape[len(space.batch) :] for f in space.factors]
+    for factor, shape, point, v in zip(
+        space.factors, shapes, space.split(x), space.split(cotangent), strict=True
+    ):
+        part, whole = (space.length(ravel([u], [shape])) for u in (vertical(factor, point, v), v))
+        found = found | (part > _MOST_VERTICAL[space.dtype] * whole)
+    return found
+
+
+class _Comparison(NamedTuple):
+    count: Tensor
+    first: list[Tensor]  # The derivatives at x, in x and in the data,
+    second: list[Tensor]  # and theirs along the step.
+    hessian_is_wrong: Tensor  # For each problem, in all differences so far.
+    mixed_is_wrong: Tensor  # For the batch, which may share its data.
+
+
+def has_wrong_second_derivative(
+    space: Space, cost: Callable[..., Tensor], found: Adjoint, data: Sequence[Tensor]
+) -> Tensor:
+    """Whether the second derivatives of `cost(x, *data)` along `z` belie its first derivatives.
+
+    A derivative rule that is written for the first order alone gives wrong ones, with no error. The
+    change of a gradient over a short step must lie between those that the two ends predict.
+    """
+    x, z, units, zero = found.x, found.z, found.units, space.full(0)
+    longest = finite_or(units.reach(space, z, space.norm(x, z)), zero)
+    u, moves = z * longest, longest > 0
+    fractions = constant([0, *_DIFFERENCES[space.dtype]], x)
+    noise = select(moves, 16 * space.epsilon * units.curvature * units.size * units.size, zero)
+
+    def compare(old: _Comparison) -> _Comparison:
+        t = ops.take(fractions, old.count, axis=0)
+        first = native.calls.gradients(cost, [x + t * u, *data])
+        second = native.calls.gradients(functools.partial(slope, cost, u), [x + t * u, *data])
+        excess = []
+        for i, value in enumerate([x, *data]):
+            ends = [first[i], old.first[i], second[i], old.second[i]]
+            after, before, end, start = (ops.cast(each, space.dtype) for each in ends)
+            change, bend = after - before, t * (end - start)
+            terms = change - t * (start + end) / 2, bend, change / 32, 16 * space.epsilon * before
+            if i == 0:
+                error, *allowed = (space.norm(x, space.egrad2rgrad(x, term)) for term in terms)
+                allowed += [noise / units.size]
+            else:
+                error, *allowed = map(_size, terms)
+                allowed += [_size(noise) / _size(ops.cast(value, space.dtype))]
+            excess.append(error > functools.reduce(operator.add, allowed))
+        is_start = old.count < 1
+        return _Comparison(
+            old.count + 1,
+            *select(is_start, (first, second), (old.first, old.second)),
+            old.hessian_is_wrong & (is_start | excess[0]),
+            old.mixed_is_wrong & (is_start | ops.any(ops.stack(excess[1:]))),
+        )
+
+    def goes_on(state: _Comparison) -> Tensor:
+        is_open = ops.any(state.hessian_is_wrong) | state.mixed_is_wrong
+        return is_open & (state.count < fractions.shape[0])
+
+    zeros = [ops.zeros_like(value) for value in (x, *data)]
+    first = _Comparison(native.full((), 0, x, "int32"), zeros, zeros, moves, ops.any(moves))
+    last = repeat(goes_on, compare, first)
+    return last.hessian_is_wrong | (moves & last.mixed_is_wrong)
+
+
+def slope(cost: Callable[..., Tensor], u: Tensor, x: Tensor, *data: Tensor) -> Tensor:
+    """The terms of the derivative of `cost(x, *data)` along `u`."""
+    return native.calls.gradients(lambda y: cost(y, *data), [x])[0] * u
+
+
+def with_stand_ins(space: Space, has_failed: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`tensors`, with the NaN and infinities of each failed problem taken from a sound one.
+
+    Zero times NaN is NaN, which would reach the gradient of whatever the problems share.
+    """
+    if not space.batch:
+        return list(tensors)
+    has_failed = has_failed[:, 0]
+    count, sound = ops.shape(has_failed)[0], ops.argmax(ops.cast(~has_failed, "int32"))
+
+    def repaired(tensor: Tensor) -> Tensor:
+        if "float" not in dtype_of(tensor) or not len(tensor.shape) or 0 in tensor.shape:
+            return tensor
+        sizes = tensor.shape[0], has_failed.shape[0]
+        if None not in sizes and sizes[0] != sizes[1]:
+            return tensor
+        rows = ops.shape(tensor)[0]  # A trace may not know whether it has one for each problem.
+        fails = ops.take(has_failed, native.arange(rows, tensor) % count, axis=0) & (rows == count)
+        is_replaced = expand_like(fails, tensor) & ~ops.isfinite(tensor)
+        return ops.where(is_replaced, ops.take(tensor, sound[None] % rows, axis=0), tensor)
+
+    return list(map(repaired, tensors))
+
+
+def _size(tensor: Tensor) -> Tensor:
+    """The largest of the absolute values, or 0 if there are none."""
+    return ops.max(ops.concatenate([ops.reshape(abs(tensor), (-1,)), native.full((1,), 0, tensor)]))
