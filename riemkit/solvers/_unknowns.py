@@ -107,10 +107,10 @@ class Unknowns:
     def require_on_manifold(self) -> None:
         """Raise a `ValueError` that names the first point that is off its manifold."""
         for name, factor, part in zip(self._names, self.space.factors, self.parts, strict=True):
-            outside = np.argwhere(~ops.convert_to_numpy(factor.contains(part)))
+            outside = np.argwhere(~native.to_numpy(factor.contains(part)))
             if len(outside):
                 index = outside[0][: len(factor.shape) - factor.manifold.ndims].tolist()
-                is_finite = np.isfinite(ops.convert_to_numpy(part)[tuple(index)]).all()
+                is_finite = np.isfinite(native.to_numpy(part)[tuple(index)]).all()
                 hint = "Its `projx` gives the nearest point." if is_finite else "It is not finite."
                 raise ValueError(
                     f"`{name}{index or ''}` is not on the manifold {factor.manifold!r}, to the "

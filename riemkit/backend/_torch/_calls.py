@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from riemkit.backend._calls import NO_HIGHER_DERIVATIVE, Calls, Pullback
 from riemkit.backend._torch import _autocast
+from riemkit.backend._torch._control_flow import is_legacy_batched
 from riemkit.backend._types import F, Tensor
 
 
@@ -93,6 +94,11 @@ class _Attached(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, ...]:
+        if is_legacy_batched(change):
+            raise NotImplementedError(
+                "A Solver has no derivative under `vectorize=True` or `is_grads_batched=True`. "
+                "Drop that, or use torch.func.jacrev."
+            )
         wanted = tuple(i for i, is_needed in enumerate(ctx.needs_input_grad[2:]) if is_needed)
         inputs = ctx.saved_tensors
         found = _Plain.apply(lambda *xs: ctx.pullback(wanted, *xs), change, *inputs)

@@ -20,6 +20,11 @@ def is_vmapped(x: Tensor) -> bool:
     return torch.func.debug_unwrap(x).ndim != x.ndim
 
 
+def is_legacy_batched(x: Tensor) -> bool:
+    """Whether `x` is under the vmap of `torch.autograd.functional`, which no public call tells."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
 class _WholeBatch(torch.autograd.Function):
     """Integers or booleans with the axes that each `vmap` hides, so that Python can read them."""
 

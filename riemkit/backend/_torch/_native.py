@@ -14,7 +14,7 @@ from riemkit.backend._interrupts import uninterrupted
 from riemkit.backend._replicas import Replicas, is_distributed
 from riemkit.backend._torch import _autocast, ops
 from riemkit.backend._torch._calls import TorchCalls
-from riemkit.backend._torch._control_flow import distinct_values, is_vmapped
+from riemkit.backend._torch._control_flow import distinct_values, is_legacy_batched, is_vmapped
 from riemkit.backend._torch._kernels import (
     Kernels,
     batch_last_cholesky,
@@ -219,7 +219,7 @@ class Native(Kernels):
     def is_constant(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.is_meta or x.requires_grad:
             return False
-        return _autocast.is_plain(x) and not _is_legacy_batched(x)
+        return _autocast.is_plain(x) and not is_legacy_batched(x)
 
     def _is_host_data(self, x: Tensor) -> bool:
         return self.can_branch_on(x) and self.is_constant(x) and self.is_concrete(x)
@@ -317,11 +317,6 @@ class Native(Kernels):
         return super().take_rows(self.read(table), ids)
 
 
-def _is_legacy_batched(x: Tensor) -> bool:
-    """Whether `x` is under the vmap of `torch.autograd.functional`, which no public call tells."""
-    return torch._C._functorch.is_legacy_batchedtensor(x)
-
-
 def _keras_noise(shape: Sequence[int], seed: int, device: torch.device) -> torch.Tensor:
     with keras.device(str(device)):
         return keras.random.normal(shape, dtype="float32", seed=seed)
@@ -337,7 +332,7 @@ _seeded_noise.register_fake(
 def _require_recordable(change: Tensor) -> None:
     """Autograd does not record a custom function under the vmap of `torch.autograd.functional`."""
     is_recording = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    if is_recording and _is_legacy_batched(change):
+    if is_recording and is_legacy_batched(change):
         raise NotImplementedError(
             "PyTorch would lose riemkit's second derivatives under `create_graph=True` together "
             "with `vectorize=True` or `is_grads_batched=True`. Drop that, or use torch.func.jacrev."

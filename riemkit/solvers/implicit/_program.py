@@ -104,9 +104,7 @@ class Program:
 
     def value(self, x: Tensor, *data: Tensor) -> Tensor:
         """The cost of each problem."""
-        first = len(data) - len(self.variables)
-        with substituting(list(zip(self.variables, data[first:], strict=True))):
-            return self.problem(data).value(x)
+        return self._cost_of(data)(x)
 
     def differentiable(self, outcome: Outcome, data: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """The point and the cost, with their derivatives in `data`."""
@@ -121,6 +119,11 @@ class Program:
         """The problem with the `args` that begin `data`."""
         return Problem(self._cost, self._unknowns, self._form.fill(iter(data)))
 
+    def _cost_of(self, data: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+        value, first = self.problem(data).value, len(data) - len(self.variables)
+        pairs = list(zip(self.variables, data[first:], strict=True))
+        return substituting(pairs)(value) if pairs else value
+
     def _space(self, like: Tensor) -> Space:
         space = self._unknowns.space
         is_open = space.batch == (-1,)
@@ -128,7 +131,7 @@ class Program:
 
     def _oracle(self, space: Space, data: Sequence[Tensor], with_hessian: bool) -> Oracle:
         """On NumPy arrays where that is quicker than on tensors."""
-        cost = lambda x: self.value(x, *data)  # noqa: E731
+        cost = self._cost_of(data)
         functions = [lambda x: require_gradient(*native.value_and_gradient(cost, x))]
         if with_hessian:
             functions.append(functools.partial(native.hessian_product, cost))
