@@ -13,7 +13,7 @@ from keras import ops
 
 from riemkit import manifolds, minimize
 from riemkit.backend import native
-from riemkit.solvers.running import _cache
+from riemkit.solvers.running import _cache, _run
 from tests.budget import slow_to_compile
 from tests.support import BACKEND, array, assert_close, only_on, tensor, variable
 
@@ -27,8 +27,13 @@ def compiles(monkeypatch):
     traces, compile_for_numpy = [], native.compile_for_numpy
 
     def counting(function):
-        return compile_for_numpy(lambda *args: traces.append(None) or function(*args))
+        def traced(*args):
+            traces.extend([function.__name__] * (BACKEND != "torch"))
+            return function(*args)
 
+        return compile_for_numpy(traced)
+
+    monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
     monkeypatch.setattr(native, "compile_for_numpy", counting)
     return traces
 
@@ -52,6 +57,32 @@ def test_new_data_of_the_same_shape_compiles_nothing(compiles):
         options = {"start": goal[::-1], "tol": 1e-9, "max_iterations": 9, "callback": [].append}
         assert_close(solve(closure(goal), **options), goal, 1e-8)
     assert not compiles
+
+
+@only_on("tensorflow", "jax")
+def test_the_loop_is_compiled_once_and_only_after_enough_work(compiles, monkeypatch):
+    monkeypatch.setattr(_run, "_EARLIER_WORK", 25)
+    counts = []
+    for goal in np.random.default_rng(0).normal(size=(12, 2)):
+        assert_close(solve(distance, args=(goal,)), goal, 1e-8)
+        counts.append(len(compiles))
+    assert compiles == ["<lambda>", "_chunk"]  # The cost, and then the loop.
+    assert counts[:3] == [1] * 3
+
+
+@only_on("tensorflow", "jax")
+@pytest.mark.slow
+def test_a_long_run_goes_on_in_the_compiled_loop(compiles, monkeypatch):
+    def run():
+        cost = lambda x: ops.sum(tensor(np.geomspace(1, 100, 5)) * ops.cosh(x - 1))  # noqa: E731
+        return minimize(cost, np.zeros(5), FLAT, "cg")
+
+    plain = run()
+    monkeypatch.setattr(_run, "_OWN_WORK", 20)
+    switched = run()
+    assert compiles[-1] == "_chunk"
+    assert switched.converged
+    assert_close(switched.history.cost[:20], plain.history.cost[:20], rtol=1e-12)
 
 
 @only_on("jax")
@@ -149,7 +180,7 @@ def test_the_cache_is_bounded_and_keeps_no_data_alive(monkeypatch):
 
 
 @slow_to_compile
-def test_a_users_manifold_is_read_anew_by_each_call(compiles):
+def test_a_users_manifold_is_read_anew_by_each_call(compiles, whole_loop):
     class Line(manifolds.Manifold):
         ndims = 1
 
@@ -173,7 +204,7 @@ def test_a_users_manifold_is_read_anew_by_each_call(compiles):
 
 
 @pytest.mark.slow
-def test_a_tensor_curvature_is_data(compiles):
+def test_a_tensor_curvature_is_data(compiles, whole_loop):
     goal, curvature = np.array([0.25, 0.5]), variable(-1.0)
     ball = manifolds.Poincare(curvature)
 

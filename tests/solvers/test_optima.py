@@ -13,10 +13,9 @@ from tests.budget import (
     beyond_share,
     beyond_tensorflow_share,
     share,
-    slow_except,
     tensorflow_share,
 )
-from tests.oracles import BY_NAME, DISTINCT_CODE
+from tests.oracles import DISTINCT_CODE
 from tests.solvers import problems
 from tests.solvers.problems import METHODS, PROBLEMS
 from tests.support import array, assert_close, dtype_of, tensor
@@ -30,14 +29,23 @@ COMPILED = [
 ]
 
 
+EVERY_CASE = list(itertools.product(PROBLEMS, METHODS, ["float32", "float64"]))
+
+
+@pytest.mark.parametrize(("make", "method", "dtype"), share(EVERY_CASE, COMPILED))
+def test_known_minimum(make, method, dtype):
+    assert_finds_the_minimum(make, method, dtype)
+
+
 @pytest.mark.parametrize(
     ("make", "method", "dtype"),
-    share(
-        list(itertools.product(PROBLEMS, METHODS, ["float32", "float64"])),
-        slow_except(tensorflow_share(COMPILED, COMPILED[:3]), COMPILED[:2]),
-    ),
+    share(EVERY_CASE[1::2], all_slow(tensorflow_share(COMPILED, COMPILED[:3]))),
 )
-def test_known_minimum(make, method, dtype):
+def test_known_minimum_by_the_loop_on_tensors(make, method, dtype, whole_loop):
+    assert_finds_the_minimum(make, method, dtype)
+
+
+def assert_finds_the_minimum(make, method, dtype):
     cost, x0, manifold, least, error = make(np.random.default_rng(0), dtype)
     result = minimize(cost, x0, manifold, method)
     assert result.converged, result.message
@@ -48,8 +56,8 @@ def test_known_minimum(make, method, dtype):
     assert result.iterations <= (15 if method == "trust-region" else 250)
 
 
-@pytest.mark.parametrize("method", share(METHODS, all_slow(["cg"])))
-@pytest.mark.parametrize("geometry", share(DISTINCT_CODE, [BY_NAME["Poincare-5.0"]]), ids=repr)
+@pytest.mark.parametrize("method", share(METHODS, all_slow(["trust-region"])))
+@pytest.mark.parametrize("geometry", DISTINCT_CODE, ids=repr)
 @beyond_tensorflow_share
 def test_every_geometry_finds_a_given_point(geometry, method):
     rng, dtype = np.random.default_rng(0), "float32" if method == "cg" else "float64"

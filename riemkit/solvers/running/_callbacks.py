@@ -48,7 +48,10 @@ def positive_preconditioner(
             return u
         unit = np.where(is_given, u / size, 0)
         image = space.proju(x, function(x, unit))
-        if (is_wrong := is_given & ~((product := space.inner(x, unit, image)) > 0)).any():
+        product = space.inner(x, unit, image)
+        # In a batch, a problem whose data is not finite fails alone.
+        is_wrong = is_given & ((product <= 0) | (not space.batch and np.isnan(product)))
+        if is_wrong.any():
             place = f" in problem {np.argmax(is_wrong)}" * bool(space.batch)
             raise ValueError(
                 f"`preconditioner` must be positive definite, but{place} the inner product of a "
