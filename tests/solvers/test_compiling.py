@@ -12,7 +12,7 @@ import pytest
 from keras import ops
 
 from riemkit import manifolds, minimize
-from riemkit.backend import native
+from riemkit.backend import Native
 from riemkit.solvers.running import _cache, _run
 from tests.budget import slow_to_compile
 from tests.support import BACKEND, array, assert_close, only_on, tensor, variable
@@ -24,17 +24,17 @@ GOAL = np.zeros(2)
 @pytest.fixture
 def compiles(monkeypatch):
     """A list that grows each time that anything is traced to be compiled."""
-    traces, compile_for_numpy = [], native.compile_for_numpy
+    traces, compile_for_numpy = [], Native.compile_for_numpy
 
-    def counting(function):
+    def counting(backend, function):
         def traced(*args):
             traces.extend([function.__name__] * (BACKEND != "torch"))
             return function(*args)
 
-        return compile_for_numpy(traced)
+        return compile_for_numpy(backend, traced)
 
     monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
-    monkeypatch.setattr(native, "compile_for_numpy", counting)
+    monkeypatch.setattr(Native, "compile_for_numpy", counting)
     return traces
 
 

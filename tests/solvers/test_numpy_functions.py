@@ -226,7 +226,7 @@ def test_bad_input_is_refused_before_any_iteration(options, error, cause):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("wrong", [lambda x, a: 2 * (a @ x) + 1, lambda x, a: -(a @ x)])
 def test_a_wrong_grad_is_refused(method, wrong):
-    with pytest.raises(ValueError, match="gradient of `cost` is wrong.*check_gradient"):
+    with pytest.raises(ValueError, match=r"gradient of `cost` is wrong.*check_gradient"):
         solve(method, grad=wrong)
 
 

@@ -28,11 +28,10 @@ def switch(backend: Any, numpy: Any, **own: Any) -> Any:
     """An object with the attributes of `numpy` within `in_numpy`, and else those of `backend`."""
 
     class Switch:
+        __slots__ = ()
+
         def __getattribute__(self, name: str) -> Any:
             return own.get(name) or getattr(numpy if _is_on.get() else backend, name)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            setattr(backend, name, value)
 
     return Switch()
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from riemkit import frechet_mean
-from riemkit.backend import native
+from riemkit.backend import Native
 from riemkit.layers import FrechetPooling
 from riemkit.manifolds import Siegel, SPDAffineInvariant
 from tests.budget import beyond_share, dtypes, slow_to_compile
@@ -126,7 +126,7 @@ def test_refusals(z, message, is_off):
 
 @only_on("torch")
 def test_a_point_that_is_off_does_not_pass_for_a_far_one_on_an_accelerator(monkeypatch):
-    monkeypatch.setattr(native, "is_cheap_to_read", lambda _: False)
+    monkeypatch.setattr(Native, "is_cheap_to_read", lambda *_: False)
     lengths = SIEGEL.dist(np.complex64([[[-1j]], [[1j]]]), np.complex64([[1j]]))
     assert np.isnan(array(lengths)).tolist() == [True, False]
 
