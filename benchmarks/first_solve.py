@@ -4,6 +4,7 @@ Each measurement has a new process, whose imports are not timed.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -44,6 +45,16 @@ def through_args(x0: Any, matrix: Any) -> Any:
     return riemkit.minimize(quotient, x0, Sphere(), tol=TOL, args=(matrix,)).cost
 
 
+@functools.cache
+def _solver() -> Any:
+    """Made on first use, as the checkout of `--against` may have no `Solver`."""
+    return riemkit.Solver(quotient, Sphere(), tol=TOL)
+
+
+def through_solver(x0: Any, matrix: Any) -> Any:
+    return _solver()(x0, matrix).cost
+
+
 def with_pymanopt(x0: Any, matrix: Any) -> Any:
     solver = pymanopt.optimizers.ConjugateGradient(min_gradient_norm=TOL, verbosity=0)
     return solver.run(quadratic(pymanopt.manifolds.Sphere(SIZE), matrix), initial_point=x0).cost
@@ -52,6 +63,7 @@ def with_pymanopt(x0: Any, matrix: Any) -> Any:
 WAYS: dict[str, Solve] = {
     "a new closure each": through_closure,
     "args": through_args,
+    "a Solver": through_solver,
     "Pymanopt": with_pymanopt,
 }
 
