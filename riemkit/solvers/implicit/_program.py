@@ -141,7 +141,7 @@ class Program:
 
     @functools.cached_property
     def _numpy_space(self) -> Space:
-        return NumPySpace(self._unknowns.space, None)
+        return NumPySpace(self._unknowns.space)
 
     def _run(self, *tensors: Tensor) -> Outcome:
         count, (method, tol, max_iterations) = len(self._unknowns.parts), self._options
