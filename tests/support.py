@@ -13,7 +13,7 @@ import pytest
 from keras import ops
 
 import riemkit
-from riemkit.backend import native
+from riemkit.backend import Native
 
 BACKEND = keras.backend.backend()
 ROOT = Path(__file__).parent.parent
@@ -135,7 +135,7 @@ def run_python(*args, **environment):
 @pytest.fixture(autouse=True)
 def without_numpy_route(monkeypatch):
     """For a module that imports it: eager SPD calls run the code that traces and derivatives do."""
-    monkeypatch.setattr(type(native), "host_arrays", lambda *_: None)
+    monkeypatch.setattr(Native, "host_arrays", lambda *_: None)
 
 
 def checks_without_reading():

@@ -9,7 +9,7 @@ import scipy.sparse
 from keras import ops
 
 from riemkit import manifolds, minimize
-from riemkit.backend import native
+from riemkit.backend import Native
 from tests.budget import beyond_share, dtypes, share, slow_to_compile
 from tests.solvers.problems import METHODS
 from tests.support import BACKEND, array, assert_close, only_on, tensor
@@ -352,7 +352,7 @@ def test_a_result_without_constraints_and_an_old_pickle():
 @only_on("tensorflow", "jax")
 def test_new_multipliers_and_data_compile_nothing(monkeypatch):
     assert_on_cap(on_cap(0.6))
-    monkeypatch.setattr(native, "compile_for_numpy", lambda _: pytest.fail("It has compiled."))
+    monkeypatch.setattr(Native, "compile_for_numpy", lambda *_: pytest.fail("It has compiled."))
     assert_close(on_cap(0.8, units=(2, 3)).x, [-0.6, 0, 0.8], 1e-8)
 
 

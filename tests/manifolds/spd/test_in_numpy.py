@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 from riemkit import frechet_mean, manifolds
-from riemkit.backend import native
+from riemkit.backend import Native, native
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.spd.in_numpy import _means, _tables
 from riemkit.manifolds.statistics import _mean
@@ -49,7 +49,7 @@ def numpy_only(monkeypatch):
 @contextlib.contextmanager
 def general_route():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(native), "host_arrays", lambda *_: None)
+        patch.setattr(Native, "host_arrays", lambda *_: None)
         yield
 
 
