@@ -227,6 +227,10 @@ class Backend(Tables, Shortcuts):
         """A context whose work happens once and now, even while a function is being traced."""
         return contextlib.nullcontext()
 
+    def keeping_dtype(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """A context in which the backend's functions do not narrow a NumPy array of this dtype."""
+        return contextlib.nullcontext()
+
     def constant_folding(self) -> contextlib.AbstractContextManager[Any]:
         """A context in which operations on constants give values, even during a trace."""
         return self.outside_trace()

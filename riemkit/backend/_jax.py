@@ -138,6 +138,9 @@ class Native(Xla):
     def nondifferentiable(self, function: F) -> F:
         return super().nondifferentiable(fusing()(function))
 
+    def keeping_dtype(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(jax.config.jax_enable_x64 or dtype == "float64")
+
     def constant_folding(self) -> contextlib.AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()
 

@@ -17,7 +17,7 @@ _TITLES = {"grad_norm": "gradient norm", "cost": "cost"}
 def history(
     results: Result | Mapping[str, Result],
     *,
-    field: Literal["grad_norm", "cost"] = "grad_norm",
+    field: Literal["grad_norm", "cost"] | None = None,
     ax: "Axes | None" = None,
     **style: Any,
 ) -> "Axes":
@@ -28,7 +28,7 @@ def history(
 
     Args:
         results: One result, or a dict of them, whose keys make the legend.
-        field: `"grad_norm"` or `"cost"`.
+        field: `"grad_norm"` or `"cost"`. The default is the first, unless a run has no gradient.
         ax: Plain axes to draw on. By default, a new figure.
         **style: Options of `Axes.plot`, such as `color` and `linestyle`.
 
@@ -42,7 +42,7 @@ def history(
         >>> history({"L-BFGS": result}).get_yscale()
         'log'
     """
-    if field not in _TITLES:
+    if field is not None and field not in _TITLES:
         raise ValueError(f"`field` must be 'grad_norm' or 'cost'; got {field!r}.")
     named: Mapping[Any, Result] = results if isinstance(results, Mapping) else {None: results}
     for result in named.values():
@@ -51,6 +51,10 @@ def history(
                 "`results` must be a result of `minimize`, or a dict of them; got "
                 f"{type(result).__name__}."
             )
+    lacks_gradient = any(np.isnan(r.history["grad_norm"]).all() for r in named.values())
+    if field == "grad_norm" and lacks_gradient:
+        raise ValueError('A run without a gradient has no "grad_norm" to draw. Use field="cost".')
+    field = field or ("cost" if lacks_gradient else "grad_norm")
     with drawing(ax, "A history") as axes:
         for name, result in named.items():
             _draw_runs(axes, result, field, style if name is None else style | {"label": str(name)})

@@ -1,6 +1,6 @@
 """Minimise one function to high accuracy, and check derivatives."""
 
-from riemkit.solvers._checks import Check, check_gradient, check_retraction
+from riemkit.solvers._checks import Check, check_gradient, check_hessian, check_retraction
 from riemkit.solvers._control import select
 from riemkit.solvers._minimize import minimize
 from riemkit.solvers._objective import Objective, Point, Trial
@@ -11,6 +11,7 @@ from riemkit.solvers.methods._gradient_descent import GradientDescent
 from riemkit.solvers.methods._lbfgs import LBFGS
 from riemkit.solvers.methods._line_search import line_search
 from riemkit.solvers.methods._method import Method, Step
+from riemkit.solvers.methods._nelder_mead import NelderMead
 from riemkit.solvers.methods._trust_region import TrustRegion
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "ConjugateGradient",
     "GradientDescent",
     "Method",
+    "NelderMead",
     "Objective",
     "Point",
     "Result",
@@ -28,6 +30,7 @@ __all__ = [
     "Trial",
     "TrustRegion",
     "check_gradient",
+    "check_hessian",
     "check_retraction",
     "line_search",
     "minimize",

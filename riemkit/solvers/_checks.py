@@ -1,22 +1,30 @@
-"""Taylor tests: the error of a first-order model must fall as the square of the step."""
+"""Taylor tests: the error of a model must fall with the step, by one order more than its own."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import as_tensor, constant
+from riemkit.backend.dtypes import as_tensor
+from riemkit.numerics._batches import broadcast
 from riemkit.solvers._problem import Function, Problem, require_cost
-from riemkit.solvers._termination import least_size
+from riemkit.solvers._taylor import (
+    ROUNDING_STEPS,
+    Expansion,
+    as_float64,
+    order_of,
+    sizes_of,
+    trial_steps,
+)
 from riemkit.solvers._unknowns import Unknowns
 
-_DIRECTIONS = 3  # In one alone, terms of the error could cancel.
-_LEAST_ORDER = 1.8
-_SIGNAL_TO_NOISE = 30  # An error counts from this many times the rounding.
-_FITTED_STEPS = 4  # The order is fitted to this many steps, each twice the last.
-_ROUNDING_STEPS = 6  # This many of the shortest steps show nothing but rounding.
+_LEAST_ORDER, _LEAST_HESSIAN_ORDER = 1.8, 2.8
+_NO_SECOND_DERIVATIVE = (
+    "`cost` has no finite second derivative at `x` that can be computed automatically. Pass "
+    "`hessp`, the Euclidean Hessian times a tangent. Without it there is no Hessian to check: the "
+    "trust region uses differences of gradients, which check_gradient tests."
+)
 
 
 class Check(NamedTuple):
@@ -24,9 +32,11 @@ class Check(NamedTuple):
 
     Attributes:
         order: The power of the step at which the error falls, at the shortest steps that rise above
-            rounding: 2 or more if all is well, 1 for a wrong derivative. It is infinite if the
-            model is exact, and NaN if the dtype cannot tell.
-        passed: Whether the order is at least the expected 2, within 0.2.
+            rounding. If all is well it is at least 2, or 3 for a Hessian, and a wrong derivative
+            makes it less by 1. It is infinite if the model is exact, and NaN if the dtype cannot
+            tell.
+        passed: Whether the order is at least the expected one, within 0.2, and any further
+            test of the check holds.
     """
 
     order: float
@@ -37,7 +47,15 @@ class Check(NamedTuple):
 
 
 @native.no_autograph
-def check_gradient(cost: Function, x: Any, manifold: Any, *, seed: int = 0) -> Check:
+def check_gradient(
+    cost: Function,
+    x: Any,
+    manifold: Any,
+    *,
+    args: Any = (),
+    grad: Function | None = None,
+    seed: int = 0,
+) -> Check:
     """Measure the order of `cost(retr(x, u)) − cost(x) − inner(x, gradient, u)` in random `u`.
 
     It fails for a wrong custom gradient, for a kink at `x`, and for a manifold whose `egrad2rgrad`
@@ -47,6 +65,8 @@ def check_gradient(cost: Function, x: Any, manifold: Any, *, seed: int = 0) -> C
         cost: A function from a point to a scalar, as for `minimize`.
         x: The point to test at, on the manifold: an array, or a tuple or dict of them.
         manifold: A geometry, or a tuple or dict of them that matches `x`.
+        args: Further arguments for `cost` and `grad`, as for `minimize`.
+        grad: The Euclidean gradient to test, on NumPy arrays. By default, the automatic one.
         seed: Decides the directions.
 
     Returns:
@@ -59,35 +79,71 @@ def check_gradient(cost: Function, x: Any, manifold: Any, *, seed: int = 0) -> C
         (2, True)
     """
     require_cost(cost)
-    problem = Problem(cost, Unknowns(x, manifold, "x", batched=False))
-    space, (x, steps, ends) = problem.unknowns.space, _test_steps(problem.unknowns, seed)
-    problem.check_derivative(x)
-    start, egrad = problem.value_and_gradient(x)
-    if not ops.all(ops.isfinite(start)) or not ops.all(ops.isfinite(egrad)):
-        raise ValueError("The cost or its gradient is not finite at `x`.")
-    slopes = _array(space.metric(x, space.egrad2rgrad(x, egrad), steps))
-    points = ops.unstack(ops.reshape(ends, (-1, space.size)))
-    values = np.reshape([_array(problem.value(end)) for end in points], slopes.shape)
-    changes = values - _array(start)
-    sensitivity = np.abs(_array(x * egrad)).sum()
-    rounding = space.epsilon * (abs(_array(start)) + sensitivity)
-    # A cost that comes from a cancellation moves in jumps that are larger than its own rounding.
-    jumps = np.abs(changes[np.isfinite(changes) & (changes != 0)])
-    errors = changes - slopes
-    sizes = np.linalg.norm(errors, axis=(1, 2))
-    noise = np.max([rounding, jumps.min() if jumps.size else 0, *sizes[:_ROUNDING_STEPS]])
-    # A gradient that has half of the dtype's digits counts as right.
-    linear = np.linalg.norm(slopes, axis=(1, 2))
-    floor = np.maximum(noise, 4 * math.sqrt(space.epsilon) * linear / _SIGNAL_TO_NOISE)
-    order = _order(sizes, floor)
-    # The part that is odd in the step has no square term, which could hide a small wrong slope.
-    odd_order = _order(np.linalg.norm(errors[:, 0] - errors[:, 1], axis=1), floor)
-    if odd_order < _LEAST_ORDER:
-        order = odd_order
-    is_level = np.abs(slopes[-1]).max() <= _SIGNAL_TO_NOISE * space.epsilon * sensitivity
-    if order == math.inf and not is_level and linear[-1] < 4 * _SIGNAL_TO_NOISE * noise:
-        order = math.nan  # The slope is as much lost in rounding as the error.
+    near = Expansion(Problem(cost, Unknowns(x, manifold, "x", batched=False), args, grad), seed)
+    gradient = near.space.egrad2rgrad(near.x, near.egrad)
+    order = near.order([as_float64(near.space.metric(near.x, gradient, near.steps))], _LEAST_ORDER)
     return Check(order, order >= _LEAST_ORDER)
+
+
+@native.no_autograph
+def check_hessian(
+    cost: Function,
+    x: Any,
+    manifold: Any,
+    *,
+    args: Any = (),
+    grad: Function | None = None,
+    hessp: Function | None = None,
+    seed: int = 0,
+) -> Check:
+    """Measure the order of `cost(y) − cost(x) − egrad · (y − x) − u · ehess(u) / 2`.
+
+    Here `y = retr(x, u)` for random tangents `u`, and the order is 3 for any retraction and at any
+    point. The check also fails, whatever the order, if the Riemannian Hessian that `ehess2rhess`
+    makes of this is not tangent, is not symmetric, or does not fit the metric. That is the Hessian
+    of the trust region. It resolves far smaller faults in float64 than in float32.
+
+    Args:
+        cost: A function from a point to a scalar, as for `minimize`. On a quotient, such as
+            `Grassmannian`, it must be the same for all representatives of a point.
+        x: The point to test at, on the manifold: an array, or a tuple or dict of them.
+        manifold: A geometry, or a tuple or dict of them that matches `x`.
+        args: Further arguments for `cost`, `grad` and `hessp`, as for `minimize`.
+        grad: The Euclidean gradient, on NumPy arrays. By default, the automatic one.
+        hessp: `hessp(x, u, *args)`, the Euclidean Hessian times `u`, on NumPy arrays. By default,
+            the automatic one.
+        seed: Decides the directions.
+
+    Returns:
+        The measured order, and whether the check has passed. A wrong Hessian gives the order 2, and
+            a wrong gradient 1.
+
+    Raises:
+        ValueError: If there is no Hessian to check: `hessp` is missing, and `grad` is given or the
+            cost has no second derivative.
+
+    Examples:
+        >>> from riemkit.manifolds import Sphere
+        >>> check = check_hessian(lambda x: x[0] * x[1] ** 2, [0.6, 0.8, 0.0], Sphere())
+        >>> round(check.order), check.passed
+        (3, True)
+    """
+    require_cost(cost)
+    problem = Problem(cost, Unknowns(x, manifold, "x", batched=False), args, grad, hessp)
+    if grad is not None and hessp is None:
+        raise ValueError(
+            "With `grad`, check_hessian also needs `hessp`, as a cost in NumPy has no automatic "
+            "Hessian. The trust region then uses differences of `grad`, which check_gradient tests."
+        )
+    near = Expansion(problem, seed)
+    u = near.steps[-1, 0]
+    ehess = ops.stack([_hessian_product(problem, near.x, tangent) for tangent in ops.unstack(u)])
+    fractions = 2.0 ** np.arange(1 - len(near.changes), 1)  # Each step is such a multiple of `u`.
+    linear = (as_float64(near.ends) - as_float64(near.x)) @ as_float64(near.egrad)
+    second = np.vecdot(as_float64(u), as_float64(ehess))
+    quadratic = np.broadcast_to(np.outer(fractions**2, second / 2)[:, None], linear.shape)
+    order = near.order([linear, quadratic], _LEAST_HESSIAN_ORDER)
+    return Check(order, order >= _LEAST_HESSIAN_ORDER and _is_riemannian(near, ehess, fractions))
 
 
 @native.no_autograph
@@ -111,56 +167,70 @@ def check_retraction(manifold: Any, x: Any, *, seed: int = 0) -> Check:
         (2, True)
     """
     unknowns = Unknowns(x, manifold, "x", batched=False)
-    space, (x, steps, ends) = unknowns.space, _test_steps(unknowns, seed)
-    errors, lengths = (
-        np.linalg.norm(part.reshape(len(part), -1), axis=1)
-        for part in (_array(ends) - _array(x) - _array(steps), _array(steps))
-    )
-    rounding = space.epsilon * (np.linalg.norm(_array(x)) + lengths)
+    space, (x, steps, ends) = unknowns.space, trial_steps(unknowns, seed)
+    errors = sizes_of(as_float64(ends) - as_float64(x) - as_float64(steps))
+    lengths = sizes_of(as_float64(steps))
+    rounding = space.epsilon * (np.linalg.norm(as_float64(x)) + lengths)
     # Beyond this bound it is not rounding, but a retraction that moves x for a step of 0.
-    order = _order(errors, np.clip(errors[:_ROUNDING_STEPS].max(), rounding, 100 * rounding))
+    order = order_of(errors, np.clip(errors[:ROUNDING_STEPS].max(), rounding, 100 * rounding))
     return Check(
         order, order >= _LEAST_ORDER and bool(space.manifold.check_point_on_manifold(ends))
     )
 
 
-def _test_steps(unknowns: Unknowns, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The point as a vector, steps that double from its rounding upwards, and their retractions.
+def _hessian_product(problem: Problem, x: Tensor, u: Tensor) -> Tensor:
+    """The Euclidean Hessian times `u`: the user's, or else the automatic one."""
+    if problem.hessp is not None:
+        product = problem.numpy_hessp(native.to_numpy(x), native.to_numpy(u))
+        if not np.isfinite(product).all():
+            raise ValueError("`hessp` is not finite at `x`.")
+        return native.from_numpy(product, x)
+    try:
+        product = problem.hessian_product(x, u)
+    except Exception as error:  # Each backend has errors of its own for a missing derivative.
+        raise ValueError(_NO_SECOND_DERIVATIVE) from error
+    if not np.isfinite(as_float64(product)).all():
+        raise ValueError(_NO_SECOND_DERIVATIVE)
+    return product
 
-    The last two have the axes `[length, sign, direction, coordinate]`.
+
+def _is_riemannian(near: Expansion, ehess: Tensor, fractions: Any) -> bool:
+    """Whether `ehess2rhess` gives tangents, is symmetric, and has the right quadratic form."""
+    space, x, u = near.space, near.x, near.steps[-1, 0]
+    rhess = space.ehess2rhess(*broadcast(x, near.egrad, ehess, u))
+    matrix = as_float64(space.metric(x, rhess[:, None], u[None]))
+    products = as_float64(ehess) @ as_float64(u).T
+    terms = _connection_terms(near, fractions)
+    errors = sizes_of(np.diag(matrix) - np.diag(products) - terms.sum(axis=1))
+    best = np.argmin(np.nan_to_num(errors, nan=np.inf))  # Between truncation and rounding.
+    # A gradient that is normal to the manifold leaves its rounding in the Hessian.
+    sums = [np.linalg.norm(abs(as_float64(u)) @ abs(as_float64(v)).T) for v in (ehess, near.egrad)]
+    rounding = 64 * space.epsilon * sum(sums)
+    size = np.linalg.norm(products) + np.linalg.norm(terms[best])
+    normal = abs(as_float64(rhess - space.proju(x, rhess)))
+    ambient = sum(abs(as_float64(v)).max() for v in (rhess, space.egrad2rgrad(x, ehess), ehess))
+    return bool(
+        errors[best] <= 4 * space.epsilon ** (1 / 3) * size + rounding
+        and np.linalg.norm(matrix - matrix.T) <= 4 * space.epsilon**0.5 * size + rounding
+        and normal.max() <= 4 * space.epsilon**0.5 * ambient
+    )
+
+
+def _connection_terms(near: Expansion, fractions: Any) -> Any:
+    """What the geometry adds to `u · ehess(u)`, by central differences over each length of step.
+
+    It is half the Lie derivative of the metric along the field `egrad2rgrad(·, egrad)`, which has a
+    term for the change of the field and one for that of the metric: `[length, term, direction]`.
     """
-    unknowns.require_concrete()
-    unknowns.require_on_manifold()
-    space, rng = unknowns.space, np.random.default_rng(seed)
-    x, _ = space.join(*unknowns.parts)
-    # Each coordinate moves in proportion to itself, and a little besides in case it is 0.
-    shares = as_tensor(rng.standard_normal((_DIRECTIONS, space.size)), space.dtype)
-    units = space.manifold.random_tangent(ops.zeros_like(shares) + x, seed=seed)
-    least = float(_array(least_size(space, x))) or 1.0
-    directions = space.proju(x, shares * x) + constant(least, x) * units
-    size = _array(space.metric_norm(x, directions)).max() or 1.0
-    fractions = 2.0 ** np.arange(math.log2(space.epsilon), math.log2(max(1, 1 / size)))
-    steps = as_tensor(np.outer(fractions, [1, -1])[..., None, None], space.dtype) * directions
-    ends = space.manifold.retr(x, steps)
-    # Where the metric has changed much, a step is too long for a Taylor series.
-    before, after = _array(space.metric_norm(x, steps)), _array(space.metric_norm(ends, steps))
-    is_long = (np.abs(after - before) > before / 4).any(axis=(1, 2))
-    count = max(int(np.argmax([*is_long, True])), _ROUNDING_STEPS + _FITTED_STEPS)
-    return x, steps[:count], ends[:count]
-
-
-def _order(errors: Any, noise: Any) -> float:
-    """The slope of log error against log step, at the shortest steps whose error exceeds noise."""
-    if not np.isfinite(errors[:_ROUNDING_STEPS]).all():
-        return math.nan
-    is_clear = np.isfinite(errors) & (errors > _SIGNAL_TO_NOISE * noise)
-    for first in range(len(errors) - _FITTED_STEPS + 1):
-        if is_clear[first : first + _FITTED_STEPS].all():
-            logs = np.log2(errors[first : first + _FITTED_STEPS])
-            return float(np.polyfit(np.arange(_FITTED_STEPS), logs, 1)[0])
-    # A few errors at the far end have no order to show, but the model is not exact either.
-    return float(np.log2(errors[-1] / errors[-3]) / 2) if is_clear[-1] else math.inf
-
-
-def _array(tensor: Tensor) -> Any:
-    return np.asarray(ops.convert_to_numpy(tensor), "float64")
+    space, x, u = near.space, near.x, near.steps[-1, 0]
+    field = space.egrad2rgrad(*broadcast(near.ends, near.egrad))
+    turn = as_float64(space.metric(x, space.proju(x, field[:, 0] - field[:, 1]), u))
+    gradient = space.egrad2rgrad(x, near.egrad)
+    speed = as_float64(space.metric_norm(x, gradient)) / as_float64(space.metric_norm(x, u)).max()
+    times = np.outer(fractions, [1, -1])[..., None, None] / (speed if speed > 0 else 1)
+    ends = space.manifold.retr(x, as_tensor(times, space.dtype, x) * gradient)
+    ends, u = broadcast(ends, u)
+    moved = space.proju(ends, u)
+    squares = as_float64(space.metric(ends, moved, moved))
+    stretch = speed * (squares[:, 0] - squares[:, 1]) / 2
+    return np.stack([turn, stretch], axis=1) / (2 * fractions[:, None, None])

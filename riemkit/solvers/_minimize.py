@@ -55,12 +55,14 @@ def minimize(
             receives it. Leading axes are one point of a product of copies. On a complex manifold
             it may be complex, and `cost` and the result then have complex tensors too.
         manifold: A geometry, or a tuple or dict of them that matches `x0`.
-        method: `"lbfgs"`, `"cg"`, `"trust-region"` or `"gradient-descent"`; or a `Method`, such as
-            `riemkit.solvers.LBFGS(memory=20)`.
+        method: `"lbfgs"`, `"cg"`, `"trust-region"`, `"gradient-descent"` or `"nelder-mead"`; or a
+            `Method`, such as `riemkit.solvers.LBFGS(memory=20)`. Nelder–Mead only calls the cost,
+            which need not be smooth, and ignores `grad`, `hessp` and `preconditioner`.
         tol: The bound on the norm of the Riemannian gradient. The default is measured: a
             gradient that would vanish within a step downhill of 2e-6 of the size of `x` in float32,
             or 1e-9 in float64. It is 100 times as much once the cost falls no further. The
             default also requires a short Newton step, which an ill-conditioned problem may lack.
+            For Nelder–Mead it bounds the size of the simplex, by default to that share of `x`.
         max_iterations: The most iterations for a problem.
         callback: Called after each iteration with the `Result` so far. To stop the run, return
             `True` or raise `StopIteration`. In a batch it may return a boolean for each problem.

@@ -58,7 +58,8 @@ class Problem:
     def without_gradient(self, x: Any) -> "Problem":
         """The problem for a method that only calls the cost. Any other function is dropped.
 
-        The cost gets NumPy arrays, unless a call at the start `x` shows that it needs tensors.
+        The cost gets NumPy arrays, unless a call at the start `x` shows that it works on tensors:
+        it returns one, or takes nothing else.
         """
         arrays = Problem(self.cost, self.unknowns, self.args, takes_numpy=True)
         if self.is_in_numpy:
@@ -70,7 +71,6 @@ class Problem:
             if tensors._can_evaluate(x):
                 return tensors
             raise
-        # JAX computes in float32 with a NumPy array of float64, but not with such a tensor.
         return tensors if ops.is_tensor(result) and tensors._can_evaluate(x) else arrays
 
     @functools.cached_property
@@ -143,7 +143,8 @@ class Problem:
         """`value`, for a cost of either kind."""
         if not self.is_in_numpy:
             return native.to_numpy(self.value(native.from_numpy(x.copy(), self.unknowns.parts[0])))
-        result = self.cost(self.unknowns.to_arrays(x), *self.numpy_args)
+        with native.keeping_dtype(self.unknowns.space.dtype):
+            result = self.cost(self.unknowns.to_arrays(x), *self.numpy_args)
         self._require_scalar(result)
         result = as_array(result, "cost")
         _require_real(result.dtype.name)

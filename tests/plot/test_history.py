@@ -52,3 +52,13 @@ def test_what_minimize_returns():
     found = riemkit.minimize(lambda x: x[:, 2], starts, sphere, batched=True)
     ends = [line.get_xydata()[-1] for line in plot.history(found, field="cost").lines]
     assert_close(np.array(ends), np.stack([found.iterations, [-1, -1]], axis=1), 1e-6)
+
+
+def test_the_cost_is_drawn_if_a_run_has_no_gradient():
+    runs = {"simplex": result([np.nan, np.nan]), "gradient": result([3, 1])}
+    runs["simplex"].history.cost[:] = [0, -1]
+    ax = plot.history(runs)
+    assert [line.get_ydata().tolist() for line in ax.lines] == [[0, -1], [-2, -4]]
+    assert (ax.get_yscale(), ax.get_ylabel()) == ("linear", "cost")
+    with pytest.raises(ValueError, match='field="cost"'):
+        plot.history(runs, field="grad_norm")

@@ -64,6 +64,7 @@ def native_cost(x):
         lambda x: ops.norm(ops.subtract(ops.sin(x), tensor(np.sin(GOAL), "float64"))),
         lambda x: ops.norm(x - tensor(GOAL, "float64")),
         lambda x: ops.norm(np.eye(3) @ x - GOAL),
+        lambda x: float(ops.norm(ops.sin(x) - tensor(np.sin(GOAL), "float64"))),
         native_cost,
     ],
 )

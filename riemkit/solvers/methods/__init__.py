@@ -6,6 +6,7 @@ from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
 from riemkit.solvers.methods._gradient_descent import GradientDescent
 from riemkit.solvers.methods._lbfgs import LBFGS
 from riemkit.solvers.methods._method import Method
+from riemkit.solvers.methods._nelder_mead import NelderMead
 from riemkit.solvers.methods._trust_region import TrustRegion
 
 METHODS: dict[str, Method] = {
@@ -13,6 +14,7 @@ METHODS: dict[str, Method] = {
     "cg": ConjugateGradient(),
     "lbfgs": LBFGS(),
     "trust-region": TrustRegion(),
+    "nelder-mead": NelderMead(),
 }
 
 
