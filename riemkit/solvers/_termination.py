@@ -138,6 +138,7 @@ def status_without_gradient(space: Space, progress: Progress, step: Step, limit:
 def scale_without_gradient(space: Space, x: Tensor, least: Tensor, tol: Tensor) -> Scale:
     """The size of `x`, and a tolerance that is a length: by default, a fraction of that size."""
     size = space.xp.maximum(space.size_of(x, x), select(least > 0, least, space.full(1)))
+    size = finite_or(size, space.largest(abs(x)))  # A cost with no lower bound leads that far.
     return Scale(size, space.full(0), select(tol < 0, _ACCURACY[space.dtype] * size, tol))
 
 

@@ -165,6 +165,13 @@ def test_a_run_that_ends_at_a_wall_has_not_converged(beyond):
     assert -(2**0.5) <= result.cost < -1.3
 
 
+@beyond_share
+def test_a_cost_with_no_lower_bound_does_not_converge():
+    result = minimize(lambda x: -np.log(abs(x)).sum(), np.ones(2, "float32"), FLAT, "nelder-mead")
+    assert not result.converged
+    assert np.isfinite([*result.x, result.cost]).all()
+
+
 def test_tol_sets_the_accuracy_and_the_work():
     rough, fine = (solved(lambda x: abs(x - 0.3).sum(), [1, 2], tol=tol) for tol in (1e-3, 1e-12))
     assert 1e-9 < abs(rough.x - 0.3).max() < 1e-3

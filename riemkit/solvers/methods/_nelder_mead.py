@@ -136,7 +136,8 @@ class NelderMead(Method):
         needed = self.restarts + 2 * np.minimum(false_collapses, len(simplex.chart.axes))
         is_done = collapses > needed
         # A simplex that is pressed against a wall flattens, and cannot follow it to the minimum.
-        is_at_wall = is_done & (simplex.wall_size <= near)
+        is_overflowing = space.largest(abs(simplex.best.x)) > np.finfo(space.dtype).max / 4
+        is_at_wall = is_done & ((simplex.wall_size <= near) | is_overflowing)
         state = state._replace(
             needs_restart=has_ended, collapses=collapses, false_collapses=false_collapses
         )
@@ -264,7 +265,7 @@ def _make_chart(objective: Objective, base: Point, least: Array, length: float |
     """A chart whose axes have this length, or else lengths that suit the units of the problem."""
     space, x = objective.space, base.x
     basis = space.tangent_basis(x)
-    extent = _EDGE * np.maximum(space.length(x), least)
+    extent = _EDGE * np.clip(space.length(x), least, np.finfo(space.dtype).max)
     longest = np.stack([_straight_length(space, x, axis, extent) for axis in basis])
     if length is None:
         lengths = _balanced_lengths(objective, base, basis, longest)
@@ -282,7 +283,8 @@ def _straight_length(space: Space, x: Array, axis: Array, extent: Array) -> Arra
         step = length * axis
         bend = space.retr_transp(x, np.stack([step, step]))[0] - x - step
         is_tiny = space.dot(abs(step), abs(step) - 64 * space.epsilon * abs(x)) <= 0
-        return ~(space.length(bend * (axis != 0)) <= space.length(step) / 4) & ~is_tiny
+        is_straight = space.length(bend * (axis != 0)) <= space.length(step) / 4
+        return np.isfinite(length) & ~is_straight & ~is_tiny
 
     return while_loop(bends, lambda length: length / 4, extent / space.length(axis))
 
