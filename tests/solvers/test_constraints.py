@@ -99,7 +99,7 @@ def test_non_negative_pca_meets_the_kkt_conditions(sign, dtype):
     rng = np.random.default_rng(0)
     spike, noise = rng.random(50) * (rng.random(50) < 0.3), rng.standard_normal((50, 50))
     a, x0 = np.outer(spike, spike) / 4 + (noise + noise.T) / 14, np.full(50, sign / 50**0.5, dtype)
-    cost, positive = lambda x, a: -ops.sum(x * (a @ x)), ineq(lambda x: x)
+    cost, positive = lambda x, a: -ops.sum(x * ops.matmul(a, x)), ineq(lambda x: x)
     result = minimize(cost, x0, SPHERE, args=a, constraints=positive)
     support, best = array(result.x) > 1e-4, np.zeros(50)
     values, vectors = np.linalg.eigh(a[support][:, support])
@@ -165,11 +165,24 @@ def test_a_constraint_with_no_multiplier_is_met_all_the_same():
 
 
 @beyond_share
+def test_a_large_unknown_does_not_excuse_the_violation_of_a_small_one(dtype):
+    goal, within = np.array([1e6, 3]), ineq(lambda x: 1 - x[1] ** 2)
+    cost, x0 = lambda x, goal: norm2(x - goal), np.array([1e6, 0], dtype)
+    result = minimize(cost, x0, FLAT, args=goal, constraints=within)
+    assert result.converged
+    assert_close(result.x, [1e6, 1], rtol=ACCURACY[dtype] * 2)
+
+
+@beyond_share
 def test_a_metric_that_is_far_from_the_ambient_one():
     basis = np.linalg.qr(np.random.default_rng(0).standard_normal((3, 3)))[0]
     c, spd = basis * [1, 30, 1000] @ basis.T, manifolds.SPDAffineInvariant()
     budget = ineq(lambda x, c: 3 - ops.sum(x * c), args=[c])
-    result = minimize(lambda x: -ops.log(ops.det(x)), np.eye(3), spd, constraints=budget)
+
+    def minus_log_det(x):
+        return -2 * ops.sum(ops.log(ops.diagonal(ops.cholesky(x))))
+
+    result = minimize(minus_log_det, np.eye(3), spd, constraints=budget)
     assert result.converged
     assert_close(array(result.x) @ c, np.eye(3), 1e-7)
     assert_close(result.multipliers[0], 1, 1e-7)
@@ -258,6 +271,15 @@ def test_a_jac_beside_a_cost_of_tensors(in_numpy):
     result = minimize(lambda x: x[0], START, SPHERE, constraints=constraints)
     assert ops.is_tensor(result.x)
     assert_on_cap(result, 1e-8 if in_numpy else 1e-7)  # A backend may round 0.6 to float32.
+
+
+def test_a_method_with_no_gradient():
+    above = ineq(lambda x: float(x[2]) - 0.6)
+    result = minimize(lambda x: float(x[0]), START, SPHERE, "nelder-mead", constraints=above)
+    assert result.converged
+    assert result.violation < 1e-8
+    assert_close(result.x, [-0.8, 0, 0.6], 1e-6)
+    assert_close(result.multipliers[0], 0.75, 1e-4)
 
 
 # Ends

@@ -65,6 +65,7 @@ class Lagrangian(Problem):
 
     original: Problem
     terms: Sequence[tuple[Constraint, Penalty]]
+    tensor_terms: Sequence[tuple[Constraint, Penalty]]  # Those that take tensors, in tensors.
 
     @property
     def is_in_numpy(self) -> bool:
@@ -76,14 +77,13 @@ class Lagrangian(Problem):
 
     def value(self, x: Tensor) -> Tensor:
         total = self.original.value(x)
-        for constraint, penalty in self._tensor_terms:
+        for constraint, penalty in self.tensor_terms:
             total = total + penalty.value(constraint.values(x))
         return total
 
     def check(self, x: Tensor) -> None:
-        """The constraints have been called already. Their data must be made outside a trace."""
+        """The constraints have been called already."""
         self.original.check(x)
-        assert self._tensor_terms
 
     def numpy_value(self, x: Any) -> Any:
         total = self.original.numpy_value(x)
@@ -128,14 +128,6 @@ class Lagrangian(Problem):
         return (term for term in self.terms if term[0].is_in_numpy)
 
     @functools.cached_property
-    def _tensor_terms(self) -> list[tuple[Constraint, Penalty]]:
-        def tensor(array: Any) -> Tensor:
-            return native.from_numpy(array.astype(unknowns.space.dtype), unknowns.parts[0])
-
-        unknowns = self.unknowns
-        return [(c, Penalty._make(map(tensor, penalty))) for c, penalty in self.terms]
-
-    @functools.cached_property
     def _tensor_part(self) -> Oracle:
         """The cost and those constraints that take tensors, compiled, if others do not."""
         terms = [term for term in self.terms if not term[0].is_in_numpy]
@@ -146,6 +138,11 @@ class Lagrangian(Problem):
 
 def lagrangian(problem: Problem, terms: Sequence[tuple[Constraint, Penalty]]) -> Lagrangian:
     """`problem` with these penalties. A cost of tensors needs no `hessp`, and so drops it."""
+
+    def tensor(array: Any) -> Tensor:
+        return native.from_numpy(array.astype(unknowns.space.dtype), unknowns.parts[0])
+
+    unknowns = problem.unknowns
     return Lagrangian(
         problem.cost,
         problem.unknowns,
@@ -156,4 +153,5 @@ def lagrangian(problem: Problem, terms: Sequence[tuple[Constraint, Penalty]]) ->
         start=problem.start,
         original=problem,
         terms=terms,
+        tensor_terms=[(c, Penalty._make(map(tensor, p))) for c, p in terms if not c.is_in_numpy],
     )

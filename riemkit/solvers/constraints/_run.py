@@ -210,9 +210,8 @@ class ConstrainedRun:
         now, is_kept = self._now, active & ~is_lost
         self._rescale(is_kept)
         residuals = penalty.residuals(now.values) / penalty.weight
-        residual, earlier = (
-            _largest(abs(r) / self._scales.slopes) for r in (residuals, self._residuals)
-        )
+        sensitivities = self._scales.slopes * self._scales.shares
+        residual, earlier = (_largest(abs(r) / sensitivities) for r in (residuals, self._residuals))
         self._multipliers = np.where(is_kept, now.multipliers, self._multipliers)
         self._residuals = np.where(is_kept, residuals, self._residuals)
 
@@ -232,7 +231,7 @@ class ConstrainedRun:
         dominates = self._stiffness * (distance / self._length()) ** 2 >= _DOMINANCE
         is_infeasible = is_level & (self._level >= _PATIENCE) & (dominates | is_at_limit)
 
-        is_exhausted = is_kept & (inner == Status.MAX_ITERATIONS)
+        is_exhausted = active & (inner == Status.MAX_ITERATIONS)
         self._exhausted += is_exhausted & ~(now.grad_norm < _FALL * before.grad_norm)
         is_slow = (residual > _FALL * earlier) & ~is_feasible & (is_level | ~is_exhausted)
         self._stiffness = self._stiffness * np.where(active & (is_lost | is_slow), _GROWTH, 1)
@@ -251,8 +250,8 @@ class ConstrainedRun:
 
     def _least_gradient(self) -> Any:
         """A gradient that is small for the cost. The default `tol` grows with the stiffness."""
-        size = self._scales.size
-        return _GRADIENT_ACCURACY[self._space.dtype] * self._curvature(size) * size
+        size, share = self._scales.size, self._scales.shares.min(axis=-1, keepdims=True, initial=1)
+        return _GRADIENT_ACCURACY[self._space.dtype] * self._curvature(size) * size * share
 
     def _allowed_residuals(self) -> tuple[Any, Any]:
         """The largest residual at the end, as a length; and the same once it falls no further."""

@@ -17,6 +17,7 @@ from riemkit.solvers._space import Space
 _DIRECTIONS = 12
 _STEP = 2.0**-5  # In each coordinate, as a fraction of the unit.
 _LEAST_SLOPE = 2.0**-12  # A share of its change over a step, for a zero with no gradient.
+_MIXED = 8  # Coordinates count as small if they are so many times less than the unit.
 # Other multiples of it are tried for a function that is not finite there, or changes too little.
 _SHORTER, _LONGER = (2.0**-5, 2.0**-10, 2.0**-20), (2.0**5, 2.0**10, 2.0**20, 2.0**30)
 
@@ -30,6 +31,7 @@ class Scales(NamedTuple):
         stretch: The length of a step that changes the coordinates by 1 in the Euclidean norm.
         size: The length within which the functions can be expected to change their course.
         slopes: For each value of a constraint, its change over a unit of length near its zero.
+        shares: For each, how much less than `unit` the coordinates are that it depends on, or 1.
         cost_slope, cost_curvature: Those of the cost.
     """
 
@@ -38,6 +40,7 @@ class Scales(NamedTuple):
     stretch: Any
     size: Any
     slopes: Any
+    shares: Any
     cost_slope: Any
     cost_curvature: Any
 
@@ -85,7 +88,13 @@ class Sampler:
         at_zero = np.hypot(slopes, np.sqrt(2 * curvatures) * np.sqrt(abs(centre)))
         at_zero = np.where(is_measured, at_zero, np.where(abs(centre) > 0, abs(centre) / size, 1))
         cost = slopes[..., :1], curvatures[..., :1]
-        return Scales(x, unit, stretch, size, at_zero[..., 1:], *cost)
+        shares = np.ones_like(centre)
+        if (is_mixed := unit > _MIXED * self._least_unit).any():
+            own = steps * (_STEP * np.maximum(abs(x), self._least_unit) / unit)
+            first, second = self._differences(x, centre, own)
+            ratio = _MIXED * (first + second) / (at_zero * length * _STEP)
+            shares = np.where(is_mixed & (ratio > 0) & (ratio < 1), ratio, 1)
+        return Scales(x, unit, stretch, size, at_zero[..., 1:], shares[..., 1:], *cost)
 
     def distant(self, x: Any) -> Iterator[tuple[Any, Any]]:
         """Points at up to several times the size of `x` from it, with their constraints."""
