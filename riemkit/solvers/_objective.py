@@ -220,8 +220,9 @@ class Objective(NamedTuple):
         change = select(is_allowed, select(is_hidden, by_slopes, by_values), space.full(math.inf))
         # One sum each for |step| <= epsilon |x|, over what moves, and for |bend| > |step|.
         extent, bend = abs(step), 2 * (end.x - start.x - step)
-        is_tiny = space.dot(extent, extent - space.epsilon * abs(start.x)) <= 0
-        return Change(change, is_tiny, (space.dot(bend - step, bend + step) > 0) & ~is_tiny)
+        room = extent - space.epsilon * abs(start.x)
+        beyond_rounding, bent = space.dots((extent, room), (bend - step, bend + step))
+        return Change(change, beyond_rounding <= 0, (bent > 0) & ~(beyond_rounding <= 0))
 
     def rounding_error(self, point: Point) -> Tensor:
         """The error of the cost from rounding, as far as its value and gradient show."""

@@ -195,6 +195,11 @@ class Space:
     def dot(self, u: Tensor, v: Tensor) -> Tensor:
         return ops.sum(u * v, axis=-1, keepdims=bool(self.batch))
 
+    def dots(self, *pairs: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
+        """The dot product of each pair, in one sum."""
+        products = ops.stack([u * v for u, v in pairs])
+        return ops.unstack(ops.sum(products, axis=-1, keepdims=bool(self.batch)))
+
     def length(self, u: Tensor) -> Tensor:
         """The Euclidean norm, which neither overflows nor underflows."""
         return length(u) if self.batch else length(u)[0]
@@ -218,7 +223,7 @@ class Space:
     def inners(self, x: Tensor, *pairs: tuple[Tensor, Tensor]) -> Sequence[Tensor]:
         """The inner product of each pair of tangents. The metric at `x` is computed once."""
         if self.has_ambient_metric:
-            return [self.dot(u, v) for u, v in pairs]
+            return self.dots(*pairs)
         products = self.metric(x, *(self.xp.stack(side) for side in zip(*pairs, strict=True)))
         return [products[i] for i in range(len(pairs))]
 

@@ -149,10 +149,13 @@ def search_line(
     space, xp = objective.space, objective.space.xp
     zero, no = space.full(0), space.full(False, "bool")
 
+    # A batch takes several trials in most searches, so its tangents wait for the last.
+    carried = None if space.batch else tangents
+
     def try_length(state: _State) -> _State:
         search = state.search
         step, predicted = search.length * line.direction, search.length * line.slope
-        trial = objective.trial(point, step, tangents)
+        trial = objective.trial(point, step, carried)
         change = objective.change(point, step, predicted, search.length, trial)
         is_level = abs(trial.slope) <= -curvature * predicted
         is_waived = (search.trials >= _WOLFE_TRIALS) | xp.isinf(search.high.change)
@@ -166,12 +169,15 @@ def search_line(
         return _State(search, trial, accepts, met_non_finite, change.is_nonlinear)
 
     low, high = _Sample(zero, zero, line.slope), _Sample(zero + math.inf, zero, zero)
-    stack = space.zeros(0, point.x) if tangents is None else tangents
+    stack = space.zeros(0, point.x) if carried is None else carried
     untried = Trial(point, line.direction, line.direction, stack, zero, zero)
     first = _State(_Search(line.length, low, high, zero, no), untried, no, no, no)
     search, trial, accepts, met_non_finite, is_nonlinear = objective.while_loop(
         lambda state: ~(state.accepts | state.search.has_failed), try_length, first
     )
+    if space.batch and tangents is not None and tangents.shape[0]:
+        rows = [(search.length * line.direction)[None], point.gradient[None], tangents]
+        trial = trial._replace(tangents=space.retr_transp(point.x, xp.concatenate(rows))[1][2:])
     end = select(accepts, trial.point, point)
     return Found(end, trial, ~accepts, met_non_finite, search.length, is_nonlinear)
 

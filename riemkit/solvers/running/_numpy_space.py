@@ -60,6 +60,9 @@ class NumPySpace(Space):
         product = np.vecdot(u, v) if self.size <= _BLOCK else _dot_by_blocks(u, v)
         return product[..., None] if self.batch else product
 
+    def dots(self, *pairs: tuple[Any, Any]) -> list[Any]:
+        return [self.dot(u, v) for u, v in pairs]
+
     def length(self, u: Any) -> Any:
         plain, (low, high) = np.sqrt(self.dot(u, u)), _ORDINARY[self.dtype]
         if np.all((plain > low) & (plain < high)) if self.batch else low < plain < high:
