@@ -370,6 +370,33 @@ def test_a_failed_problem_can_be_masked_and_is_refused_alone():
 
 
 @beyond_share
+@pytest.mark.parametrize(("size", "bad"), [(2, -1.0), (3, np.nan)])
+def test_data_that_has_no_finite_cost_can_be_masked(size, bad):
+    """With 3 unknowns, the shared `scale` has as many rows as there are problems."""
+    solve = Solver(
+        lambda x, a, scale: ops.sum((x - scale * ops.sqrt(a)) ** 2, axis=1),
+        Euclidean(),
+        batched=True,
+    )
+
+    def masked(a, scale):
+        found = solve(np.ones((3, size), "float32"), a, scale)
+        return ops.where(found.converged[:, None], found.x, 0.0)
+
+    a, scale = np.array([[4], [bad], [9]], "float32"), np.arange(1, size + 1, dtype="float32")
+    own, shared = gradient(masked, a, scale)
+    assert_close(own, np.array([[1 / 4], [0], [1 / 6]]) * scale.sum(), rtol=1e-4)
+    assert_close(shared, 5.0, rtol=1e-4)
+
+
+@beyond_share
+def test_an_empty_batch():
+    solve, empty = Solver(weighted_distance, Sphere(), batched=True), np.zeros((0, 3), "float32")
+    (found,) = gradient(lambda w: solve(empty, empty, w).x, np.ones(3, "float32"))
+    assert_close(found, 0.0)
+
+
+@beyond_share
 def test_a_run_that_is_cut_short_has_no_derivative_but_for_a_zero_cotangent():
     solve, x0 = eigenvectors(Sphere(), max_iterations=2), np.eye(5, dtype="float32")[0]
     a = with_spectrum([1, 2, 3, 5, 7]).astype("float32")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant, dtype_of
+from riemkit.backend.dtypes import constant
 from riemkit.manifolds import (
     ComplexGrassmannian,
     FixedRank,
@@ -111,28 +111,36 @@ def slope(cost: Callable[..., Tensor], u: Tensor, x: Tensor, *data: Tensor) -> T
     return native.calls.gradients(lambda y: cost(y, *data), [x])[0] * u
 
 
-def with_stand_ins(space: Space, has_failed: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`tensors`, with the NaN and infinities of each failed problem taken from a sound one.
+def with_stand_ins(
+    space: Space, cost: Callable[..., Tensor], has_failed: Tensor, tensors: Sequence[Tensor]
+) -> list[Tensor]:
+    """The arguments of `cost`, with the rows of a sound problem for those of each failed one.
 
-    Zero times NaN is NaN, which would reach the gradient of whatever the problems share.
+    Zero times NaN is NaN, which would reach the gradient of whatever the problems share. A shared
+    tensor may have as many rows as there are problems by chance. That shows in the costs of the
+    sound problems, and then only the entries that are not finite are replaced.
     """
-    if not space.batch:
+    if not space.batch or 0 in space.batch or native.is_known(~has_failed):
         return list(tensors)
     has_failed = has_failed[:, 0]
     count, sound = ops.shape(has_failed)[0], ops.argmax(ops.cast(~has_failed, "int32"))
 
-    def repaired(tensor: Tensor) -> Tensor:
-        if "float" not in dtype_of(tensor) or not len(tensor.shape) or 0 in tensor.shape:
-            return tensor
-        sizes = tensor.shape[0], has_failed.shape[0]
-        if None not in sizes and sizes[0] != sizes[1]:
+    def replaced(tensor: Tensor, is_whole: Tensor) -> Tensor:
+        sizes = {*tensor.shape[:1], has_failed.shape[0]} - {None}
+        if (
+            not len(tensor.shape)
+            or len(sizes) > 1
+            or 0 in sizes
+            or "float" not in str(tensor.dtype)
+        ):
             return tensor
         rows = ops.shape(tensor)[0]  # A trace may not know whether it has one for each problem.
         fails = ops.take(has_failed, native.arange(rows, tensor) % count, axis=0) & (rows == count)
-        is_replaced = expand_like(fails, tensor) & ~ops.isfinite(tensor)
+        is_replaced = expand_like(fails, tensor) & (~ops.isfinite(tensor) | is_whole)
         return ops.where(is_replaced, ops.take(tensor, sound[None] % rows, axis=0), tensor)
 
-    return list(map(repaired, tensors))
+    is_same = ops.equal(cost(*tensors), cost(*(replaced(tensor, True) for tensor in tensors)))
+    return [replaced(tensor, ops.all(is_same | has_failed)) for tensor in tensors]
 
 
 def _size(tensor: Tensor) -> Tensor:

@@ -191,7 +191,8 @@ class Program:
         if space.batch:
             unit, status, is_stationary = unit[:, None], status[:, None], is_stationary[:, None]
         has_failed = ops.equal(status, int(Status.NOT_FINITE_AT_START))
-        x, *data = _guards.with_stand_ins(space, has_failed, [x, *data])
+        has_failed = has_failed | ops.equal(status, int(Status.NOT_FINITE_DOWNHILL))
+        x, *data = _guards.with_stand_ins(space, self.value, has_failed, [x, *data])
 
         def cost(x: Tensor, *varied: Tensor) -> Tensor:
             given = dict(zip(wanted, varied, strict=True))
