@@ -91,10 +91,12 @@ class Space:
     def split(self, x: Tensor) -> list[Tensor]:
         """The array of each factor, from a tensor or a NumPy array. It may be a stack."""
         reshape = np.ndarray.reshape if isinstance(x, np.ndarray) else ops.reshape
+        # In a `Solver`, a trace may not know the number of problems.
+        stack = (ops.shape(x) if self.batch == (-1,) else x.shape)[:-1]
         if len(self.factors) == 1:
-            return [reshape(x, (*x.shape[:-1], *self._shapes[0]))]
+            return [reshape(x, (*stack, *self._shapes[0]))]
         cuts = zip(itertools.pairwise(self._ends), self._shapes, strict=True)
-        return [reshape(x[..., a:b], (*x.shape[:-1], *shape)) for (a, b), shape in cuts]
+        return [reshape(x[..., a:b], (*stack, *shape)) for (a, b), shape in cuts]
 
     def factors_at(self, x: Tensor) -> Mapping[Any, Any]:
         """The factorisations of `x` that the geometry's methods share, for `reusing`."""
