@@ -14,6 +14,7 @@ import numpy as np
 import pymanopt
 import scipy.sparse
 from choices import BACKENDS, rerun_on
+from solver_problems import configure
 
 import riemkit
 from riemkit.manifolds import Sphere
@@ -97,7 +98,7 @@ def main() -> None:
         for backend in arguments.backend or BACKENDS:
             rerun_on(backend, "--here")
         return
-    keras.config.set_x64_mode("explicit_x64")
+    configure()
     compare(arguments.nodes, arguments.degree, arguments.rank)
 
 

@@ -94,7 +94,7 @@ class Native(Shortcuts):
     def is_known_between(self, x: Tensor, low: float, high: float) -> bool:
         return x.size > 0 and bool(low <= x.min() and x.max() <= high)
 
-    def is_concrete(self, tensor: Tensor) -> bool:
+    def is_concrete(self, x: Tensor) -> bool:
         return True
 
     can_branch_on = is_cheap_to_read = is_constant = has_quick_float64 = is_concrete

@@ -288,7 +288,7 @@ class Native(Kernels):
 
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         device = ops.default_device() if like is None else like.device
-        return torch.from_numpy(np.require(array, requirements="CW")).to(device)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
 
     def is_on_cpu(self, like: Tensor | None) -> bool:
         return (ops.default_device() if like is None else like.device).type == "cpu"

@@ -90,7 +90,9 @@ def require_count(method: Method, name: str) -> None:
 def require_between(method: Method, name: str, low: float, high: float) -> None:
     """Raise unless the option `name` is a number above `low` and at most `high`."""
     value = getattr(method, name)
-    if isinstance(value, bool) or not (isinstance(value, numbers.Real) and low < value <= high):
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) and low < float(value) <= high
+    ):
         raise ValueError(
             f"{type(method).__name__}: `{name}` must be a number in ({low}, {high}]; got {value!r}."
         )

@@ -14,18 +14,23 @@ from riemkit.solvers.optimality._certificate import PRECISIONS, reach
 _PRECONDITIONER_STEPS = 12
 
 
-def has_right_hessian(oracle: Oracle, point: Point) -> bool:
-    """Whether an automatic Hessian product agrees with a difference of gradients.
+def nearby_point(oracle: Oracle, point: Point) -> Point:
+    """The end of a step in a pseudorandom direction, of the length of a difference of gradients."""
+    space, x = oracle.space, point.x
+    largest, u = space.largest(abs(x)), space.generic_tangent(x)
+    units = space.units(x, np.minimum(largest, 1) + (largest == 0))
+    longest = reach(space, space.size_of(x, units), units, u, space.norm(x, u))
+    step = u * (longest * PRECISIONS[space.dtype].difference)
+    return oracle.evaluate(x, np.stack([step, point.gradient])).point
+
+
+def has_right_hessian(oracle: Oracle, point: Point, end: Point) -> bool:
+    """Whether an automatic Hessian product agrees with the difference of two close gradients.
 
     A derivative rule that is written for the first order alone can give a wrong one, with no error.
     """
     assert oracle.hessian is not None
     space, x = oracle.space, point.x
-    units = space.units(x, np.minimum(space.largest(abs(x)), 1) + (space.largest(abs(x)) == 0))
-    u = space.generic_tangent(x)
-    longest = reach(space, space.size_of(x, units), units, u, space.norm(x, u))
-    step = u * (longest * PRECISIONS[space.dtype].difference)
-    end = oracle.evaluate(x, np.stack([step, point.gradient])).point
     riemannian, product = oracle.hessian(x, point.egrad, end.x - x)
     change = end.egrad - point.egrad
     allowed = space.length(change) / 8 + 16 * space.epsilon * space.length(point.egrad)

@@ -14,11 +14,7 @@ from riemkit.solvers._problem import Problem
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.running import _callbacks
 from riemkit.solvers.running._cache import Novelty, cached, is_cached
-from riemkit.solvers.running._compile import (
-    CompiledCost,
-    CompiledLoop,
-    oracle_binder,
-)
+from riemkit.solvers.running._compile import CompiledCost, CompiledLoop, oracle_binder
 from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
 from riemkit.solvers.running._traced_space import trace_operations, trace_parameters
 
@@ -86,16 +82,14 @@ class Oracles:
             hessian = problem.hessian_product if is_exact else None
             oracle = make_oracle(space, problem.value_and_gradient, hessian)
             return CompiledLoop(method, lambda _: oracle, space.batch), space.like
-        try:
-            x, count = native.from_numpy(state.point.x), method.transported_count
-            is_builtin = space.is_builtin
-            trace = (
-                trace_parameters(space)
-                if is_builtin
-                else trace_operations(space, x, count, is_exact)
-            )
-        except Exception:
-            return None
+        if space.is_builtin:
+            trace = trace_parameters(space)
+        else:
+            x = native.from_numpy(state.point.x)
+            try:
+                trace = trace_operations(space, x, method.transported_count, is_exact)
+            except Exception:  # A user's manifold may branch in Python.
+                return None
         data = trace.arrays, self._cost_trace.arrays
 
         def build() -> CompiledLoop | None:
@@ -131,13 +125,13 @@ class Oracles:
             return make_value_oracle(space, problem.numpy_value)
         if problem.is_in_numpy:
             return make_oracle(space, problem.numpy_value_and_gradient)
-        tensor, failure = native.from_numpy(x, space.like), None
+        tensor = native.from_numpy(x, space.like)
         if native.compiles:
             problem.check(tensor)
-            if not isinstance(failure := self._compile_cost(x, tensor), str):
-                return failure
+            if isinstance(compiled := self._compile_cost(x, tensor), Oracle):
+                return compiled
+            self.compile_failure = compiled
         problem.check_derivative(tensor)  # It raises if the cost cannot run this way either.
-        self.compile_failure = failure
         derivatives = problem.value_and_gradient, problem.hessian_product
         return make_oracle(space, *(on_numpy(f, space.like) for f in derivatives))
 
@@ -175,8 +169,9 @@ class Oracles:
             return None
         if self._cost is not None and not self._cost.has_hessian:
             return None
+        near = _callbacks.nearby_point(oracle, start)
         try:
-            return oracle.hessian if _callbacks.has_right_hessian(oracle, start) else None
+            return oracle.hessian if _callbacks.has_right_hessian(oracle, start, near) else None
         except Exception:  # Each backend has errors of its own for a missing derivative.
             if self._cost is not None:
                 self._cost.has_hessian = False
