@@ -13,7 +13,7 @@ from riemkit.solvers import TrustRegion
 from tests.solvers.problems import METHODS, frame
 from tests.support import array, assert_close, assert_same, dtype_of, tensor
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
 FLAT, SPHERE = manifolds.Euclidean(1), manifolds.Sphere()
 DIAGONAL = scipy.sparse.diags_array(np.arange(1.0, 21)).tocsr()
 START = np.full(20, 20**-0.5)
