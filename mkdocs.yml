@@ -25,6 +25,7 @@ nav:
       - PyTorch: pytorch.md
       - JAX, Optax and Flax: jax.md
       - Solvers: solvers.md
+      - Differentiable solves: differentiable-solves.md
       - Several devices and machines: distributed.md
       - Plots: plot.md
       - Precision and limits: limits.md

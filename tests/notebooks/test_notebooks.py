@@ -56,6 +56,13 @@ assert completion.converged and abs(lopsided.cost / completion.cost - 1) < 1e-4
 assert unseen["completed"] < 1.15 * unseen["SVD of the whole"] < unseen["the start"]
 """,
     ),
+    "rotation_fit": (
+        "SCENES, EPOCHS, BATCH, CONSTANTS = 256, 60, 256, [8]",
+        """
+plain, fixed, trained, known = (error.mean() for error in errors.values())
+assert trained < 0.9 * fixed < 0.1 * plain and trained < 1.1 * known, (fixed, trained, known)
+""",
+    ),
     "extending": (
         "STEPS = 40",
         """

@@ -12,7 +12,7 @@ from keras import ops
 from riemkit import Solver
 from riemkit.manifolds import Euclidean, Poincare, Sphere
 from riemkit.solvers import LBFGS, Method, Solution, Step
-from tests.budget import beyond_share, slow_to_compile
+from tests.budget import beyond_share, beyond_tensorflow_share, slow_to_compile
 from tests.support import (
     BACKEND,
     array,
@@ -21,6 +21,7 @@ from tests.support import (
     compiled,
     dtype_of,
     gradient,
+    hessian_product,
     only_on,
     tensor,
     variable,
@@ -64,6 +65,7 @@ def test_a_maximum_is_left():
     assert_close(found.x, -X0, atol=1e-4)
 
 
+@beyond_tensorflow_share
 @slow_to_compile
 def test_new_data_of_one_shape_is_not_traced_again():
     calls = []
@@ -72,13 +74,13 @@ def test_new_data_of_one_shape_is_not_traced_again():
         calls.append(1)
         return distance(x, options["scale"] * a)
 
-    solve, random = Solver(cost, Euclidean()), np.random.default_rng(0)
+    solve, random, counts = Solver(cost, Euclidean()), np.random.default_rng(0), set()
     for i in range(20):
         a, scale = random.normal(size=3), float(random.normal())
         given = [a, tensor(a, "float32"), variable(a, dtype="float32")][i % 3]
         assert_close(solve(X0, given, {"scale": scale}).x, scale * a, atol=1e-4)
-        first = len(calls) if i == 0 else first  # noqa: F821
-    assert len(calls) == first or BACKEND == "torch"
+        counts.add(len(calls))
+    assert len(counts) == (20 if BACKEND == "torch" else 1)
 
 
 @beyond_share
@@ -135,6 +137,7 @@ def test_a_method_without_a_gradient_is_refused():
         Solver(distance, Sphere(), Blind())
 
 
+@beyond_tensorflow_share
 def test_a_start_off_the_manifold_is_refused():
     assert_refused(lambda x0: nearest(x0, A).x, tensor(2 * X0), match="`x0` is not on the manifold")
     with pytest.raises(ValueError, match="`x0` is not on the manifold"):
@@ -268,6 +271,8 @@ def test_tensorflow_tapes():
     with tf.GradientTape(persistent=True) as tape:
         x = point(a)
     assert_close(tape.jacobian(x, a, experimental_use_pfor=False), JACOBIAN, atol=1e-5)
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        hessian_product(lambda a: point(a)[0], tensor(A), tensor(A))
     with pytest.raises(NotImplementedError, match="no forward"):  # noqa: SIM117
         with tf.autodiff.ForwardAccumulator(a, tf.ones(3)):
             point(a)

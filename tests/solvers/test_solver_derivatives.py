@@ -26,9 +26,10 @@ from riemkit.manifolds import (
 )
 from riemkit.numerics import as_complex, as_real
 from tests import budget
-from tests.budget import beyond_share, share, slow_to_compile
+from tests.budget import beyond_share, beyond_tensorflow_share, share, slow_to_compile
 from tests.support import BACKEND, array, assert_close, compiled, gradient, hessian_product, tensor
 
+pytestmark = beyond_tensorflow_share  # `test_solver.py` has what is its own.
 dtype = budget.dtypes(tensorflow="float32", jax="float32")
 ACCURACY = {"float32": 3e-4, "float64": 1e-6}
 
@@ -228,7 +229,7 @@ def test_a_complex_eigenvector_whose_phase_is_free(dtype):
 )
 def test_a_basis_has_the_derivative_of_its_projector_and_no_other(manifold, reason, dtype):
     solve, x0 = eigenvectors(manifold), np.eye(7, 3, dtype=dtype)
-    for seed in range(share(6, 2)):
+    for seed in range(3):
         a, c = with_spectrum([1, 2, 3, 3.2, 5, 9, 20], seed), normal(7, 7, seed=seed + 10)
         (found,) = gradient(
             lambda a, c=c: outer(solve(x0, a).x) * tensor(c, dtype), a.astype(dtype)
