@@ -5,7 +5,8 @@ from riemkit.solvers._control import select
 from riemkit.solvers._minimize import minimize
 from riemkit.solvers._objective import Objective, Point, Trial
 from riemkit.solvers._result import Result
-from riemkit.solvers._solver import Solution, Solver
+from riemkit.solvers._solver import Solver
+from riemkit.solvers.implicit._solution import Solution
 from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
 from riemkit.solvers.methods._gradient_descent import GradientDescent
 from riemkit.solvers.methods._lbfgs import LBFGS

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -14,46 +14,14 @@ from riemkit.backend.keras_internals import is_inferring_shapes, substituting, u
 from riemkit.manifolds.protocol import shape_of
 from riemkit.solvers._minimize import require_limits
 from riemkit.solvers._problem import Function, Problem, require_cost
-from riemkit.solvers._result import message_of
 from riemkit.solvers._unknowns import Unknowns
 from riemkit.solvers.implicit._arguments import split
 from riemkit.solvers.implicit._program import Outcome, Program, vector_of
+from riemkit.solvers.implicit._solution import Solution
 from riemkit.solvers.methods import as_method
 from riemkit.solvers.methods._method import Method
 
 _MOST_PROGRAMS = 32
-
-
-class Solution(NamedTuple):
-    """The outcome of a `Solver`, in tensors. A compiled function can return it.
-
-    With `batched=True`, each number has an entry for each problem.
-
-    Attributes:
-        x: The best point, in the form of `x0`. It has a derivative in `args`.
-        cost: The cost there. It has a derivative in `args`.
-        grad_norm: The length of the Riemannian gradient there.
-        iterations: How many were taken.
-        converged: Whether the run ended with `grad_norm <= tol`, at a point that passed the tests
-            for a minimum.
-        tol: The tolerance that was given, or the default as last measured.
-        status: An integer that stands for the `message`.
-    """
-
-    x: Any
-    cost: Tensor
-    grad_norm: Tensor
-    iterations: Tensor
-    converged: Tensor
-    tol: Tensor
-    status: Tensor
-
-    @property
-    def message(self) -> Any:
-        """Why the run ended, or a list of that for a batch. It cannot be read in a trace."""
-        if not native.is_concrete(self.status):
-            raise TypeError("`message` needs values. Return the solution from the traced function.")
-        return message_of(np.asarray(native.to_numpy(self.status)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,7 +89,8 @@ class Solver:
                 or does not depend on the point, or it closes over a tensor that is being traced or
                 differentiated. A traced `x0` that is off the manifold gives NaN instead.
         """
-        unknowns, tensors = Unknowns(x0, self.manifold, "x0", self.batched), []
+        unknowns = Unknowns(x0, self.manifold, "x0", self.batched)
+        tensors: list[Tensor] = []
         form = split(args, unknowns.space.dtype, unknowns.parts[0], tensors)
         if is_inferring_shapes():
             return _placeholder(Problem(self.cost, unknowns, form.fill(iter(tensors))))
@@ -137,7 +106,7 @@ class Solver:
             _require_fixed_manifold(unknowns)
             captured = native.calls.captures(program.value, vector_of(unknowns), *data)
         _require_untracked(captured)
-        outcome = Outcome(*program.run(*inputs))
+        outcome = program.run(*inputs)
         if not native.is_concrete(outcome.starts_off):
             self._check_constant_start(x0)
         elif outcome.starts_off:
@@ -148,10 +117,9 @@ class Solver:
         while len(self._programs) > _MOST_PROGRAMS:
             self._programs.popitem(last=False)
 
-        x, cost = outcome.x, outcome.cost
-        if any(map(native.calls.is_tracked, data)):
-            x, cost = program.differentiable(outcome, data)
-        return Solution(unknowns.unflatten(unknowns.space.split(x)), cost, *outcome[2:7])
+        is_tracked = any(map(native.calls.is_tracked, data))
+        found = program.differentiable(outcome, data) if is_tracked else outcome.solution
+        return found._replace(x=unknowns.unflatten(unknowns.space.split(found.x)))
 
     @functools.cached_property
     def _programs(self) -> collections.OrderedDict[Hashable, tuple[Program, list[Tensor]]]:
@@ -208,5 +176,5 @@ def _check_independence(
 ) -> None:
     """Raise if the costs of a batch depend on each other's points."""
     if unknowns.space.batch > (1,) and all(map(native.is_concrete, [*unknowns.parts, *data])):
-        start, end = map(native.to_numpy, (vector_of(unknowns), outcome.x))
+        start, end = map(native.to_numpy, (vector_of(unknowns), outcome.solution.x))
         program.problem(data).check_independence(start, end)

@@ -140,7 +140,7 @@ def _solve(
     """Conjugate gradients for `H z = b`, until the residual is `target` or a direction is flat."""
     space, xp, x = oracle.space, oracle.space.xp, point.x
     zero, one, norm = space.full(0), space.full(1), space.norm(x, b)
-    inners, project = (functools.partial(f, x) for f in (space.inners, space.proju))
+    inners, project = functools.partial(space.inners, x), functools.partial(space.proju, x)
     slope = _FLAT_GRADIENT * point.grad_norm / units.curvature
 
     def iterate(old: _Krylov) -> _Krylov:

@@ -55,12 +55,13 @@ Form = Slot | Static | Container
 
 def split(value: Any, dtype: str, like: Tensor, tensors: list[Tensor]) -> Form:
     """The form of `value`. Its arrays and floats are added to `tensors`, with floats in `dtype`."""
-    if isinstance(value, Mapping | tuple | list):
-        is_dict = isinstance(value, Mapping)
-        kind = dict if is_dict else list if isinstance(value, list) else tuple
-        members = [split(m, dtype, like, tensors) for m in (value.values() if is_dict else value)]
-        kind = type(value) if hasattr(value, "_fields") else kind
-        return Container(kind, tuple(value) if is_dict else (), tuple(members))
+    if isinstance(value, Mapping):
+        members = tuple(split(member, dtype, like, tensors) for member in value.values())
+        return Container(dict, tuple(value), members)
+    if isinstance(value, tuple | list):
+        plain = list if isinstance(value, list) else tuple  # Keras wraps the lists of a layer.
+        members = tuple(split(member, dtype, like, tensors) for member in value)
+        return Container(type(value) if hasattr(value, "_fields") else plain, (), members)
     if isinstance(value, keras.KerasTensor):
         raise TypeError(
             "`args` must have values; got a symbolic input of a Keras model. Call the solver in "
@@ -86,7 +87,7 @@ def split(value: Any, dtype: str, like: Tensor, tensors: list[Tensor]) -> Form:
     return Slot(is_complex)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     try:
         hash(value)
     except TypeError:

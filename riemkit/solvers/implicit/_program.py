@@ -24,6 +24,7 @@ from riemkit.solvers._unknowns import Unknowns
 from riemkit.solvers.implicit import _guards
 from riemkit.solvers.implicit._adjoint import Refusal, adjoint, first_refusal
 from riemkit.solvers.implicit._arguments import Form
+from riemkit.solvers.implicit._solution import Solution
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.optimality._certificate import PRECISIONS
 from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
@@ -53,13 +54,7 @@ _REASONS: dict[int, str] = {
 class Outcome(NamedTuple):
     """The results of a run, with no derivative. Each number has the shape of the batch."""
 
-    x: Tensor
-    cost: Tensor
-    grad_norm: Tensor
-    iterations: Tensor
-    converged: Tensor
-    tol: Tensor
-    status: Tensor
+    solution: Solution  # Its point is one vector.
     unit: Tensor  # That of a small coordinate.
     is_stationary: Tensor  # Whether it has converged, or stalled with a small gradient.
     starts_off: Tensor  # One boolean: whether a finite start is off its manifold.
@@ -80,7 +75,6 @@ class Program:
 
     Attributes:
         variables: The Keras variables that the cost reads.
-        run: From the arrays of the start and the data to the members of an `Outcome`.
     """
 
     def __init__(
@@ -99,21 +93,27 @@ class Program:
         with substituting([]) as read:
             self.problem(tensors).value(vector_of(unknowns))
         self.variables = list(read.values())
-        self.run = native.calls.compile(self._run)
+        self._compiled_run = native.calls.compile(self._run)
         self._pullbacks: dict[Any, Callable[..., Sequence[Tensor]]] = {}
+
+    def run(self, *tensors: Tensor) -> Outcome:
+        """Minimise, given the arrays of the start and then the data."""
+        *fields, unit, is_stationary, starts_off = self._compiled_run(*tensors)
+        return Outcome(Solution(*fields), unit, is_stationary, starts_off)
 
     def value(self, x: Tensor, *data: Tensor) -> Tensor:
         """The cost of each problem."""
         return self._cost_of(data)(x)
 
-    def differentiable(self, outcome: Outcome, data: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The point and the cost, with their derivatives in `data`."""
-        inputs = [*data, outcome.x, outcome.unit, outcome.status, outcome.is_stationary]
+    def differentiable(self, outcome: Outcome, data: Sequence[Tensor]) -> Solution:
+        """The solution, with the derivatives of its point and its cost in `data`."""
+        found = outcome.solution
+        inputs = [*data, found.x, outcome.unit, found.status, outcome.is_stationary]
         x, cost = (
             native.calls.with_pullback(value, inputs, functools.partial(self._pull_back, rule))
-            for value, rule in [(outcome.x, self._through_x), (outcome.cost, self._through_cost)]
+            for value, rule in [(found.x, self._through_x), (found.cost, self._through_cost)]
         )
-        return x, cost
+        return found._replace(x=x, cost=cost)
 
     def problem(self, data: Sequence[Tensor]) -> Problem:
         """The problem with the `args` that begin `data`."""
@@ -132,7 +132,9 @@ class Program:
     def _oracle(self, space: Space, data: Sequence[Tensor], with_hessian: bool) -> Oracle:
         """On NumPy arrays where that is quicker than on tensors."""
         cost = self._cost_of(data)
-        functions = [lambda x: require_gradient(*native.value_and_gradient(cost, x))]
+        functions: list[Function] = [
+            lambda x: require_gradient(*native.value_and_gradient(cost, x))
+        ]
         if with_hessian:
             functions.append(functools.partial(native.hessian_product, cost))
         if native.compiles or not native.is_on_cpu(space.like):
@@ -143,7 +145,7 @@ class Program:
     def _numpy_space(self) -> Space:
         return NumPySpace(self._unknowns.space)
 
-    def _run(self, *tensors: Tensor) -> Outcome:
+    def _run(self, *tensors: Tensor) -> list[Tensor]:
         count, (method, tol, max_iterations) = len(self._unknowns.parts), self._options
         space = self._space(tensors[0])
         x, is_on = space.join(*tensors[:count])[0], _contains(space, tensors[:count])
@@ -160,11 +162,11 @@ class Program:
             converged = inner.xp.equal(status, int(Status.CONVERGED))
             small = PRECISIONS[space.dtype].accuracy / 4 * scale.curvature * scale.size
             has_stalled = inner.xp.equal(status, int(Status.STALLED)) & (best.grad_norm <= small)
-            numbers = best.cost, best.grad_norm, state.progress.iterations, converged, scale.tol
+            numbers = [best.cost, best.grad_norm, state.progress.iterations, converged, scale.tol]
             numbers += status, unit, converged | has_stalled
             return best.x, *(n[:, 0] if space.batch else n for n in numbers)
 
-        return Outcome(*_call(inner, solve, select(is_on, x, x + math.nan)), starts_off)
+        return [*_call(inner, solve, select(is_on, x, x + math.nan)), starts_off]
 
     def _pull_back(self, rule: Function, wanted: tuple[int, ...], *tensors: Tensor) -> list[Tensor]:
         """The gradients by `rule`. Where it refuses, they are NaN, or in eager code it raises."""
