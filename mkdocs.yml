@@ -25,6 +25,7 @@ nav:
       - PyTorch: pytorch.md
       - JAX, Optax and Flax: jax.md
       - Solvers: solvers.md
+      - Convergence and compiling: convergence.md
       - Differentiable solves: differentiable-solves.md
       - Several devices and machines: distributed.md
       - Plots: plot.md
@@ -90,7 +91,7 @@ plugins:
               - "!^(is_builtin|implements|unchecked|shape_requirement|require_shape)$"
               - "!^(check_each_point|ensure_on_manifold|cast_point|origin_like|recenter)$"
               - "!^(factor_shape|map_factors|fused_kernel|has_tensor_parameters)$"
-              - "!^(needs_transport|damp_step|coordinate_units)$"
+              - "!^(has_ambient_metric|needs_transport|damp_step|coordinate_units)$"
               - "!^(static_config|array_parameters|with_array_parameters)$"
             members_order: source
             merge_init_into_class: true
