@@ -57,6 +57,17 @@ def residual_target(size: int) -> float:
     return 1 / (8 * math.sqrt(size))
 
 
+def has_fallen(objective: Objective, x: Tensor, cg: CGState, b: Tensor, target: Tensor) -> Tensor:
+    """Whether the residual is at most `target` times `b`, which has the norm 1 in `cg`.
+
+    It must be so in the metric too: a preconditioner's norm hardly sees the stiff directions.
+    """
+    is_small = cg.residual2 <= target * target
+    if not objective.is_preconditioned:
+        return is_small
+    return is_small & (objective.space.norm(x, cg.residual) <= target * objective.space.norm(x, b))
+
+
 def reach(space: Space, size: Tensor, units: Tensor, u: Tensor, norm: Tensor) -> Tensor:
     """The longest multiple of `u` within the `size` of x, and within each coordinate's unit."""
     return space.xp.minimum(size / norm, 1 / space.largest(abs(u) / units))
@@ -115,7 +126,7 @@ def certify(objective: Objective, point: Point, least_unit: Tensor, has_tol: Ten
             largest = xp.maximum(state.largest_curvature, curvature / first)
             inverse_sum, count = state.inverse_sum + rate * state.weight, state.products + 1
             weight = 1 + state.weight * cg.residual2 / old.residual2
-            is_solved = cg.residual2 <= residual_target(space.size) ** 2
+            is_solved = has_fallen(objective, x, cg, b / b_norm, residual_target(space.size))
             is_resolved = inverse_sum * largest * precision.flat < 1
             holds = is_sound & (curvature > 0) & is_resolved & (count <= most)
             return _State(cg, count, first, largest, inverse_sum, weight, is_solved, ~holds, no)
@@ -124,8 +135,9 @@ def certify(objective: Objective, point: Point, least_unit: Tensor, has_tol: Ten
 
     b, scaled_norm = space.generic_tangent(x), point.grad_norm
     scaled = precondition(b)
-    norm = xp.sqrt(space.inner(x, b, scaled))
+    b_norm = xp.sqrt(space.inner(x, b, scaled))
     if objective.is_preconditioned:
         scaled_norm = space.norm(x, precondition(point.gradient))
-    first = _State(cg_start(b / norm, one, scaled / norm), zero, one, zero, zero, one, no, no, no)
+    cg = cg_start(b / b_norm, one, scaled / b_norm)
+    first = _State(cg, zero, one, zero, zero, one, no, no, no)
     return objective.while_loop(lambda state: ~state.has_ended, sample, first).has_passed

@@ -4,7 +4,8 @@ A `Solver` cannot return to Python for Lanczos's method, and a large problem can
 basis. Conjugate gradients run twice instead, on the Hessian plus a small multiple of the identity,
 which hides the flat directions of a minimum that is not isolated. From a pseudorandom tangent they
 meet any negative curvature (Royer, O'Neill and Wright, 2020). From the gradient they give the
-Newton step. The cost along either then decides.
+Newton step. The cost along either then decides. With a preconditioner `P`, curvatures are those of
+`P H`, and the inverse of `P` takes the place of the identity.
 """
 
 import functools
@@ -18,6 +19,7 @@ from riemkit.solvers.optimality._certificate import (
     MAX_PRODUCTS,
     PRECISIONS,
     TINY_UNIT,
+    has_fallen,
     reach,
     residual_target,
 )
@@ -44,6 +46,7 @@ class _Tests(NamedTuple):
 
 class _Krylov(NamedTuple):
     cg: CGState
+    identity: Tensor  # The identity, or the inverse of the preconditioner, times `cg.direction`.
     curvature: Tensor  # The unit of the system's matrix.
     products: Tensor
     is_concave: Tensor
@@ -80,7 +83,7 @@ def escape(
         target = select(is_newton, space.full(accuracy), generic_target)
         testing = objective._replace(scale=scale, active=active)
         found = _solve(testing, point, b, target, units, min(2 * space.size + 8, max_products))
-        newton = found.cg.z * (point.grad_norm / found.curvature)
+        newton = found.cg.z * (_dual_norm(objective, point, b) / found.curvature)
         u = select(is_newton, newton, select(found.is_concave, found.cg.direction, found.cg.z))
         longest = reach(space, size, units, u, space.norm(x, u))
         # The solution is largest in the flattest directions, where the cost may fall as x³ does.
@@ -88,7 +91,8 @@ def escape(
         first = select(is_newton, xp.minimum(longest / 2, space.full(1)), first * longest)
         shortest = select(is_newton, space.full(accuracy), last) * longest / first
         is_due = active & (shortest < 1)
-        near = objective._replace(scale=scale._replace(curvature=found.curvature), active=is_due)
+        curvature = found.curvature / _direction_length(objective, x, found.cg) ** 2
+        near = objective._replace(scale=scale._replace(curvature=curvature), active=is_due)
         outcome = cond_any(
             is_due,
             lambda: _search(near, point, first * u, shortest, is_newton),
@@ -96,7 +100,8 @@ def escape(
         )
         return _Tests(outcome, found.curvature, tests.count + 1)
 
-    start = _Tests(Escape(point, no, no), objective.scale.curvature, space.full(0))
+    probed = space.full(0) if objective.is_preconditioned else objective.scale.curvature
+    start = _Tests(Escape(point, no, no), probed, space.full(0))
     return objective.while_loop(goes_on, test, start).outcome
 
 
@@ -106,25 +111,52 @@ def _solve(
     """Solve the shifted system for `b / |b|`, or stop at a direction of negative curvature."""
     space, xp, x, size = objective.space, objective.space.xp, point.x, objective.scale.size
     zero, one, no = space.full(0), space.full(1), space.full(False, "bool")
+    inners, project = (functools.partial(f, x) for f in (space.inners, space.proju))
+    precondition = functools.partial(objective.precondition, point)
+    grad_norm = point.grad_norm
+    if objective.is_preconditioned:
+        grad_norm = space.norm(x, precondition(point.gradient))
 
     def iterate(old: _Krylov) -> _Krylov:
-        d = old.cg.direction
-        difference = PRECISIONS[space.dtype].difference * reach(space, size, units, d, one)
-        image = objective.hessian(point, d, difference)
-        first = xp.maximum(old.curvature, finite_or(space.norm(x, image), zero))
+        d, length = old.cg.direction, _direction_length(objective, x, old.cg)
+        longest = reach(space, size, units, d, length) * length
+        image = objective.hessian(point, d, PRECISIONS[space.dtype].difference * longest)
+        first = xp.maximum(old.curvature, finite_or(_dual_norm(objective, point, image), zero))
         unit = select(old.products > 0, old.curvature, first)
         # Beside a curved valley of minima, the curvature is as negative as the gradient is large.
-        shift = xp.maximum(2 * point.grad_norm / size / unit, one * (_LEAST_SHIFT * space.epsilon))
-        inners, project = (functools.partial(f, x) for f in (space.inners, space.proju))
-        cg, goes_on = cg_step(old.cg, image / unit + shift * d, inners, project=project)
+        shift = xp.maximum(2 * grad_norm / size / unit, one * (_LEAST_SHIFT * space.epsilon))
+        image = image / unit + shift * old.identity
+        cg, goes_on = cg_step(old.cg, image, inners, project=project, precondition=precondition)
         is_concave = ~(goes_on | (cg.residual2 <= 0)) | ~xp.isfinite(cg.residual2)
-        has_ended = is_concave | (cg.residual2 <= target * target) | (old.products + 1 >= most)
+        is_solved, count = has_fallen(objective, x, cg, b, target), old.products + 1
         cg = select(is_concave, old.cg, cg)
-        return _Krylov(cg, unit, old.products + 1, is_concave, has_ended)
+        identity = cg.direction
+        if objective.is_preconditioned:  # The recurrence of the direction, without `P`.
+            beta = cg.residual2 / old.cg.residual2 * old.cg.direction_norm
+            identity = (cg.residual + beta * old.identity) / cg.direction_norm
+        has_ended = is_concave | is_solved | (count >= most)
+        return _Krylov(cg, identity, unit, count, is_concave, has_ended)
 
-    cg = cg_start(b / space.norm(x, b), one)
-    start = _Krylov(cg, objective.scale.curvature, zero, no, no)
+    b = b / _dual_norm(objective, point, b)
+    start = _Krylov(cg_start(b, one, precondition(b)), b, objective.scale.curvature, zero, no, no)
     return objective.while_loop(lambda state: ~state.has_ended, iterate, start)
+
+
+def _dual_norm(objective: Objective, point: Point, u: Tensor) -> Tensor:
+    """The root of `⟨u, P u⟩`."""
+    space, norm = objective.space, objective.space.norm(point.x, u)
+    if not objective.is_preconditioned:
+        return norm
+    u = u / norm
+    return norm * space.xp.sqrt(space.inner(point.x, u, objective.precondition(point, u)))
+
+
+def _direction_length(objective: Objective, x: Tensor, cg: CGState) -> Tensor:
+    """The norm of the direction in the metric, which is 1 without a preconditioner."""
+    space = objective.space
+    if not objective.is_preconditioned:
+        return space.full(1)
+    return select((norm := space.norm(x, cg.direction)) > 0, norm, space.full(1))
 
 
 def _search(

@@ -73,10 +73,13 @@ class Reviewer:
         findings, is_stationary = Findings(x), is_due & np.isin(status, _STATIONARY)
         # A given tolerance says how close is close enough, and a stalled run claims nothing.
         bounds_error = (status == Status.UNCERTIFIED) & (np.ravel(state.progress.tol) < 0)
-        if is_stationary.any() and self._oracle.space.size > LARGE:
-            self._escape(state, findings, is_stationary, bounds_error, unit)
-        elif is_stationary.any():
+        is_large = self._oracle.space.size > LARGE
+        if is_stationary.any() and not is_large:
             self._examine(state, findings, is_stationary, bounds_error, near, place)
+        # Lanczos's method has no preconditioner, which shows curvature that is otherwise too small.
+        is_open = is_stationary & ~findings.has_lower
+        if is_open.any() and (is_large or self._oracle.precondition is not None):
+            self._escape(state, findings, is_open, bounds_error, unit)
 
         self._newton_steps += findings.is_far
         is_endless = self._newton_steps > MAX_NEWTON_STEPS
