@@ -438,6 +438,35 @@ def test_a_wrong_second_derivative_of_the_cost_is_refused_but_not_needed_for_the
 
 
 @beyond_share
+@pytest.mark.parametrize("scale", [1, 1e3])
+def test_the_mean_of_centred_data_has_its_derivative(scale, dtype):
+    points = scale * normal(20, 6, 3)
+    points = (points - points.mean(1, keepdims=True)).astype(dtype)
+    solve = Solver(lambda x, a: ops.sum((x[:, None] - a) ** 2, (1, 2)), Euclidean(1), batched=True)
+    (found,) = gradient(lambda a: ops.sum(solve(np.zeros((20, 3), dtype), a).x), points)
+    assert_relative(found, np.full(points.shape, 1 / 6), dtype)
+
+
+@beyond_share
+def test_a_minimum_near_0_of_a_cost_in_units_of_1_has_its_derivative():
+    def cost(x, a):
+        return ops.sum(ops.exp(x) - 1 - x * ops.exp(a), axis=-1)
+
+    solve, a = Solver(cost, Euclidean(1), batched=True), np.float32(1e-4 * normal(20, 3))
+    (found,) = gradient(lambda a: ops.sum(solve(np.zeros((20, 3), "float32"), a).x), a)
+    assert_relative(found, np.ones(a.shape), "float32")
+
+
+@beyond_share
+def test_a_minimum_near_the_edge_of_the_ball_has_its_derivative():
+    a, ball = normal(20, 3), Poincare()
+    a = np.float32(0.999 * a / np.linalg.norm(a, axis=-1, keepdims=True))
+    solve = Solver(ball.dist2, ball, batched=True)
+    (found,) = gradient(lambda a: ops.sum(solve(np.zeros((20, 3), "float32"), a).x), a)
+    assert_relative(found, np.ones(a.shape), "float32", 10)
+
+
+@beyond_share
 def test_a_missing_second_derivative_of_the_cost_is_refused():
     def cost(x, a):
         return ops.sum(once(x - a))

@@ -47,6 +47,7 @@ class Units(NamedTuple):
     coordinates: Tensor
     size: Tensor  # Of x.
     curvature: Tensor  # A typical one, including that of terms that cancel.
+    doubling: Tensor  # The length over which that curvature changes the cost by its own size.
 
     def reach(self, space: Space, u: Tensor, norm: Tensor) -> Tensor:
         return reach(space, self.size, self.coordinates, u, norm)
@@ -131,7 +132,8 @@ def _units(oracle: Oracle, point: Point, unit: Tensor) -> Units:
     coordinates, u = space.units(x, unit), space.generic_tangent(x)
     size = space.size_of(x, coordinates)
     typical = space.norm(x, oracle.hessian(x, point.egrad, u)[0]) / space.norm(x, u)
-    return Units(coordinates, size, typical + point.sensitivity / size / size)
+    curvature = typical + point.sensitivity / size / size
+    return Units(coordinates, size, curvature, space.xp.sqrt(2 * abs(point.cost) / curvature))
 
 
 def _solve(

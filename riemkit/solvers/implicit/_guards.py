@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant
 from riemkit.manifolds import (
     ComplexGrassmannian,
     FixedRank,
@@ -40,9 +39,9 @@ def depends_on_representative(space: Space, x: Tensor, cotangent: Tensor) -> Ten
         (horizontal,) = native.calls.gradients(lambda u: manifold.proju(point, u) * v, [v])
         return native.calls.gradients(lambda y: manifold.projx(y) * (v - horizontal), [point])[0]
 
-    found, shapes = space.full(False, "bool"), [f.shape[len(space.batch) :] for f in space.factors]
+    found = space.full(False, "bool")
     for factor, shape, point, v in zip(
-        space.factors, shapes, space.split(x), space.split(cotangent), strict=True
+        space.factors, _shapes(space), space.split(x), space.split(cotangent), strict=True
     ):
         part, whole = (space.length(ravel([u], [shape])) for u in (vertical(factor, point, v), v))
         found = found | (part > _MOST_VERTICAL[space.dtype] * whole)
@@ -50,8 +49,8 @@ def depends_on_representative(space: Space, x: Tensor, cotangent: Tensor) -> Ten
 
 
 class _Comparison(NamedTuple):
-    count: Tensor
-    first: list[Tensor]  # The derivatives at x, in x and in the data,
+    count: Tensor  # Even at the start of a step, and odd at its end.
+    first: list[Tensor]  # The derivatives at the last point, in x and in the data,
     second: list[Tensor]  # and theirs along the step.
     hessian_is_wrong: Tensor  # For each problem, in all differences so far.
     mixed_is_wrong: Tensor  # For the batch, which may share its data.
@@ -65,45 +64,71 @@ def has_wrong_second_derivative(
     A derivative rule that is written for the first order alone gives wrong ones, with no error. The
     change of a gradient over a short step must lie between those that the two ends predict.
     """
-    x, z, units, zero = found.x, found.z, found.units, space.full(0)
-    longest = finite_or(units.reach(space, z, space.norm(x, z)), zero)
-    u, moves = z * longest, longest > 0
-    fractions = constant([0, *_DIFFERENCES[space.dtype]], x)
-    noise = select(moves, 16 * space.epsilon * units.curvature * units.size * units.size, zero)
+    x, units, ends = found.x, found.units, _step_ends(space, found)
+    moves = space.largest(abs(found.z)) > 0
+    noise = 16 * space.epsilon * units.curvature * units.size * units.size
+    noise, count = select(moves, noise, space.full(0)), 2 * ends.shape[0]
 
     def compare(old: _Comparison) -> _Comparison:
-        t = ops.take(fractions, old.count, axis=0)
-        first = native.calls.gradients(cost, [x + t * u, *data])
-        second = native.calls.gradients(functools.partial(slope, cost, u), [x + t * u, *data])
+        is_start, is_last = old.count % 2 < 1, old.count + 1 >= count
+        y = select(moves, _projected(space, ops.take(ends, old.count // 2, axis=0)), x)
+        step, inputs = y - x, [ops.where(is_start, x, y), *data]
+        first = native.calls.gradients(cost, inputs)
+        second = native.calls.gradients(functools.partial(slope, cost, step), inputs)
         excess = []
         for i, value in enumerate([x, *data]):
-            ends = [first[i], old.first[i], second[i], old.second[i]]
-            after, before, end, start = (ops.cast(each, space.dtype) for each in ends)
-            change, bend = after - before, t * (end - start)
-            terms = change - t * (start + end) / 2, bend, change / 32, 16 * space.epsilon * before
+            derivatives = [first[i], old.first[i], second[i], old.second[i]]
+            after, before, end, start = (ops.cast(each, space.dtype) for each in derivatives)
+            change, bend = after - before, end - start
+            terms = change - (start + end) / 2, bend, change / 32, 16 * space.epsilon * before
             if i == 0:
-                error, *allowed = (space.norm(x, space.egrad2rgrad(x, term)) for term in terms)
-                allowed += [noise / units.size]
+                error, bend, *slack = (space.norm(x, space.egrad2rgrad(x, t)) for t in terms)
+                slack += [noise / units.size]
             else:
-                error, *allowed = map(_size, terms)
-                allowed += [_size(noise) / _size(ops.cast(value, space.dtype))]
-            excess.append(error > functools.reduce(operator.add, allowed))
-        is_start = old.count < 1
+                error, bend, *slack = map(_size, terms)
+                slack += [_size(noise) / _size(ops.cast(value, space.dtype))]
+            allowed = functools.reduce(operator.add, slack)
+            # The last step may be far too long, so neither a bend nor an overflow excuses it.
+            excess.append(ops.where(is_last, ~(error <= allowed), error > allowed + bend))
         return _Comparison(
             old.count + 1,
-            *select(is_start, (first, second), (old.first, old.second)),
+            first,
+            second,
             old.hessian_is_wrong & (is_start | excess[0]),
             old.mixed_is_wrong & (is_start | ops.any(ops.stack(excess[1:]))),
         )
 
     def goes_on(state: _Comparison) -> Tensor:
-        is_open = ops.any(state.hessian_is_wrong) | state.mixed_is_wrong
-        return is_open & (state.count < fractions.shape[0])
+        return (ops.any(state.hessian_is_wrong) | state.mixed_is_wrong) & (state.count < count)
 
     zeros = [ops.zeros_like(value) for value in (x, *data)]
     first = _Comparison(native.full((), 0, x, "int32"), zeros, zeros, moves, ops.any(moves))
     last = repeat(goes_on, compare, first)
     return last.hessian_is_wrong | (moves & last.mixed_is_wrong)
+
+
+def _step_ends(space: Space, found: Adjoint) -> Tensor:
+    """A stack of points along `z`, to try in turn.
+
+    Near 0 the size of x may be within the rounding of the data, as that of a centred mean is. So
+    the last step is in units of 1, or of the length over which the cost doubles.
+    """
+    x, units, zero = found.x, found.units, space.full(0)
+    u = found.z / select((peak := space.largest(abs(found.z))) > 0, peak, space.full(1))
+    norm, fractions = space.norm(x, u), _DIFFERENCES[space.dtype]
+    own = finite_or(units.reach(space, u, norm), zero)
+    wide = ops.maximum(finite_or(units.doubling / norm, zero), space.full(1))
+    return ops.stack([*(x + t * own * u for t in fractions), x + fractions[0] * wide * u])
+
+
+def _projected(space: Space, x: Tensor) -> Tensor:
+    """`x` on its manifolds, as a cost may refuse any other point."""
+    pairs = zip(space.factors, space.split(x), strict=True)
+    return ravel([factor.manifold.projx(part) for factor, part in pairs], _shapes(space))
+
+
+def _shapes(space: Space) -> list[tuple[int, ...]]:
+    return [factor.shape[len(space.batch) :] for factor in space.factors]
 
 
 def slope(cost: Callable[..., Tensor], u: Tensor, x: Tensor, *data: Tensor) -> Tensor:
