@@ -10,6 +10,7 @@ import pytest
 from keras import ops
 
 from riemkit import Solver
+from riemkit.backend import native
 from riemkit.manifolds import Euclidean, Poincare, Sphere
 from riemkit.solvers import LBFGS, Method, Solution, Step
 from tests.budget import beyond_share, beyond_tensorflow_share, slow_to_compile
@@ -280,6 +281,19 @@ def test_tensorflow_tapes():
         slope(lambda: Solver(lambda x: distance(x, a), Sphere())(X0).x)
     with pytest.raises(ValueError, match="may be unknown"):
         tf.function(lambda x0: nearest(x0, A)).get_concrete_function(tf.TensorSpec([None]))
+
+
+@only_on("tensorflow")
+def test_a_custom_gradient_that_tensorflow_drops_is_refused():
+    def doubled(a):  # As a Solver does it, whose loops would take a minute to vectorise.
+        (value,) = native.calls.compile(lambda a: [2 * a])(a)
+        return native.calls.with_pullback(value, [a], lambda _, change, _a: [2 * change])
+
+    many = tensor([A, -A])
+    assert_close(ops.vectorized_map(doubled, many), [2 * A, -2 * A])
+    assert_close(ops.vectorized_map(ops.grad(lambda a: ops.sum(doubled(a))), many), [[2] * 3] * 2)
+    with pytest.raises(LookupError, match="batched=True"):
+        gradient(lambda a: ops.vectorized_map(doubled, a), many)
 
 
 @only_on("torch")

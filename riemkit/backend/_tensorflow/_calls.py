@@ -18,6 +18,8 @@ from riemkit.backend._tensorflow._tracing import require_compilable
 from riemkit.backend._types import F, Tensor
 from riemkit.backend._xla import fusing
 
+_NOT_VECTORIZED = "A Solver has no derivative through `vectorized_map`. Use `batched=True`."
+
 
 class TensorFlowCalls(Calls):
     def __init__(self, backend: Backend) -> None:
@@ -77,7 +79,7 @@ class TensorFlowCalls(Calls):
 
         # As in `_with_gradient`, a graph and the tapes are told separately.
         with stop_recording():
-            in_graph = tf.custom_gradient(lambda *_: (value, gradient))
+            in_graph = tf.custom_gradient(lambda *xs: (_without_gradient(value, xs), gradient))
             y = tf.identity(value) if tf.executing_eagerly() else in_graph(*sources)
         record_gradients(y, sources, gradient)
         return y
@@ -93,6 +95,16 @@ class TensorFlowCalls(Calls):
         require_compilable(concrete.graph.as_graph_def())
         read = [tensor for tensor in concrete.captured_inputs if tensor.dtype != tf.resource]
         return [*read, *concrete.variables]
+
+
+def _without_gradient(value: Tensor, sources: Sequence[Tensor]) -> Tensor:
+    """`value`, whose gradient in `sources` raises.
+
+    `tf.vectorized_map` drops a custom gradient, and that of a constant would silently be 0.
+    """
+    total = tf.add_n([tf.cast(tf.reduce_sum(x), value.dtype) for x in sources])
+    zero = tf.where(False, total, tf.zeros((), value.dtype))
+    return value + tf.raw_ops.PreventGradient(input=zero, message=_NOT_VECTORIZED)
 
 
 def _spec(tensor: Tensor) -> tf.TensorSpec:
