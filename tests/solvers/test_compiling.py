@@ -85,6 +85,20 @@ def test_a_long_run_goes_on_in_the_compiled_loop(compiles, monkeypatch):
     assert_close(switched.history.cost[:20], plain.history.cost[:20], rtol=1e-12)
 
 
+@only_on("tensorflow", "jax")
+def test_a_geometry_that_cannot_run_in_numpy_is_compiled_sooner(monkeypatch):
+    def asks_for_the_loop(curvature):
+        asked = []
+        monkeypatch.setattr(_run.Oracles, "compiled_loop", lambda *_: asked.append(True))
+        result = minimize(distance, np.zeros(2), Poincare(curvature), args=np.array([0.1, 0.2]))
+        assert_close(result.x, [0.1, 0.2], 1e-8)
+        return bool(asked)
+
+    monkeypatch.setattr(_run, "_OWN_WORK", 50)
+    assert not asks_for_the_loop(-1.0)
+    assert asks_for_the_loop(tensor(-1.0))
+
+
 @only_on("jax")
 def test_new_data_reaches_no_compiler():
     import jax

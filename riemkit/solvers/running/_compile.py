@@ -30,7 +30,7 @@ class CompiledCost:
         is_tried: Whether it has had that call.
         failure: Why the call failed, if it did.
         has_hessian: False once its Hessian products have failed to compile.
-        work: For each method and kind of manifold, the evaluations made from Python so far.
+        work: For each method and kind of manifold, the `Oracles.work` done from Python so far.
     """
 
     def __init__(self, bind: Binder) -> None:

@@ -24,6 +24,9 @@ class NumPySpace(Space):
 
     On TensorFlow and JAX, the formulas of built-in manifolds run in NumPy. All others run in the
     backend, uncompiled.
+
+    Attributes:
+        is_in_numpy: Whether they run in NumPy.
     """
 
     xp = np
@@ -31,7 +34,8 @@ class NumPySpace(Space):
     def __init__(self, space: Space) -> None:
         super().__init__(space.factors, space.batch, space.dtype, space.like)
         has_tensors = any(factor.manifold.has_tensor_parameters for factor in space.factors)
-        self._space, self._in_numpy = space, native.compiles and self.is_builtin and not has_tensors
+        self._space = space
+        self.is_in_numpy = native.compiles and self.is_builtin and not has_tensors
         self._points: list[tuple[Any, Tensor, Mapping[Any, Any]]] = []
         self._types = {name: np.dtype(name).type for name in (self.dtype, "int32", "bool")}
         for name in OPERATIONS:
@@ -39,7 +43,7 @@ class NumPySpace(Space):
         self._lower = on_numpy(space.lower, self.like)  # It differentiates.
 
     def join(self, *parts: Any) -> Any:
-        if self._in_numpy:
+        if self.is_in_numpy:
             return in_numpy(self._space.join, *parts)
         return on_numpy(self._space.join, self.like)(*parts)
 
@@ -78,13 +82,13 @@ class NumPySpace(Space):
         return np.resize(generic_period().astype(self.dtype), self.size)
 
     def _call(self, operation: Callable[..., Any], x: Any, *arrays: Any) -> Any:
-        run = in_numpy if self._in_numpy else self._in_backend
+        run = in_numpy if self.is_in_numpy else self._in_backend
         if not self.factorizes:
             return run(operation, x, *arrays)
         if not (known := [entry for entry in self._points if entry[0] is x]):
-            point = x if self._in_numpy else native.from_numpy(x, self.like)
+            point = x if self.is_in_numpy else native.from_numpy(x, self.like)
             factors = self._space.factors_at
-            known = [(x, point, in_numpy(factors, x) if self._in_numpy else factors(point))]
+            known = [(x, point, in_numpy(factors, x) if self.is_in_numpy else factors(point))]
         # A step needs two points: its start and its end.
         self._points = [*known, *[entry for entry in self._points if entry[0] is not x][:1]]
         with reusing(known[0][2]):

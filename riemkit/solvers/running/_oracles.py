@@ -18,6 +18,9 @@ from riemkit.solvers.running._compile import CompiledCost, CompiledLoop, oracle_
 from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
 from riemkit.solvers.running._traced_space import trace_operations, trace_parameters
 
+# How many times as long an evaluation takes where TensorFlow or JAX runs the geometry uncompiled.
+_UNCOMPILED_WEIGHT = 20
+
 _EVER_NEW = (
     "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
     "cost is compiled when its graph is seen again."
@@ -35,7 +38,7 @@ class Oracles:
         start: The start, with its cost and gradient.
         compile_failure: Why a cost of tensors could not be compiled, if so.
         evaluations: How many trials and Hessian products `numpy` has made.
-        earlier_evaluations: The same, in earlier runs of the method on a cost with this graph.
+        earlier_work: The `work` of earlier runs of the method on a cost with this graph.
     """
 
     def __init__(self, problem: Problem, method: Method) -> None:
@@ -56,9 +59,12 @@ class Oracles:
         hessian = oracle.hessian and self._counted(oracle.hessian)
         self.numpy = oracle._replace(evaluate=self._counted(oracle.evaluate), hessian=hessian)
         self._kind = method, *(type(factor.manifold) for factor in self._space.factors)
-        self.earlier_evaluations = (
-            self._cost.work[self._kind] if self._cost and self.can_compile else 0
-        )
+        self.earlier_work = self._cost.work[self._kind] if self._cost and self.can_compile else 0
+
+    @property
+    def work(self) -> int:
+        """The evaluations so far, weighted by how slow the geometry makes them."""
+        return self.evaluations * (1 if self._space.is_in_numpy else _UNCOMPILED_WEIGHT)
 
     @property
     def can_compile(self) -> bool:
@@ -70,9 +76,9 @@ class Oracles:
         return is_pure and not calls_numpy and (is_traced or not native.compiles)
 
     def count_work(self) -> None:
-        """Add the evaluations of this run to those that later runs will see."""
+        """Add the work of this run to that which later runs will see."""
         if self.can_compile and self._cost:
-            self._cost.work[self._kind] += self.evaluations
+            self._cost.work[self._kind] += self.work
 
     def compiled_loop(self, state: State) -> tuple[CompiledLoop, Any] | None:
         """The whole loop and its data, or None if it cannot be compiled."""

@@ -20,7 +20,7 @@ from riemkit.solvers.optimality._review import Reviewer
 from riemkit.solvers.running._compile import CompiledLoop
 from riemkit.solvers.running._oracles import Oracles
 
-# The loop is compiled once earlier runs on a graph, or this run, have made so many evaluations.
+# The loop is compiled once earlier runs on a graph, or this run, have done so much `Oracles.work`.
 _EARLIER_WORK, _OWN_WORK = 1500, 10_000
 # It is compiled at once for a batch of so many problems, or for so many unknowns on an accelerator.
 _MANY_PROBLEMS, _MANY_UNKNOWNS = 16, 2**16
@@ -115,9 +115,7 @@ class Run:
         count = math.prod(space.batch)
         if count * space.size >= _MANY_UNKNOWNS and not native.is_on_cpu(space.like):
             return True
-        has_worked = (
-            oracles.earlier_evaluations >= _EARLIER_WORK or oracles.evaluations >= _OWN_WORK
-        )
+        has_worked = oracles.earlier_work >= _EARLIER_WORK or oracles.work >= _OWN_WORK
         return native.compiles and (has_worked or count >= _MANY_PROBLEMS)
 
     def _advance_in_python(self, is_watched: bool) -> None:
@@ -130,7 +128,7 @@ class Run:
             if not self._has_checked_gradient and self._takes_many_trials():
                 self._has_checked_gradient = True
                 self._reviewer.check_gradient(state)
-            is_hot = self._may_compile and oracles.evaluations >= _OWN_WORK
+            is_hot = self._may_compile and self._pays_to_compile()
             if is_watched or is_hot or time.perf_counter() > deadline:
                 break
         self.state = _loop.finish(oracles.numpy, self.state, is_watched)
