@@ -176,6 +176,16 @@ def test_a_large_problem_leaves_a_saddle_and_ends_at_a_minimum_that_is_not_isola
     assert result.cost == pytest.approx(3 / 2, rel=1e-12)
 
 
+def test_a_large_problem_leaves_a_shallow_saddle_in_float32():
+    weights = np.geomspace(1, 100, 5000, dtype="float32")
+    weights[0] = 0.5
+    result = solve(
+        "lbfgs", np.eye(1, 5000, 1, "float32")[0], args=scipy.sparse.diags_array(weights)
+    )
+    assert result.converged, result.message
+    assert result.cost == pytest.approx(0.25, rel=1e-5)
+
+
 def test_args_reach_a_cost_of_tensors_in_the_precision_of_the_start():
     def cost(x, data, name, power, missing):
         assert [dtype_of(data[key]) for key in ("goal", "order")] == ["float32", "int32"]

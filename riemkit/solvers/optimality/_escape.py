@@ -176,12 +176,12 @@ def _search(
         trial = objective.trial(point, factor * step)
         fall = -objective.change(point, factor * step, factor * slope, length, trial).cost
         # Along a valley of minima the cost falls by no more than its gradient explains.
-        explained = select(is_newton, gradient_error, gradient_error + point.grad_norm) * length
+        explained = select(is_newton, space.full(0), point.grad_norm * length)
         # A fall that is too small for the slopes counts if the values show it, and agree with them.
         by_values, by_slopes = point.cost - trial.point.cost, -(factor * slope + trial.slope) / 2
-        agrees = (by_values > objective.rounding_error(point)) & (fall > 0)
+        agrees = (by_values > objective.rounding_error(point)) & (fall > explained)
         agrees = agrees & (abs(by_values - by_slopes) < by_slopes / 4)
-        has_lower = (fall > explained) | (is_newton & agrees)
+        has_lower = (fall > explained + gradient_error * length) | agrees
         shorter = abs(factor) / _SHRINKING
         following = select(is_newton | (factor < 0), shorter, -factor)
         return Escape(trial.point, has_lower, has_lower & is_newton), following
