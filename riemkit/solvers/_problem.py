@@ -6,12 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import keras
 import numpy as np
 
 from riemkit.backend import Tensor, Trace, native, ops
 from riemkit.backend.dtypes import as_tensor, dtype_of
-from riemkit.numerics._complex import as_complex, pairs_of
+from riemkit.solvers._args import arrays_as_tensors, tensors_as_arrays
 from riemkit.solvers._unknowns import Unknowns, as_array, require_concrete
 
 Function: TypeAlias = Callable[..., Any]
@@ -76,21 +75,12 @@ class Problem:
     @functools.cached_property
     def tensor_args(self) -> tuple[Any, ...]:
         """`args`, with each NumPy array as a tensor. Floats take the precision of the point."""
-        like, dtype = self.unknowns.parts[0], self.unknowns.space.dtype
-
-        def converted(leaf: Any) -> Any:
-            if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "fciub":
-                return leaf
-            if leaf.dtype.kind == "c":
-                return as_complex(as_tensor(pairs_of(leaf), dtype, like))
-            return as_tensor(leaf, dtype if leaf.dtype.kind == "f" else leaf.dtype.name, like)
-
-        return keras.tree.map_structure(converted, self.args)
+        return arrays_as_tensors(self.args, self.unknowns.space.dtype, self.unknowns.parts[0])
 
     @functools.cached_property
     def numpy_args(self) -> tuple[Any, ...]:
-        """`args`, with each tensor among them as a NumPy array. Containers are not copied."""
-        return tuple(native.to_numpy(a) if ops.is_tensor(a) else a for a in self.args)
+        """`args`, with each dense tensor as a NumPy array."""
+        return tensors_as_arrays(self.args)
 
     # A cost of tensors
 

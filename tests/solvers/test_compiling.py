@@ -88,13 +88,13 @@ def test_a_long_run_goes_on_in_the_compiled_loop(compiles, monkeypatch):
 @only_on("tensorflow", "jax")
 def test_a_geometry_that_cannot_run_in_numpy_is_compiled_sooner(monkeypatch):
     def asks_for_the_loop(curvature):
-        asked = []
+        asked, ball = [], manifolds.Poincare(curvature)
         monkeypatch.setattr(_run.Oracles, "compiled_loop", lambda *_: asked.append(True))
-        result = minimize(distance, np.zeros(2), Poincare(curvature), args=np.array([0.1, 0.2]))
+        result = minimize(distance, np.array([0.5, 0]), ball, args=np.array([0.1, 0.2]))
         assert_close(result.x, [0.1, 0.2], 1e-8)
         return bool(asked)
 
-    monkeypatch.setattr(_run, "_OWN_WORK", 50)
+    monkeypatch.setattr(_run, "_OWN_WORK", 60)
     assert not asks_for_the_loop(-1.0)
     assert asks_for_the_loop(tensor(-1.0))
 
