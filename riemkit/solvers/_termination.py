@@ -223,9 +223,11 @@ def _has_stalled(progress: Progress) -> Tensor:
     return (progress.failures > 1) | (idle > _PATIENCE + progress.iterations // 4)
 
 
-def first_status(space: Space, *cases: tuple[Tensor, Status]) -> Tensor:
-    """The status of the first case that holds, or `STEPPING`."""
-    status = space.full(int(Status.STEPPING), "int32")
+def first_status(
+    space: Space, *cases: tuple[Tensor, int], default: int = Status.STEPPING
+) -> Tensor:
+    """The status of the first case that holds, or `default`."""
+    status = space.full(int(default), "int32")
     for holds, case in reversed(cases):
         status = select(holds, space.full(int(case), "int32"), status)
     return status

@@ -19,6 +19,7 @@ from riemkit.numerics.linalg._krylov import CGState, cg_start, cg_step
 from riemkit.solvers._control import finite_or, select, while_loop
 from riemkit.solvers._objective import Oracle, Point
 from riemkit.solvers._space import Space
+from riemkit.solvers._termination import first_status
 from riemkit.solvers.optimality._certificate import PRECISIONS, reach
 
 _RESIDUAL = {"float32": 2.0**-21, "float64": 2.0**-42}  # That of a solved system, as a share of b.
@@ -39,6 +40,9 @@ class Refusal(enum.IntEnum):
     FLAT = enum.auto()
     REPRESENTATIVE = enum.auto()
     SECOND_DERIVATIVE = enum.auto()
+
+
+first_refusal = functools.partial(first_status, default=Refusal.NONE)
 
 
 class Units(NamedTuple):
@@ -116,14 +120,6 @@ def adjoint(
         (active & ~((found.residual <= target) | is_invariant), Refusal.FLAT),
     )
     return Adjoint(point.x, select(refusal > 0, xp.zeros_like(x), found.z), units, refusal)
-
-
-def first_refusal(space: Space, *cases: tuple[Tensor, Refusal]) -> Tensor:
-    """The reason of the first case that holds, or `NONE`."""
-    refusal = space.full(int(Refusal.NONE), "int32")
-    for holds, case in reversed(cases):
-        refusal = select(holds, space.full(int(case), "int32"), refusal)
-    return refusal
 
 
 def _units(oracle: Oracle, point: Point, unit: Tensor) -> Units:

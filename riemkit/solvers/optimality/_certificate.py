@@ -35,6 +35,7 @@ MAX_PRODUCTS = 300
 # going on here. So it gets fewer products, and none where `escape` has exact ones.
 LARGE, _LARGE_PRODUCTS = 2**12, 64
 TINY_UNIT = 2.0**-40  # A point at 0 shows no unit, so it is tested in this one and in 1.
+UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 _LAST_STEP = 2.0**-6
 
 

@@ -9,14 +9,13 @@ from riemkit.solvers._loop import State
 from riemkit.solvers._objective import Objective, Oracle
 from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status
-from riemkit.solvers.optimality._certificate import LARGE, TINY_UNIT
+from riemkit.solvers.optimality._certificate import LARGE, TINY_UNIT, UNIT_RATIO
 from riemkit.solvers.optimality._escape import escape
 from riemkit.solvers.optimality._sampling import Array, Neighbourhood
 from riemkit.solvers.optimality._second_order import Findings, examine
 from riemkit.solvers.optimality._wrong_gradient import has_wrong_gradient
 
 _LARGE_PRODUCTS = 100  # They find a negative curvature of about 1/200 of the largest.
-_UNIT_RATIO = 1024  # Two possible units that differ by more than this are both tried.
 
 # Ends with a small gradient, or with the least that the method can reach.
 _STATIONARY = Status.UNCERTIFIED, Status.STALLED
@@ -107,8 +106,8 @@ class Reviewer:
         # A coordinate near 0 does not show its unit: it may be tiny, or 1, or that of the rest.
         largest, least = np.abs(x).max(axis=1, keepdims=True).clip(1), near.units.min(axis=1)
         for other, applies, checks_gradient in (
-            (np.where(own > 0, own, TINY_UNIT), _UNIT_RATIO * own < unit, own > 0),
-            (largest, largest > _UNIT_RATIO * least[:, None], False),
+            (np.where(own > 0, own, TINY_UNIT), UNIT_RATIO * own < unit, own > 0),
+            (largest, largest > UNIT_RATIO * least[:, None], False),
         ):
             is_tried = active & ~findings.has_lower & applies[:, 0] & ~given.all(axis=1)
             if is_tried.any():
