@@ -176,6 +176,21 @@ def test_a_large_problem_leaves_a_saddle_and_ends_at_a_minimum_that_is_not_isola
     assert result.cost == pytest.approx(3 / 2, rel=1e-12)
 
 
+@pytest.mark.parametrize("size", [5, 5000])
+def test_a_hessp_that_is_always_positive_hides_no_saddle(size):
+    weights = np.r_[-0.1, np.linspace(1, 4, size - 1)]
+    result = minimize(
+        lambda x: weights @ x**2 / 2 + x[0] ** 4 / 4,
+        np.zeros(size),
+        FLAT,
+        "trust-region",
+        grad=lambda x: weights * x + np.eye(1, size)[0] * x[0] ** 3,
+        hessp=lambda x, u: abs(weights) * u,
+    )
+    assert result.converged, result.message
+    assert result.cost == pytest.approx(-0.0025, rel=1e-9)
+
+
 def test_a_large_problem_leaves_a_shallow_saddle_in_float32():
     weights = np.geomspace(1, 100, 5000, dtype="float32")
     weights[0] = 0.5

@@ -9,13 +9,15 @@ from riemkit.solvers._loop import State
 from riemkit.solvers._objective import Objective, Oracle
 from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status
-from riemkit.solvers.optimality._certificate import LARGE, TINY_UNIT, UNIT_RATIO
+from riemkit.solvers.optimality._certificate import LARGE, PRECISIONS, TINY_UNIT, UNIT_RATIO
 from riemkit.solvers.optimality._escape import escape
 from riemkit.solvers.optimality._sampling import Array, Neighbourhood
 from riemkit.solvers.optimality._second_order import Findings, examine
 from riemkit.solvers.optimality._wrong_gradient import has_wrong_gradient
+from riemkit.solvers.optimality._wrong_hessian import has_right_hessian, nearby_point
 
-_LARGE_PRODUCTS = 100  # They find a negative curvature of about 1/200 of the largest.
+# So many products find a negative curvature of about this share of the largest.
+_LARGE_PRODUCTS, _RESOLUTION = 100, 1 / 200
 
 # Ends with a small gradient, or with the least that the method can reach.
 _STATIONARY = Status.UNCERTIFIED, Status.STALLED
@@ -124,10 +126,21 @@ class Reviewer:
             a.reshape(np.shape(state.status))[()]
             for a in (active, ~bounds_error, unit.astype(self._oracle.space.dtype))
         )
-        objective = Objective(self._oracle, state.scale, state.best.least_cost, is_due)
+        objective = Objective(
+            self._trusted_oracle(state), state.scale, state.best.least_cost, is_due
+        )
         found = escape(objective, state.point, unit, has_tol, _LARGE_PRODUCTS)
         findings.add(active & np.ravel(found.has_lower), found.point.x.reshape(self._count, -1))
         findings.is_far |= active & np.ravel(found.is_far)
+
+    def _trusted_oracle(self, state: State) -> Oracle:
+        """The oracle, less its Hessian products if they might hide negative curvature here."""
+        oracle, space = self._oracle, self._oracle.space
+        if oracle.hessian is None:
+            return oracle
+        share = max(_RESOLUTION / math.sqrt(space.size), 8 * PRECISIONS[space.dtype].difference)
+        is_right = has_right_hessian(oracle, state.point, nearby_point(oracle, state.point), share)
+        return oracle if is_right else oracle._replace(hessian=None)
 
     def _require_right_gradient(self, near: Neighbourhood, active: Array) -> None:
         is_wrong, is_batch = has_wrong_gradient(near, active), bool(self._oracle.space.batch)

@@ -12,10 +12,11 @@ from riemkit.solvers._loop import State
 from riemkit.solvers._objective import Oracle, Point, make_oracle, make_value_oracle
 from riemkit.solvers._problem import Problem
 from riemkit.solvers.methods._method import Method
-from riemkit.solvers.running import _callbacks
+from riemkit.solvers.optimality._wrong_hessian import has_right_hessian, nearby_point
 from riemkit.solvers.running._cache import Novelty, cached, is_cached
 from riemkit.solvers.running._compile import CompiledCost, CompiledLoop, oracle_binder
 from riemkit.solvers.running._numpy_space import NumPySpace, on_numpy
+from riemkit.solvers.running._preconditioner import check_preconditioner, positive_preconditioner
 from riemkit.solvers.running._traced_space import trace_operations, trace_parameters
 
 # How many times as long an evaluation takes where TensorFlow or JAX runs the geometry uncompiled.
@@ -53,9 +54,9 @@ class Oracles:
         _require_finite_start(self.start)
         oracle = oracle._replace(hessian=self._checked_hessian(oracle))
         if problem.preconditioner is not None:
-            function = _callbacks.positive_preconditioner(self._space, problem.numpy_preconditioner)
+            function = positive_preconditioner(self._space, problem.numpy_preconditioner)
             oracle = oracle._replace(precondition=function)
-            _callbacks.check_preconditioner(oracle, self.start)
+            check_preconditioner(oracle, self.start)
         hessian = oracle.hessian and self._counted(oracle.hessian)
         self.numpy = oracle._replace(evaluate=self._counted(oracle.evaluate), hessian=hessian)
         self._kind = method, *(type(factor.manifold) for factor in self._space.factors)
@@ -175,9 +176,9 @@ class Oracles:
             return None
         if self._cost is not None and not self._cost.has_hessian:
             return None
-        near = _callbacks.nearby_point(oracle, start)
+        near = nearby_point(oracle, start)
         try:
-            return oracle.hessian if _callbacks.has_right_hessian(oracle, start, near) else None
+            return oracle.hessian if has_right_hessian(oracle, start, near, 1 / 8) else None
         except Exception:  # Each backend has errors of its own for a missing derivative.
             if self._cost is not None:
                 self._cost.has_hessian = False

@@ -1,4 +1,4 @@
-"""Check the Hessian products and the preconditioner of a problem before they are relied on."""
+"""Project the user's preconditioner, and refuse one that is not positive definite."""
 
 import functools
 from collections.abc import Callable
@@ -9,34 +9,8 @@ import numpy as np
 from riemkit.numerics.linalg._krylov import cg_start, cg_step
 from riemkit.solvers._objective import Oracle, Point
 from riemkit.solvers._space import Space
-from riemkit.solvers.optimality._certificate import PRECISIONS, reach
 
 _PRECONDITIONER_STEPS = 12
-
-
-def nearby_point(oracle: Oracle, point: Point) -> Point:
-    """The end of a step in a pseudorandom direction, of the length of a difference of gradients."""
-    space, x = oracle.space, point.x
-    largest, u = space.largest(abs(x)), space.generic_tangent(x)
-    units = space.units(x, np.minimum(largest, 1) + (largest == 0))
-    longest = reach(space, space.size_of(x, units), units, u, space.norm(x, u))
-    step = u * (longest * PRECISIONS[space.dtype].difference)
-    return oracle.evaluate(x, np.stack([step, point.gradient])).point
-
-
-def has_right_hessian(oracle: Oracle, point: Point, end: Point) -> bool:
-    """Whether an automatic Hessian product agrees with the difference of two close gradients.
-
-    A derivative rule that is written for the first order alone can give a wrong one, with no error.
-    """
-    assert oracle.hessian is not None
-    space, x = oracle.space, point.x
-    riemannian, product = oracle.hessian(x, point.egrad, end.x - x)
-    change = end.egrad - point.egrad
-    allowed = space.length(change) / 8 + 16 * space.epsilon * space.length(point.egrad)
-    agrees = (space.length(product - change) <= allowed) & np.isfinite(space.length(riemannian))
-    # In a batch, a few problems may start at a kink, or where the Hessian is 0.
-    return bool(2 * np.sum(agrees & point.is_finite()) > np.sum(point.is_finite()))
 
 
 def positive_preconditioner(
