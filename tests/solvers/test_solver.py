@@ -13,7 +13,7 @@ from riemkit import Solver
 from riemkit.backend import native
 from riemkit.manifolds import Euclidean, Poincare, Sphere
 from riemkit.solvers import LBFGS, Method, Solution, Step
-from tests.budget import beyond_share, beyond_tensorflow_share, slow_to_compile
+from tests.budget import beyond_jax_share, beyond_share, beyond_tensorflow_share, slow_to_compile
 from tests.support import (
     BACKEND,
     array,
@@ -294,6 +294,14 @@ def test_a_custom_gradient_that_tensorflow_drops_is_refused():
     assert_close(ops.vectorized_map(ops.grad(lambda a: ops.sum(doubled(a))), many), [[2] * 3] * 2)
     with pytest.raises(LookupError, match="batched=True"):
         gradient(lambda a: ops.vectorized_map(doubled, a), many)
+
+
+@slow_to_compile
+@beyond_jax_share
+def test_a_solve_can_be_rematerialised():
+    solve = Solver(distance, Euclidean(1), "gradient-descent")  # New, so that it is traced there.
+    (found,) = gradient(keras.remat(lambda a: ops.square(solve(X0, a * a).x)), A)
+    assert_close(found, 4 * A**3, rtol=1e-4)
 
 
 @only_on("torch")

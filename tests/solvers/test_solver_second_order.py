@@ -49,6 +49,7 @@ def test_a_maximum_is_left_in_any_metric(name):
 
 
 @pytest.mark.parametrize("name", share(DEGENERATE, all_slow(["tiny units"])))
+@beyond_tensorflow_share
 def test_a_degenerate_start_is_left(name):
     cost, start, least = DEGENERATE[name]
     found = Solver(cost, FLAT)(np.float32(start))

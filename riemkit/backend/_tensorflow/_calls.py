@@ -12,6 +12,7 @@ from riemkit.backend._tensorflow._internals import (
     is_recording,
     is_watched,
     record_gradients,
+    resume_recording,
     stop_recording,
 )
 from riemkit.backend._tensorflow._tracing import require_compilable
@@ -29,7 +30,8 @@ class TensorFlowCalls(Calls):
         return self._backend.no_autograph(function)
 
     def compile(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-        compiled = tf.function(fusing()(function), jit_compile=True, autograph=False)
+        function = resume_recording()(fusing()(function))
+        compiled = tf.function(function, jit_compile=True, autograph=False)
         traces: dict[Any, Any] = {}
 
         def call(*tensors: Tensor) -> Sequence[Tensor]:

@@ -1,10 +1,11 @@
 """Every use of a private part of TensorFlow. Each function says what the public API lacks."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_variadic_reduce_v2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.framework.ops import gradient_registry
@@ -16,6 +17,18 @@ from riemkit.backend._types import Tensor
 def stop_recording() -> contextlib.AbstractContextManager[None]:
     """Pause all tapes and forward accumulators. The public method pauses only one tape."""
     return record.stop_recording()
+
+
+@contextlib.contextmanager
+def resume_recording() -> Iterator[None]:
+    """Undo `stop_recording`, as in `tf.recompute_grad`, where not even a new tape records."""
+    is_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if is_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
 def is_recording() -> bool:

@@ -1,6 +1,7 @@
 """`Calls` on PyTorch."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from riemkit.backend._types import F, Tensor
 
 class TorchCalls(Calls):
     def in_python(self, function: F) -> F:
-        return torch.compiler.disable(function)
+        return torch.compiler.disable(_without_checkpoint()(function))
 
     def compile(self, function: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         return lambda *tensors: _Plain.apply(function, *(tensor.detach() for tensor in tensors))
@@ -46,6 +47,16 @@ class TorchCalls(Calls):
             and forward_ad.unpack_dual(value).tangent is not None
         )
         return [value] if has_derivative else []
+
+
+@contextlib.contextmanager
+def _without_checkpoint() -> Iterator[None]:
+    """Keep saved tensors, each of which `torch.utils.checkpoint` would compute again."""
+    with contextlib.ExitStack() as stack:
+        # Only where there are hooks already, as `torch.func` refuses any.
+        if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x))
+        yield
 
 
 def _refuse(*_: Any) -> Any:
