@@ -9,7 +9,13 @@ from riemkit.solvers._loop import State
 from riemkit.solvers._objective import Objective, Oracle
 from riemkit.solvers._problem import GRADIENT_REMEDY
 from riemkit.solvers._termination import MAX_NEWTON_STEPS, Status
-from riemkit.solvers.optimality._certificate import LARGE, PRECISIONS, TINY_UNIT, UNIT_RATIO
+from riemkit.solvers.optimality._certificate import (
+    LARGE,
+    MAX_PRODUCTS,
+    PRECISIONS,
+    TINY_UNIT,
+    UNIT_RATIO,
+)
 from riemkit.solvers.optimality._escape import escape
 from riemkit.solvers.optimality._sampling import Array, Neighbourhood
 from riemkit.solvers.optimality._second_order import Findings, examine
@@ -17,7 +23,8 @@ from riemkit.solvers.optimality._wrong_gradient import has_wrong_gradient
 from riemkit.solvers.optimality._wrong_hessian import has_right_hessian, nearby_point
 
 # So many products find a negative curvature of about this share of the largest.
-_LARGE_PRODUCTS, _RESOLUTION = 100, 1 / 200
+_ESCAPE_PRODUCTS, _RESOLUTION = (100, MAX_PRODUCTS), 1 / 200
+_ESCAPE_NUMBERS = 2**24  # Within those bounds, it gets as many products as have this many numbers.
 
 # Ends with a small gradient, or with the least that the method can reach.
 _STATIONARY = Status.UNCERTIFIED, Status.STALLED
@@ -129,7 +136,8 @@ class Reviewer:
         objective = Objective(
             self._trusted_oracle(state), state.scale, state.best.least_cost, is_due
         )
-        found = escape(objective, state.point, unit, has_tol, _LARGE_PRODUCTS)
+        most = int(np.clip(_ESCAPE_NUMBERS // self._oracle.space.size, *_ESCAPE_PRODUCTS))
+        found = escape(objective, state.point, unit, has_tol, most)
         findings.add(active & np.ravel(found.has_lower), found.point.x.reshape(self._count, -1))
         findings.is_far |= active & np.ravel(found.is_far)
 
