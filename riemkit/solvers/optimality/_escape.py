@@ -9,6 +9,7 @@ Newton step. The cost along either then decides. With a preconditioner `P`, curv
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 from riemkit.backend import Tensor
@@ -70,6 +71,8 @@ def escape(
     units = space.units(x, least_unit)
     size, generic = space.size_of(x, units), space.generic_tangent(x)
     generic_target = space.full(residual_target(space.size))
+    # Under the shift, this residual hides no step of the accuracy in any one coordinate.
+    newton_target = space.full(accuracy / math.sqrt(space.size))
     concave_steps, flat_steps = (tuple(map(space.full, s)) for s in (_CONCAVE_STEPS, _FLAT_STEPS))
 
     def goes_on(tests: _Tests) -> Tensor:
@@ -80,7 +83,7 @@ def escape(
         is_newton, active = tests.count > 0, goes_on(tests)
         scale = objective.scale._replace(size=size, curvature=tests.curvature)
         b = select(is_newton, space.proju(x, -point.gradient), generic)
-        target = select(is_newton, space.full(accuracy), generic_target)
+        target = select(is_newton, newton_target, generic_target)
         testing = objective._replace(scale=scale, active=active)
         found = _solve(testing, point, b, target, units, min(2 * space.size + 8, max_products))
         newton = found.cg.z * (_dual_norm(objective, point, b) / found.curvature)
