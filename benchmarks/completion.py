@@ -139,10 +139,11 @@ def with_pymanopt(problem: Problem, goal: float) -> list[Outcome]:
 
 
 def balances() -> dict[str, Any]:
-    """The matrices `M` of each start. The first call also compiles."""
+    """The matrices `M` of each start. The second call compiles the loop."""
     turns = np.linalg.qr(np.random.default_rng(1).standard_normal((2, RANK, RANK)))[0]
     return {
         "first call": np.eye(RANK),
+        "second call": np.eye(RANK),
         "warm": np.eye(RANK),
         "M = 1e3": 1e3 * np.eye(RANK),
         "M = 1e-6": 1e-6 * np.eye(RANK),
@@ -171,7 +172,7 @@ def compare(size: int) -> None:
     short = report("riemkit, to the target", with_riemkit(problem, np.eye(RANK), tol))
     peak = peak_gigabytes()
 
-    first, warm, *_ = ours
+    first, _, warm, *_ = ours
     theirs = with_pymanopt(problem, warm.error)
     equal = report("Pymanopt, to riemkit's error", theirs[-1])
     enough = next((outcome for outcome in theirs if outcome.error <= ERROR), equal)
@@ -183,9 +184,9 @@ def compare(size: int) -> None:
         "balance": max(counts) > ITERATION_RATIO * min(counts),
     }
     print(
-        f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} with "
-        f"compiling; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
-        f"the whole process over all six solves."
+        f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} on the "
+        f"first call; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
+        f"the whole process over all seven solves."
         f"{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
     )
 

@@ -22,6 +22,7 @@ from riemkit.solvers.running._traced_space import trace_operations, trace_parame
 # How many times as long an evaluation takes where TensorFlow or JAX runs the geometry uncompiled.
 _UNCOMPILED_WEIGHT = 20
 
+_UNKNOWNS_OF_A_UNIT = 2**13  # For so many, NumPy takes about as long as the rest of a small trial.
 _EVER_NEW = (
     "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
     "cost is compiled when its graph is seen again."
@@ -64,8 +65,9 @@ class Oracles:
 
     @property
     def work(self) -> int:
-        """The evaluations so far, weighted by how slow the geometry makes them."""
-        return self.evaluations * (1 if self._space.is_in_numpy else _UNCOMPILED_WEIGHT)
+        """The evaluations so far, weighted by how slow the geometry and the size make them."""
+        sizes = 1 + self.start.x.size // _UNKNOWNS_OF_A_UNIT
+        return sizes * self.evaluations * (1 if self._space.is_in_numpy else _UNCOMPILED_WEIGHT)
 
     @property
     def can_compile(self) -> bool:
