@@ -21,7 +21,6 @@ from riemkit.solvers.running._traced_space import trace_operations, trace_parame
 
 # How many times as long an evaluation takes where TensorFlow or JAX runs the geometry uncompiled.
 _UNCOMPILED_WEIGHT = 20
-
 _UNKNOWNS_OF_A_UNIT = 2**13  # For so many, NumPy takes about as long as the rest of a small trial.
 _EVER_NEW = (
     "Each of the last costs had a graph of its own, and TensorFlow never frees compiled code. A "
