@@ -166,7 +166,10 @@ def peak_gigabytes() -> float:
 def compare(size: int) -> None:
     problem, title = make_problem(size), f"{keras.backend.backend()}, {size} x {size}"
     print(f"\n{title:34}{'iterations':>10}{'unseen error':>14}{'seconds':>10}")
-    ours = [report(f"riemkit, {k}", with_riemkit(problem, m)) for k, m in balances().items()]
+    ours, peaks = [], []
+    for name, balance in balances().items():
+        ours.append(report(f"riemkit, {name}", with_riemkit(problem, balance)))
+        peaks.append(peak_gigabytes())
     # The gradient is about the error times the share of entries that are seen.
     tol = ERROR / 4 * np.sqrt(PER_ROW / size) * np.linalg.norm(problem.seen.values)
     short = report("riemkit, to the target", with_riemkit(problem, np.eye(RANK), tol))
@@ -186,7 +189,7 @@ def compare(size: int) -> None:
     print(
         f"  speed {equal.seconds / warm.seconds:.1f}; {equal.seconds / first.seconds:.1f} on the "
         f"first call; {enough.seconds / short.seconds:.1f} to the target. Peak {peak:.2f} GB for "
-        f"the whole process over all seven solves."
+        f"the whole process over all seven solves, and {peaks[0]:.2f} in the first."
         f"{''.join(f'  MISSED: {name}' for name in misses if misses[name])}"
     )
 
