@@ -23,6 +23,14 @@ def chosen_cases(parser: argparse.ArgumentParser, text: str, names: Collection[s
     return chosen
 
 
+def ran_on_each_backend(arguments: argparse.Namespace) -> bool:
+    """Unless given `--here`, run this command with that flag on each chosen backend."""
+    if not arguments.here:
+        for backend in arguments.backend or BACKENDS:
+            rerun_on(backend, "--here")
+    return not arguments.here
+
+
 def rerun_on(backend: str, *flags: str) -> None:
     """Run this command again with more flags, as Keras has one backend in a process."""
     command = [sys.executable, *sys.argv, *flags]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import scipy.sparse
-from choices import BACKENDS, rerun_on
+from choices import BACKENDS, ran_on_each_backend
 from keras import ops
 
 import riemkit
@@ -201,9 +201,7 @@ def main() -> None:
     add("--backend", choices=BACKENDS, action="append", help="only this backend; may be repeated")
     add("--here", action="store_true", help="run on KERAS_BACKEND alone")
     arguments = parser.parse_args()
-    if not arguments.here:
-        for backend in arguments.backend or BACKENDS:
-            rerun_on(backend, "--here")
+    if ran_on_each_backend(arguments):
         return
     keras.config.set_x64_mode("explicit_x64")
     compare(arguments.size)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from choices import BACKENDS, add_choices, chosen_cases, rerun_on
+from choices import add_choices, chosen_cases, ran_on_each_backend
 from contestants import Problem, with_riemkit
 from timing import heading, race
 
@@ -24,9 +24,7 @@ def main() -> None:
     add_choices(parser)
     arguments = parser.parse_args()
     names = chosen_cases(parser, arguments.case, CASES)
-    if not arguments.here:
-        for backend in arguments.backend or BACKENDS:
-            rerun_on(backend, "--here")
+    if ran_on_each_backend(arguments):
         return
     heading()
     for name in names:

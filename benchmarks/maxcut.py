@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import pymanopt
 import scipy.sparse
-from choices import BACKENDS, rerun_on
-from solver_problems import configure
+from choices import BACKENDS, ran_on_each_backend
+from solver_problems import by_hand, configure
 
 import riemkit
 from riemkit.manifolds import Sphere
@@ -37,7 +37,6 @@ def compare(nodes: int, degree: int, rank: int) -> None:
     start /= np.linalg.norm(start, axis=1, keepdims=True)
 
     def cost(y: Any) -> Any:
-        calls["cost"] += 1
         return np.sum(y * (adjacency @ y)) / 4
 
     def grad(y: Any) -> Any:
@@ -54,12 +53,8 @@ def compare(nodes: int, degree: int, rank: int) -> None:
 
     def with_pymanopt() -> tuple[float, int, bool]:
         manifold = pymanopt.manifolds.Oblique(rank, nodes)  # Its points have unit columns.
-        wrap = pymanopt.function.numpy(manifold)
-        problem = pymanopt.Problem(
-            manifold,
-            wrap(lambda x: cost(x.T)),
-            euclidean_gradient=wrap(lambda x: grad(x.T).T),
-            euclidean_hessian=wrap(lambda x, u: hessp(x.T, u.T).T),
+        problem = by_hand(
+            manifold, lambda x: cost(x.T), lambda x: grad(x.T).T, lambda x, u: hessp(x.T, u.T).T
         )
         solver = pymanopt.optimizers.TrustRegions(min_gradient_norm=TOL, verbosity=0)
         found = solver.run(problem, initial_point=start.T)
@@ -94,9 +89,7 @@ def main() -> None:
     add("--backend", choices=BACKENDS, action="append")
     add("--here", action="store_true", help="run on KERAS_BACKEND alone")
     arguments = parser.parse_args()
-    if not arguments.here:
-        for backend in arguments.backend or BACKENDS:
-            rerun_on(backend, "--here")
+    if ran_on_each_backend(arguments):
         return
     configure()
     compare(arguments.nodes, arguments.degree, arguments.rank)

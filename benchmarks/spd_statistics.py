@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from choices import BACKENDS, add_choices, chosen_cases, rerun_on
+from choices import add_choices, chosen_cases, ran_on_each_backend
 
 from riemkit import frechet_mean, manifolds
 
@@ -181,9 +181,7 @@ def main() -> None:
     add_choices(parser)
     arguments = parser.parse_args()
     names = chosen_cases(parser, arguments.case, CASES)
-    if not arguments.here:
-        for backend in arguments.backend or BACKENDS:
-            rerun_on(backend, "--here")
+    if ran_on_each_backend(arguments):
         return
     keras.config.set_x64_mode("explicit_x64")
     print(f"\n{keras.backend.backend():30}{'first ms':>10}{'ms':>10}{'NumPy':>10}{'ratio':>8}")

@@ -364,9 +364,9 @@ class Backend(Tables, Shortcuts):
         """The values of `tensor`, in an array that may share its memory."""
         return ops.convert_to_numpy(tensor)
 
+    @abc.abstractmethod
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         """A tensor of the array's own dtype, on the device of `like`. It may share its memory."""
-        return ops.convert_to_tensor(array, array.dtype.name)
 
     @abc.abstractmethod
     def is_on_cpu(self, like: Tensor | None) -> bool:

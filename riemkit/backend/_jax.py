@@ -90,7 +90,7 @@ class Native(Xla):
         with fusing(False):
             value, pull_back = jax.vjp(lambda x: function(watched(x)), x)
             # The transposes of `real` and `imag` make a zero that only this mode keeps in 64 bits.
-            with jax.enable_x64(jax.config.jax_enable_x64 or x.dtype == jnp.float64):
+            with self.keeping_dtype(x.dtype.name):
                 (gradient,) = pull_back(jnp.ones_like(value))
         return value, gradient if arrivals else None
 
@@ -250,7 +250,7 @@ class Native(Xla):
 
     def _compiles_for_cpu(self) -> bool:
         is_sharded = keras.distribution.distribution() or jax.sharding.get_abstract_mesh().size > 1
-        return jax.default_backend() == "cpu" and not is_sharded
+        return self.is_on_cpu(None) and not is_sharded
 
 
 @jax.custom_jvp
