@@ -1,0 +1,77 @@
+"""The chordal relaxation: linear least squares for the rotations, and then for the positions."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.linalg import splu
+
+from poses.graph import Floats, Indices, Mask, PoseGraph, PoseGraphError, join
+
+FADED = 1e-100
+
+
+def chordal_start(graph: PoseGraph) -> Floats:
+    """Poses near the minimum of the chordal cost, with the anchors where the graph has them."""
+    return with_positions(
+        graph, chordal_rotations(graph, graph.weights[:, 0]), graph.weights[:, -1]
+    )
+
+
+def chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
+    """The matrices that minimise `Σ κ‖Rⱼ − Rᵢ R̃‖²`, each projected to the nearest rotation."""
+    d = graph.dim
+    transposes, is_known = graph.given[:, :d, :d].mT.copy(), graph.is_anchor.copy()
+    differences = _differences(graph, graph.measured[:, :d, :d].mT)
+    targets = np.zeros((len(graph.edges) * d, d))
+    weights = np.repeat(kappa * (graph.edges[:, 0] != graph.edges[:, 1]), d)
+    # The matrices shrink exponentially with the distance from an anchor. Those that come near to
+    # underflow are solved for again, from the others.
+    while not is_known.all():
+        flat = _fit(differences, targets, weights, transposes.reshape(-1, d), is_known.repeat(d))
+        relaxed = flat.reshape(-1, d, d)
+        is_new = ~is_known & (np.abs(relaxed).max(axis=(1, 2)) > FADED)
+        is_new = is_new if is_new.any() else ~is_known
+        transposes[is_new] = nearest_rotations(relaxed[is_new])
+        is_known |= is_new
+    return transposes.mT
+
+
+def with_positions(graph: PoseGraph, rotations: Floats, tau: Floats) -> Floats:
+    """The poses with these rotations whose positions minimise `Σ τ‖tⱼ − tᵢ − Rᵢ t̃‖²`."""
+    steps = np.einsum("eab,eb->ea", rotations[graph.edges[:, 0]], graph.measured[:, :-1, -1])
+    differences = _differences(graph, np.ones((len(steps), 1, 1)))
+    return join(rotations, _fit(differences, steps, tau, graph.given[:, :-1, -1], graph.is_anchor))
+
+
+def nearest_rotations(matrices: Floats) -> Floats:
+    left, _, right = np.linalg.svd(matrices)
+    left[:, :, -1] *= np.sign(np.linalg.det(left @ right))[:, None]
+    return left @ right
+
+
+def _differences(graph: PoseGraph, blocks: Floats) -> Any:
+    """The sparse matrix that gives `xⱼ − block @ xᵢ` for each edge."""
+    count, size, _ = blocks.shape
+
+    def at(poses: Indices, values: Floats) -> Any:
+        shape = count * size, len(graph.ids) * size
+        return scipy.sparse.bsr_array((values, poses, np.arange(count + 1)), shape).tocsc()
+
+    first, second = graph.edges.T
+    return at(second, np.tile(np.eye(size), (count, 1, 1))) - at(first, blocks)
+
+
+def _fit(matrix: Any, targets: Floats, weights: Floats, x: Floats, is_known: Mask) -> Floats:
+    """`x`, with the rows that are not known set to minimise `Σ weights (matrix @ x − targets)²`."""
+    x = np.where(is_known[:, None], x, 0.0)
+    free = matrix[:, ~is_known]
+    weighted = free.T @ scipy.sparse.diags_array(weights)
+    try:
+        factors = splu(
+            (weighted @ free).tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True}
+        )
+    except RuntimeError:
+        raise PoseGraphError("the edges' weights differ by more than float64 can hold") from None
+    x[~is_known] = factors.solve(weighted @ (targets - matrix @ x))
+    return x
