@@ -6,7 +6,14 @@ import types as _types
 from riemkit import _pickles, layers, manifolds, numerics, optimizers, plot, solvers, variable
 from riemkit.backend import SparseRows
 from riemkit.manifolds import frechet_mean
-from riemkit.solvers import Solver, check_gradient, check_hessian, check_retraction, minimize
+from riemkit.solvers import (
+    Solver,
+    check_gradient,
+    check_hessian,
+    check_retraction,
+    least_squares,
+    minimize,
+)
 from riemkit.variable import ManifoldInitializer, OnManifold, assign_to_manifold, get_manifold
 
 _pickles.register_old_modules()
@@ -25,6 +32,7 @@ __all__ = [
     "frechet_mean",
     "get_manifold",
     "layers",
+    "least_squares",
     "manifolds",
     "minimize",
     "numerics",

@@ -101,6 +101,17 @@ class Backend(Tables, Shortcuts):
         """The Hessian of the sum of a user's `function` at `x`, times `u`."""
         return second_derivative(self.value_and_gradient, function, x, u)
 
+    @abc.abstractmethod
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        """`function(*xs)`, and `pullback(cotangent, i)`, which gives that of `xs[i]`, or zeros.
+
+        The pullback may be called many times, and another `vjp` may differentiate it.
+        """
+
+    def vmap(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        """`function` of each member of a stack, stacked. It is vectorised where that compiles."""
+        return ops.stack([function(member) for member in ops.unstack(stack)])
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -277,8 +288,17 @@ class Backend(Tables, Shortcuts):
     def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """`function`, for arguments like `args`, as a graph and the data that it reads now.
 
+        Of `args` only the shapes and dtypes count, so a `placeholder` will do.
         The function that the trace rebuilds can only be called within `compile_constant`.
         """
+        raise NotImplementedError("This backend compiles nothing.")
+
+    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
+        """What stands for a tensor of this shape, and the dtype of `like`, in a `trace`."""
+        raise NotImplementedError("This backend compiles nothing.")
+
+    def trace_differentiable(self, function: Callable[..., Any], *args: Tensor) -> Trace:
+        """A `trace` whose function may be differentiated, unless it `has_custom_derivative`."""
         raise NotImplementedError("This backend compiles nothing.")
 
     def trace_derivatives(

@@ -94,6 +94,18 @@ class Native(Xla):
                 (gradient,) = pull_back(jnp.ones_like(value))
         return value, gradient if arrivals else None
 
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        def pullback(cotangent: Tensor, i: int) -> Tensor:
+            with fusing(False), self.keeping_dtype(value.dtype.name):  # As above.
+                return pull_back(cotangent)[i]
+
+        with fusing(False):
+            value, pull_back = jax.vjp(function, *xs)
+        return value, pullback
+
+    def vmap(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        return jax.vmap(function)(stack)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -172,6 +184,9 @@ class Native(Xla):
                 return jax.tree.map(lambda a: np.asarray(a)[()], compiled(is_x64, *args))
 
         return call
+
+    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
+        return jax.ShapeDtypeStruct(shape, like.dtype)
 
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         with jax.enable_x64():

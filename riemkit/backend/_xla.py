@@ -98,11 +98,14 @@ class Xla(Backend):
         with discarding_assignments(), fusing():  # Or a variable could be left holding a tracer.
             return self._trace(function, *args)
 
+    def trace_differentiable(self, function: Callable[..., Any], *args: Tensor) -> Trace:
+        return self.trace(fusing(False)(function), *args)
+
     def trace_derivatives(
         self, function: Callable[[Tensor], Tensor], x: Tensor, with_hessian: bool
     ) -> Trace:
         # Derivatives are slower to trace than the value, and usually follow from its graph.
-        value = self.trace(fusing(False)(function), x)
+        value = self.trace_differentiable(function, x)
         if value.has_custom_derivative:
             return self._trace_each_derivative(function, x, with_hessian)
 

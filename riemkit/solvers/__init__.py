@@ -7,6 +7,8 @@ from riemkit.solvers._objective import Objective, Point, Trial
 from riemkit.solvers._result import Result
 from riemkit.solvers._solver import Solver
 from riemkit.solvers.implicit._solution import Solution
+from riemkit.solvers.lsq._least_squares import least_squares
+from riemkit.solvers.lsq._residuals import Residuals
 from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
 from riemkit.solvers.methods._gradient_descent import GradientDescent
 from riemkit.solvers.methods._lbfgs import LBFGS
@@ -24,6 +26,7 @@ __all__ = [
     "NelderMead",
     "Objective",
     "Point",
+    "Residuals",
     "Result",
     "Solution",
     "Solver",
@@ -33,6 +36,7 @@ __all__ = [
     "check_gradient",
     "check_hessian",
     "check_retraction",
+    "least_squares",
     "line_search",
     "minimize",
     "select",

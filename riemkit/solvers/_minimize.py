@@ -1,27 +1,20 @@
-"""`minimize`: checks its arguments, advances a run, and calls the callback in between."""
+"""`minimize`: checks its arguments, and starts a run."""
 
-import contextlib
-import numbers
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from riemkit.backend import ops
-from riemkit.backend.dtypes import is_integer
+from riemkit.solvers._driver import drive, is_first_failure, require_callback, require_limits
 from riemkit.solvers._problem import Function, Problem, require_cost
 from riemkit.solvers._result import Result, summary
-from riemkit.solvers._termination import Status
 from riemkit.solvers._unknowns import Unknowns
 from riemkit.solvers.constraints._constraint import named_constraints
 from riemkit.solvers.constraints._run import ConstrainedRun
 from riemkit.solvers.methods import as_method
 from riemkit.solvers.methods._method import Method
 from riemkit.solvers.running._run import Run
-
-_warned: weakref.WeakSet[Any] = weakref.WeakSet()  # The costs that could not be compiled.
 
 
 def minimize(
@@ -104,8 +97,7 @@ def minimize(
     require_cost(cost)
     name, method = method if isinstance(method, str) else type(method).__name__, as_method(method)
     require_limits(tol, max_iterations)
-    if callback is not None and not callable(callback):
-        raise TypeError(f"`callback` must be a function or None; got {callback!r}.")
+    require_callback(callback)
     problem = Problem(
         cost, Unknowns(x0, manifold, "x0", batched), args, grad, hessp, preconditioner
     )
@@ -126,68 +118,15 @@ def solve(
     with np.errstate(all="ignore"):  # A trial may overflow, and a problem that has ended be NaN.
         named, options = named_constraints(constraints), (method, tol, max_iterations)
         run = ConstrainedRun(problem, named, *options) if named else Run(problem, *options)
-    if run.compile_failure and _is_first_failure(problem.cost):
+    if run.compile_failure and is_first_failure(problem.cost):
         subject = "this cost with its constraints" if named else "this cost"
         message = f"minimize cannot compile {subject}, and calls it from Python, which is slower."
         warnings.warn(f"{message} {run.compile_failure}", stacklevel=3)
-    try:
-        while run.is_running:
-            before = run.iterations
-            with np.errstate(all="ignore"):
-                run.advance(is_watched=callback is not None)
-            if callback is not None and np.any(run.iterations > before):
-                run.stop(_asks_to_stop(callback, run.result()), Status.STOPPED)
-            if title:
-                print(f"\r{title}: {summary(run.result())}".ljust(80), end="", flush=True)
-        run.finish()
-    except KeyboardInterrupt as interrupt:
-        run.stop(True, Status.INTERRUPTED)
-        interrupt.result = run.result()  # type: ignore[attr-defined]
-        interrupt.add_note("The result so far is this exception's `result`: sys.last_value.result.")
-        raise
-    result = run.result()
+
+    def report() -> None:
+        print(f"\r{title}: {summary(run.result())}".ljust(80), end="", flush=True)
+
+    result = drive(run, callback, report if title else None)
     if title:
         print("" if np.ndim(result.cost) else f"\n{result.message}")
     return result
-
-
-def require_limits(tol: Any, max_iterations: Any) -> None:
-    """Raise unless these are a tolerance or None, and a number of iterations."""
-    is_number = isinstance(tol, numbers.Real) and not isinstance(tol, bool)
-    if tol is not None and not (is_number and tol >= 0):
-        raise ValueError(f"`tol` must be None or a non-negative number; got {tol!r}.")
-    if not is_integer(max_iterations, least=0):
-        raise ValueError(
-            f"`max_iterations` must be a non-negative integer; got {max_iterations!r}."
-        )
-
-
-def _is_first_failure(cost: Any) -> bool:
-    """Note that `cost` cannot be compiled. Returns whether that is news."""
-    function = getattr(cost, "__func__", cost)  # A bound method is a new object each time.
-    with contextlib.suppress(TypeError):  # Not every callable can be kept in a weak set.
-        if function in _warned:
-            return False
-        _warned.add(function)
-    return True
-
-
-def _asks_to_stop(callback: Callable[[Result], Any], result: Result) -> Any:
-    """Call the callback. Returns whether it stops the run, as one boolean or one a problem."""
-    try:
-        answer = callback(result)
-    except StopIteration:
-        answer = True
-    if ops.is_tensor(answer) or isinstance(answer, np.ndarray):
-        answer = ops.convert_to_numpy(answer).tolist()
-    flat = answer if isinstance(answer, list | tuple) else [answer]
-    # A lambda that logs may return anything, such as the count of characters written.
-    if not flat or not all(isinstance(a, bool | np.bool_) for a in flat):
-        return np.False_
-    stops = np.asarray(answer)
-    if stops.shape not in ((), np.shape(result.cost)):
-        raise ValueError(
-            "`callback` must return one boolean, or one for each problem; got the shape "
-            f"{stops.shape}."
-        )
-    return stops

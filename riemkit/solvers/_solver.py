@@ -12,7 +12,7 @@ import numpy as np
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.keras_internals import is_inferring_shapes, substituting, unrounded
 from riemkit.manifolds.protocol import shape_of
-from riemkit.solvers._minimize import require_limits
+from riemkit.solvers._driver import require_limits
 from riemkit.solvers._problem import Function, Problem, require_cost
 from riemkit.solvers._unknowns import Unknowns
 from riemkit.solvers.implicit._arguments import split

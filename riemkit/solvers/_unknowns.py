@@ -20,6 +20,7 @@ class Unknowns:
 
     Attributes:
         parts: The arrays, as tensors of one dtype. Complex ones are real pairs.
+        is_complex: Whether each was complex.
         space: The product of their manifolds.
     """
 
@@ -27,10 +28,8 @@ class Unknowns:
         leaves: dict[str, tuple[Any, Manifold]] = {}
         self._structure = _match(point, manifold, name, leaves)
         self._names = list(leaves)
-        self._is_complex = [m.is_complex and is_complex(value) for value, m in leaves.values()]
-        for (key, (value, geometry)), is_pairs in zip(
-            leaves.items(), self._is_complex, strict=True
-        ):
+        self.is_complex = [m.is_complex and is_complex(value) for value, m in leaves.values()]
+        for (key, (value, geometry)), is_pairs in zip(leaves.items(), self.is_complex, strict=True):
             leaves[key] = pairs_of(value) if is_pairs else value, geometry
         values = {name: value for name, (value, _) in leaves.items()}
         if not values:
@@ -56,12 +55,12 @@ class Unknowns:
         """Equal for two points of the same manifolds that differ only in their values."""
         arrays = tuple((f.shape, f.dtype) for f in self.space.factors)
         device = getattr(self.space.like, "device", None)
-        return repr(self._structure), tuple(self._is_complex), arrays, self.space.dtype, device
+        return repr(self._structure), tuple(self.is_complex), arrays, self.space.dtype, device
 
     def unflatten(self, parts: Sequence[Tensor]) -> Any:
         """A point in the user's structure, from its tensors."""
         return self._fill(
-            [as_complex(p) if c else p for p, c in zip(parts, self._is_complex, strict=True)]
+            [as_complex(p) if c else p for p, c in zip(parts, self.is_complex, strict=True)]
         )
 
     def to_tensors(self, x: Any) -> Any:
@@ -71,7 +70,7 @@ class Unknowns:
 
     def to_arrays(self, x: Any) -> Any:
         """The same as NumPy arrays. They are copies, which the user's code may overwrite."""
-        pairs = zip(self.space.split(x), self._is_complex, strict=True)
+        pairs = zip(self.space.split(x), self.is_complex, strict=True)
         return self._fill([p[..., 0] + 1j * p[..., 1] if c else p.copy() for p, c in pairs])
 
     def from_arrays(
@@ -84,7 +83,7 @@ class Unknowns:
         found: dict[int, Any] = {}
         _gather(self._structure, result, function, found)
         space, parts = self.space, []
-        for i, (factor, is_pairs) in enumerate(zip(space.factors, self._is_complex, strict=True)):
+        for i, (factor, is_pairs) in enumerate(zip(space.factors, self.is_complex, strict=True)):
             place = f" for `{self._names[i]}`" * (len(found) > 1)
             shape = factor.shape[: len(factor.shape) - is_pairs]
             part = as_array(reduce(found[i], shape) if reduce else found[i], function)

@@ -319,7 +319,7 @@ def test_a_tape_around_the_call_does_not_differentiate_it():
 def test_ever_new_graphs_are_not_all_compiled(monkeypatch):
     """TensorFlow would keep the code of each."""
     monkeypatch.setattr(_cache, "_entries", type(_cache._entries)())
-    monkeypatch.setattr(_cache.Novelty, "_MOST_IN_A_ROW", 1)
+    monkeypatch.setattr("riemkit.solvers.running._oracles.Novelty", lambda: _cache.Novelty(1))
 
     def solve_for(axis):
         found = solve(lambda x: distance(x, np.ones(2)) + 2 * x[axis], start=np.zeros(2))

@@ -107,6 +107,26 @@ class Native(Xla):
             gradient = tape.gradient(value, x)
         return value, None if gradient is None else tf.convert_to_tensor(gradient)
 
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        def pullback(cotangent: Tensor, i: int) -> Tensor:
+            with fusing(False):
+                if tf.executing_eagerly():
+                    found = tape.gradient(value, xs[i], cotangent, "zero")
+                else:  # A tape does not see the nodes of an imported graph.
+                    (found,) = tf.gradients(value, xs[i], cotangent, unconnected_gradients="zero")
+            return tf.ensure_shape(tf.convert_to_tensor(found), xs[i].shape)
+
+        xs = tuple(map(tf.identity, xs))
+        with fusing(False), tf.GradientTape(True, watch_accessed_variables=False) as tape:
+            tape.watch(xs if tf.executing_eagerly() else ())
+            value = function(*xs)
+        return value, pullback
+
+    def vmap(self, function: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return super().vmap(function, stack)
+        return tf.vectorized_map(self.no_autograph(function), stack, warn=False)
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:
@@ -234,6 +254,9 @@ class Native(Xla):
             return keras.tree.pack_sequence_as(traces[shapes].structured_outputs, results)
 
         return call
+
+    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
+        return tf.TensorSpec(shape, like.dtype)
 
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         return tf.constant(array)

@@ -157,6 +157,18 @@ class Native(Kernels):
             return torch.zeros_like(x)
         return torch.autograd.grad(gradient, x, u, retain_graph=True, materialize_grads=True)[0]
 
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
+        def pullback(cotangent: Tensor, i: int) -> Tensor:
+            if not value.requires_grad:
+                return torch.zeros_like(xs[i])
+            options = {"create_graph": cotangent.requires_grad, "materialize_grads": True}
+            return torch.autograd.grad(value, xs[i], cotangent, retain_graph=True, **options)[0]
+
+        with torch.inference_mode(False), torch.enable_grad():
+            xs = tuple((x.clone() if x.is_inference() else x.detach()).requires_grad_() for x in xs)
+            value = function(*xs)
+        return value.detach(), pullback
+
     def repeat(
         self, body: Callable[[Any, Tensor], Tensor], value: Tensor, count: Tensor, limit: int
     ) -> Tensor:

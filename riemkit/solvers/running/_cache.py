@@ -35,16 +35,14 @@ def is_cached(key: Hashable | None) -> bool:
 class Novelty:
     """Bounds the memory of a backend that keeps compiled code, where each cost is a new graph."""
 
-    _MOST_IN_A_ROW = 8
-
-    def __init__(self) -> None:
-        self._in_a_row = 0
+    def __init__(self, most_in_a_row: int = 8) -> None:
+        self._most_in_a_row, self._in_a_row = most_in_a_row, 0
         self._declined: collections.deque[int] = collections.deque(maxlen=_SIZE)
 
     def admits(self, graph: Hashable, is_compiled: bool) -> bool:
         """Whether to run this graph compiled."""
         self._in_a_row = 0 if is_compiled else self._in_a_row + 1
-        if self._in_a_row <= self._MOST_IN_A_ROW or hash(graph) in self._declined:
+        if self._in_a_row <= self._most_in_a_row or hash(graph) in self._declined:
             return True
         self._declined.append(hash(graph))
         return False

@@ -149,7 +149,7 @@ class Oracles:
         try:
             self._cost_trace = trace = self.problem.trace(tensor, with_hessian)
         except Exception as error:
-            return _first_line(error)
+            return first_line(error)
         key, novelty = trace.key and ("cost", trace.key), cached((x.shape, x.dtype), Novelty)
         if native.keeps_compiled_code and not novelty.admits(trace.key, is_cached(key)):
             return _EVER_NEW
@@ -160,7 +160,7 @@ class Oracles:
             try:
                 first(x)  # XLA compiles on the first call.
             except Exception as error:
-                cost.failure = _first_line(error)
+                cost.failure = first_line(error)
             cost.is_tried = True
         self._cost = None if cost.failure else cost
         return cost.failure or make_oracle(self._space, first, second)
@@ -202,5 +202,5 @@ def _require_finite_start(start: Point) -> None:
         raise ValueError(f"{subject} is not finite at {place}; the cost is {cost}.")
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"

@@ -1,0 +1,1 @@
+"""Nonlinear least squares, by Levenberg–Marquardt on sparse normal equations."""

@@ -1,0 +1,83 @@
+"""Sparse Cholesky factorisations, from two libraries. Each keeps its ordering and its pattern.
+
+Intel's PARDISO is supernodal, which a graph with much fill needs, but exists only for x86-64.
+QDLDL runs everywhere. Both order by minimum degree, which eliminates landmarks before cameras and
+so forms the Schur complement.
+"""
+
+import importlib.util
+from typing import Any, Protocol
+
+import numpy as np
+
+from riemkit.solvers.lsq._losses import Array
+
+HAS_PARDISO = importlib.util.find_spec("pymklpardiso") is not None
+
+
+class Cholesky(Protocol):
+    """Factorises matrices of one pattern: an upper triangle, with its diagonal, in CSR form."""
+
+    def factorize(self, values: Array) -> bool:
+        """Factorise the matrix with these entries. Returns whether it is positive definite."""
+
+    def solve(self, b: Array) -> Array:
+        """The last matrix's inverse, times a vector."""
+
+
+class Pardiso:
+    def __init__(self, pattern: Any) -> None:
+        self._pattern = pattern
+        self._solver: Any = None
+
+    def factorize(self, values: Array) -> bool:
+        import pymklpardiso
+
+        try:
+            if self._solver is None:
+                self._pattern.data = values
+                kind = pymklpardiso.MTYPE_REAL_SYM_POSDEF
+                self._solver = pymklpardiso.PardisoSolver(self._pattern, kind)
+            else:
+                self._solver.refactor(values)
+        except RuntimeError as error:
+            if "zero pivot" not in str(error):
+                raise
+            return False
+        return True
+
+    def solve(self, b: Array) -> Array:
+        return self._solver.solve(b)
+
+
+class Qdldl:
+    def __init__(self, pattern: Any) -> None:
+        pattern.data = np.arange(pattern.nnz, dtype=float)
+        self._matrix = pattern.tocsc()
+        self._order = self._matrix.data.astype(np.intp)
+        self._solver: Any = None
+
+    def factorize(self, values: Array) -> bool:
+        import qdldl
+
+        self._matrix.data = values[self._order]
+        if self._solver is not None:
+            self._solver.update(self._matrix, upper=True)  # It does not report a pivot of 0.
+        else:
+            try:
+                self._solver = qdldl.Solver(self._matrix, upper=True)
+            except RuntimeError:
+                return False
+        return bool((self._solver.factors()[1] > 0).all())
+
+    def solve(self, b: Array) -> Array:
+        return self._solver.solve(b)
+
+
+def make_cholesky(indptr: Array, indices: Array) -> Cholesky:
+    """The factorisation for the pattern with these CSR arrays."""
+    from scipy import sparse  # Importing it with riemkit would slow every program's start.
+
+    size = len(indptr) - 1
+    pattern = sparse.csr_array((np.empty(len(indices)), indices, indptr), (size, size))
+    return Pardiso(pattern) if HAS_PARDISO else Qdldl(pattern)

@@ -1,0 +1,172 @@
+"""A group of residuals within a problem: checks it against the blocks, and evaluates it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from riemkit.backend import Tensor, native, ops
+from riemkit.backend.dtypes import as_tensor, dtype_of
+from riemkit.numerics._complex import is_complex, pairs_of
+from riemkit.solvers._args import arrays_as_tensors
+from riemkit.solvers._unknowns import require_concrete
+from riemkit.solvers.lsq._blocks import Block
+from riemkit.solvers.lsq._jacobians import Jacobians
+from riemkit.solvers.lsq._losses import ROBUST_LOSSES, Array
+
+_MAX_COORDINATES = 4096  # Of the points of one row, whose part of JᵀJ is dense.
+JACOBIAN_REMEDY = (
+    "Compute the residuals from the points with keras.ops or the backend's functions, and not "
+    "through NumPy, SciPy, float() or stop_gradient."
+)
+
+
+class Rows(NamedTuple):
+    """A group at one point, in float64. In the dense form, all rows share one set of columns.
+
+    Attributes:
+        residuals: `[n, r]`.
+        jacobian: Transposed, as `[n, Σ dim, r]`; or in the dense form as `[1, Σ dim, n r]`.
+        cost: The sum over the rows.
+        weights: `[n, 1]`, from a robust loss; or None.
+    """
+
+    residuals: Array
+    jacobian: Array
+    cost: float
+    weights: Array | None
+
+    def weighted(self, values: Array, power: float = 1) -> Array:
+        """A value for each residual, times a power of its weight, as the Jacobian has them."""
+        values = values if self.weights is None else values * self.weights**power
+        return values.reshape(self.jacobian.shape[::2])
+
+    def weighted_jacobian(self) -> Array:
+        """The J of reweighted least squares, whose model lies above a robust loss."""
+        if self.weights is None:
+            return self.jacobian
+        return self.jacobian * self.weighted(np.ones_like(self.residuals), 0.5)[:, None]
+
+
+class Group:
+    """One function of the points of some blocks.
+
+    Args:
+        label: What errors call it.
+        function: The user's, from a tensor of points for each slot, and `args`.
+        slots: For each slot, the number of its block and the indices of its points.
+        is_dense: Whether there is one row of points, from which `function` makes all residuals.
+        like: A tensor of the points' dtype, on their device.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        loss: tuple[str, float],
+        slots: Sequence[tuple[int, Array]],
+        is_dense: bool,
+        like: Tensor,
+    ) -> None:
+        self.label, self.slots, self.is_dense = label, slots, is_dense
+        self._function, self._like, self.origin = function, like, inspect.unwrap(function)
+        self._args = arrays_as_tensors(args, dtype_of(like), like)
+        self._loss, self._scale = ROBUST_LOSSES.get(loss[0]), loss[1]
+        self._blocks = sorted({block for block, _ in slots})
+        self.jacobians = Jacobians(
+            self._residuals,
+            tuple(self._blocks.index(block) for block, _ in slots),
+            [native.from_numpy(index.astype(np.int32), like) for _, index in slots],
+            like,
+        )
+
+    def take_columns(self, blocks: Sequence[Block]) -> list[Array]:
+        """The `[n, dim]` columns of each slot, which are also kept side by side as `columns`."""
+        columns = [blocks[block].columns[index] for block, index in self.slots]
+        self.columns = np.concatenate(columns, axis=1)
+        return columns
+
+    def require_size(self, blocks: Sequence[Block]) -> None:
+        """Raise unless the points of a row have few enough coordinates."""
+        if (count := sum(blocks[block].dim for block, _ in self.slots)) > _MAX_COORDINATES:
+            subject = "`x0` has" if self.is_dense else f"{self.label}: the points of one row have"
+            raise ValueError(
+                f"{subject} {count:,} dimensions, and their Jacobian is dense, so the limit is "
+                f"{_MAX_COORDINATES:,}. Use `Residuals` on smaller points, or `minimize`."
+            )
+
+    def call(self, points: Sequence[Array]) -> Array:
+        """The residuals, uncompiled and checked.
+
+        A mistake then has a plain traceback. And whatever the function builds on first use, such as
+        the weights of a model, holds values rather than the symbolic tensors of a trace.
+        """
+        xs = [native.from_numpy(points[block][index], self._like) for block, index in self.slots]
+        try:
+            result = self._function(*xs, *self._args)
+        except Exception as error:
+            if self.is_dense:
+                raise
+            arrays = [a for a in keras.tree.flatten(self._args) if ops.is_tensor(a)]
+            raise ValueError(
+                f"{self.label} failed on {len(xs[0])} rows of points with the shapes "
+                f"{_shapes(xs)}{f' and `args` with the shapes {_shapes(arrays)}' * bool(arrays)}. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        residuals = self._as_rows(result)
+        require_concrete(residuals, f"Data that {self.label} reads")
+        self._shape = tuple(residuals.shape)
+        return native.to_numpy(residuals)
+
+    def evaluate(self, points: Sequence[Array], bases: Sequence[Array]) -> Rows:
+        """The residuals and Jacobians. `call` must have come first."""
+        own = ([arrays[block] for block in self._blocks] for arrays in (points, bases))
+        residuals, jacobian = (np.ascontiguousarray(a, float) for a in self.jacobians(*own))
+        residuals = residuals.reshape(self._shape)
+        if self._loss is None:
+            return Rows(residuals, jacobian, float(np.sum(np.square(residuals))) / 2, None)
+        losses, weights = self._loss(np.sum(np.square(residuals / self._scale), 1, keepdims=True))
+        return Rows(residuals, jacobian, self._scale**2 * float(np.sum(losses)) / 2, weights)
+
+    def _residuals(self, *xs: Tensor) -> Tensor:
+        """`[n, r]`, or `[1, n r]` in the dense form."""
+        residuals = self._as_rows(self._function(*xs, *self._args))
+        return ops.reshape(residuals, (1, -1)) if self.is_dense else residuals
+
+    def _as_rows(self, result: Any) -> Tensor:
+        """What the function has returned, as a real `[n, r]` tensor."""
+        if not (ops.is_tensor(result) or isinstance(result, np.ndarray | np.generic)):
+            raise TypeError(
+                f"{self.label} must return one tensor; got {type(result).__name__}. Join several "
+                "with keras.ops.stack or concatenate."
+            )
+        shape, count = tuple(result.shape), len(self.slots[0][1])
+        if self.is_dense:
+            count = shape[0] if shape else 1
+        elif len(shape) != 2 or shape[0] != count:
+            raise ValueError(
+                f"{self.label} must return the shape [{count}, r], with a row of residuals for each "
+                f"row of points; got {shape}. {_shape_hint(shape, count)}"
+            )
+        if 0 in shape:
+            raise ValueError(f"{self.label} returned no residuals: the shape is {shape}.")
+        result = pairs_of(result) if is_complex(result) else result
+        result = as_tensor(result, dtype_of(self._like), self._like)
+        return result if len(result.shape) == 2 else ops.reshape(result, (count, -1))
+
+
+def _shapes(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
+
+
+def _shape_hint(shape: tuple[int, ...], count: int) -> str:
+    if not shape:
+        return "Return the residuals themselves: `least_squares` squares and sums them."
+    if shape[0] < count:
+        return f"Row {shape[0]} has none."
+    if shape[0] > count:
+        return f"Row {count} has no points."
+    return f"Use keras.ops.reshape(residuals, ({count}, -1))."

@@ -1,0 +1,90 @@
+"""The matrix JᵀJ: its sparse pattern, which is found once, and its entries at each iteration."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from riemkit.solvers.lsq._cholesky import make_cholesky
+from riemkit.solvers.lsq._losses import Array
+
+_CHUNK = 2**16  # So many products at a time stay in the cache.
+
+
+class NormalEquations:
+    """The upper triangle of JᵀJ in CSR form, with a dense block for each pair of points in a row.
+
+    Args:
+        columns: For each group and each of its slots, the `[n, dim]` columns of the rows' points.
+            Those of one point are consecutive, or all `size` if it does not move.
+        size: The number of unknowns.
+    """
+
+    def __init__(self, columns: Sequence[Sequence[Array]], size: int) -> None:
+        columns = [[slot for slot in group if slot.shape[1]] for group in columns]
+        widths = np.zeros(size + 1, int)  # At the first column of each point, its dimension.
+        for slot in itertools.chain(*columns):
+            widths[slot[:, 0]] = slot.shape[1]
+        widths[size] = 0
+        # A block is named by its first row and column. Points that do not move make empty ones.
+        firsts = [np.stack([slot[:, 0] for slot in group], axis=1) for group in columns]
+        names = [_block_names(first, size) for first in firsts]
+        blocks, found = np.unique(np.concatenate(names, axis=None), return_inverse=True)
+        rows, starts = np.divmod(blocks, size + 1)
+        ends = np.cumsum(widths[starts])
+        offsets = ends - widths[starts]
+        offsets -= offsets[np.searchsorted(rows, rows)]  # Of each block within its row.
+
+        heads = np.maximum.accumulate(np.where(widths > 0, np.arange(size + 1), 0))
+        depths = np.arange(size + 1) - heads  # Of each row within its blocks.
+        lengths = np.bincount(rows, widths[starts], size + 1).astype(int)[heads] - depths
+        indptr = np.append(0, np.cumsum(lengths[:size]))
+        self._count, self._diagonal = int(indptr[-1]), indptr[:-1]
+
+        self._places, indices = [], np.empty(self._count + 1, np.int64)
+        splits = np.cumsum([name.size for name in names])[:-1]
+        for group, name, block in zip(columns, names, np.split(found, splits), strict=True):
+            places = self._places_of(group, offsets[block].reshape(name.shape), indptr - depths)
+            indices[places] = np.concatenate(group, axis=1)[:, None, :]
+            self._places.append(places)
+        self._cholesky = make_cholesky(indptr, indices[:-1])
+        self._values = np.zeros(self._count)
+
+    def assemble(self, jacobians: Sequence[Array]) -> None:
+        """Take JᵀJ from each group's transposed Jacobians, `[n, Σ dim, r]`."""
+        values = np.zeros(self._count + 1)
+        for jacobian, places in zip(jacobians, self._places, strict=True):
+            rows = max(1, _CHUNK // jacobian.shape[1] ** 2)
+            for start in range(0, len(places), rows):
+                part = jacobian[start : start + rows]
+                np.add.at(values, places[start : start + rows].ravel(), (part @ part.mT).ravel())
+        self._values = values[:-1]
+
+    def factorize(self, damping: Array) -> bool:
+        """Factorise JᵀJ + diag(damping). Returns whether that is positive definite."""
+        values = self._values.copy()
+        values[self._diagonal] += damping
+        return self._cholesky.factorize(values)
+
+    def solve(self, b: Array) -> Array:
+        """The inverse of the matrix that was factorised last, times a vector."""
+        return self._cholesky.solve(b)
+
+    def _places_of(self, group: Sequence[Array], offsets: Array, origins: Array) -> Array:
+        """Where each product of two of a row's columns goes: past the end, unless it is stored."""
+        kind: Any = np.int32 if self._count < 2**31 - 2**16 else np.int64
+        widths, columns = [slot.shape[1] for slot in group], np.concatenate(group, axis=1)
+        slots = np.repeat(np.arange(len(group)), widths)
+        within = np.concatenate([np.arange(width, dtype=kind) for width in widths])
+        across = offsets.astype(kind)[:, :, slots] + within
+        places = across[:, slots] + origins.astype(kind)[columns][:, :, None]
+        last = np.where(columns < len(origins) - 1, columns, -1)
+        places[columns[:, :, None] > last[:, None, :]] = self._count
+        return places
+
+
+def _block_names(firsts: Array, size: int) -> Array:
+    """`[n, slots, slots]`: a number for the block of each pair of a row's points, in CSR order."""
+    a, b = firsts[:, :, None], firsts[:, None, :]
+    return np.minimum(a, b) * (size + 1) + np.maximum(a, b)

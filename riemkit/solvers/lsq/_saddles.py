@@ -1,0 +1,70 @@
+"""Leave a saddle or a maximum, where a symmetric start can end: JᵀJ sees no negative curvature.
+
+Conjugate gradients on a random right-hand side either converge, which shows that the Hessian is
+positive definite, or meet a direction of negative curvature (Royer and Wright, 2018). With JᵀJ as
+the preconditioner, that takes a few differences of gradients.
+"""
+
+import math
+
+import numpy as np
+
+from riemkit.solvers.lsq._losses import Array
+from riemkit.solvers.lsq._problem import Linearization, dot
+
+_MOST_PRODUCTS = 30
+# Each eigenvector's share of the residual starts as a standard normal number, and grows if its
+# eigenvalue is negative. So this bound on the square misses one with a chance of 1% or less.
+_CERTAIN = 1e-3
+
+
+def lower_point(at: Linearization, rounding: float) -> tuple[Linearization, float] | None:
+    """A point of lower cost along negative curvature and its distance, or None if there is none.
+
+    `rounding` is the length of the rounding error of the residuals.
+    """
+    length = math.sqrt(2 * at.cost)
+    if length <= 100 * rounding or not length:
+        return None  # No cost is below 0.
+    noise = max(rounding / length, at.problem.epsilon)
+    direction = _negative_curvature(at, math.sqrt(noise) * length)
+    if direction is None:
+        return None
+    step = direction / abs(direction / at.units).max()
+    for _ in range(8):
+        for sign in (1, -1):
+            end = at.moved(sign * step)
+            if end.cost < at.cost * (1 - max(16 * noise, 1e-12)) and end.is_finite:
+                return end, math.sqrt(dot(step, step))
+        step = step / 4
+    return None
+
+
+def _negative_curvature(at: Linearization, change: float) -> Array | None:
+    """A direction in which the Hessian plus a small shift is negative.
+
+    The shift keeps flat directions, such as those of a graph with no fixed point, from counting.
+    A difference of gradients takes a step that changes the residuals by about `change`.
+    """
+    scale = at.mean_square / at.units**2
+    shift, equations = at.problem.epsilon**0.25 * scale, at.problem.normal_equations
+    at.assemble()
+    if not equations.factorize(shift):
+        return None
+    normal = np.random.default_rng(0).standard_normal
+    noise = [rows.weighted(normal(rows.residuals.shape), 0.5) for rows in at.rows]
+    residual = at.transposed_product(noise) + np.sqrt(shift) * normal(len(shift))
+    direction = equations.solve(residual)
+    square = dot(residual, direction)
+    for _ in range(_MOST_PRODUCTS):
+        h = change / math.sqrt(dot(scale * direction, direction))
+        near = at.moved(h * direction, keeps_coordinates=True)
+        product = (near.gradient - at.gradient) / h + shift * direction
+        if not (curvature := dot(direction, product)) > 0:
+            return direction if curvature <= 0 else None
+        residual = residual - square / curvature * product
+        preconditioned, before = equations.solve(residual), square
+        if (square := dot(residual, preconditioned)) <= _CERTAIN:
+            break
+        direction = preconditioned + square / before * direction
+    return None
