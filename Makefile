@@ -17,11 +17,14 @@ TESTS := .venv/has-dev $(BACKEND) $(PEERS_$(KERAS_BACKEND))
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 GEOOPT := geoopt==0.5.1
 
-.PHONY: demo vowels fashion digits notebooks docs dist test test-slow test-install lint bench accuracy
+.PHONY: demo poses vowels fashion digits notebooks docs dist test test-slow test-install lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
 	$(BIN)/python examples/wordnet.py $(ARGS)
+
+poses: .venv/has-examples $(BACKEND)
+	$(BIN)/python examples/pose_graph.py $(ARGS)
 
 vowels fashion digits: .venv/has-data $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/$@.py $(ARGS)

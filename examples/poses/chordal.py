@@ -11,14 +11,16 @@ from poses.graph import Floats, Indices, Mask, PoseGraph, PoseGraphError, join
 FADED = 1e-100
 
 
-def chordal_start(graph: PoseGraph) -> Floats:
-    """Poses near the minimum of the chordal cost, with the anchors where the graph has them."""
-    return with_positions(
-        graph, chordal_rotations(graph, graph.weights[:, 0]), graph.weights[:, -1]
-    )
+def chordal_start(graph: PoseGraph, trust: Floats | float = 1.0) -> Floats:
+    """Poses near the minimum of the chordal cost, with the anchors where the graph has them.
+
+    `trust` multiplies each edge's weights.
+    """
+    kappa, *_, tau = graph.weights.T * trust
+    return _with_positions(graph, _chordal_rotations(graph, kappa), tau)
 
 
-def chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
+def _chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
     """The matrices that minimise `Σ κ‖Rⱼ − Rᵢ R̃‖²`, each projected to the nearest rotation."""
     d = graph.dim
     transposes, is_known = graph.given[:, :d, :d].mT.copy(), graph.is_anchor.copy()
@@ -32,19 +34,19 @@ def chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
         relaxed = flat.reshape(-1, d, d)
         is_new = ~is_known & (np.abs(relaxed).max(axis=(1, 2)) > FADED)
         is_new = is_new if is_new.any() else ~is_known
-        transposes[is_new] = nearest_rotations(relaxed[is_new])
+        transposes[is_new] = _nearest_rotations(relaxed[is_new])
         is_known |= is_new
     return transposes.mT
 
 
-def with_positions(graph: PoseGraph, rotations: Floats, tau: Floats) -> Floats:
+def _with_positions(graph: PoseGraph, rotations: Floats, tau: Floats) -> Floats:
     """The poses with these rotations whose positions minimise `Σ τ‖tⱼ − tᵢ − Rᵢ t̃‖²`."""
     steps = np.einsum("eab,eb->ea", rotations[graph.edges[:, 0]], graph.measured[:, :-1, -1])
     differences = _differences(graph, np.ones((len(steps), 1, 1)))
     return join(rotations, _fit(differences, steps, tau, graph.given[:, :-1, -1], graph.is_anchor))
 
 
-def nearest_rotations(matrices: Floats) -> Floats:
+def _nearest_rotations(matrices: Floats) -> Floats:
     left, _, right = np.linalg.svd(matrices)
     left[:, :, -1] *= np.sign(np.linalg.det(left @ right))[:, None]
     return left @ right

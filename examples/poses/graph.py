@@ -89,6 +89,11 @@ class PoseGraph:
         is_anchor[order[np.unique(self.pieces[order], return_index=True)[1]]] = True
         return is_anchor
 
+    @property
+    def loops(self) -> int:
+        """The number of edges beyond those that it takes to place every pose."""
+        return len(self.edges) - int(np.count_nonzero(~self.is_anchor))
+
     def with_edges(self, chosen: Mask | Indices) -> Self:
         """The same poses, with only these edges."""
         return dataclasses.replace(
