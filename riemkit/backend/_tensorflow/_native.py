@@ -250,7 +250,7 @@ class Native(Xla):
             tensors = [*given, *map(eager_constant, arrays)]
             if (shapes := tuple(array.shape for array in arrays)) not in traces:
                 traces[shapes] = trace(data, tensors, len(given))
-            results = [result.numpy() for result in call_flat(traces[shapes], tensors)]
+            results = [np.asarray(result)[()] for result in call_flat(traces[shapes], tensors)]
             return keras.tree.pack_sequence_as(traces[shapes].structured_outputs, results)
 
         return call

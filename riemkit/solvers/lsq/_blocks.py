@@ -13,6 +13,8 @@ from riemkit.solvers._space import Factor
 from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.running._numpy_space import on_numpy
 
+_TURN = 2 * math.pi
+
 
 class Block:
     """Points of one manifold, along the first axis of an array.
@@ -54,35 +56,34 @@ class Block:
         return self._run(self._manifold.projx, x)
 
     def basis(self, x: Array) -> Array:
-        """An orthonormal basis of each point's tangent space, as `[points, dim, *point]`."""
+        """An orthonormal basis of each point's tangent space, as `[dim, points, *point]`."""
         basis = self._run(self._manifold.tangent_basis, x)
         if self._copies > 1:  # Each tangent moves one copy.
-            own = basis.reshape(len(x), self._copies, self.dim // self._copies, 1, -1)
+            own = basis.reshape(len(x), self._copies, -1, 1, math.prod(self._point))
             basis = own * np.eye(self._copies, dtype=x.dtype)[:, None, :, None]
-        return basis.reshape(len(x), self.dim, *self.shape[1:])
+        return np.ascontiguousarray(basis.reshape(len(x), self.dim, *x.shape[1:]).swapaxes(0, 1))
 
     def carry(self, basis: Array, y: Array) -> Array:
         """Tangents at `y` that are close to the `basis` of a point nearby."""
-        return self._run(self._manifold.proju, y[:, None], basis)
+        return self._run(self._manifold.proju, y, basis)
 
     def retract(self, x: Array, basis: Array, step: Array) -> Array:
         """The end of a step in all unknowns. Points that are not free keep their bits."""
         if not (len(self._free) and self.dim):
             return x
-        end = self._end(x, basis, with_zero(step)[self.columns].astype(x.dtype))
+        end = self._end(x, basis, with_zero(step)[self.columns])
         end[self._held] = x[self._held]
         return end
 
     def sizes(self, x: Array, basis: Array) -> Array:
         """For each coordinate, the step that changes the numbers that it moves by their own size."""
-        flat = basis.reshape(len(x), self.dim, x[0].size).astype(float, copy=False)
-        magnitudes = np.einsum("nkp,np->nk", abs(flat), abs(x).reshape(len(x), -1))
-        return magnitudes / np.einsum("nkp,nkp->nk", flat, flat)
+        flat = basis.reshape(self.dim, len(x), x[0].size).astype(float, copy=False)
+        magnitudes = np.einsum("knp,np->nk", abs(flat), abs(x).reshape(len(x), -1))
+        return magnitudes / np.einsum("knp,knp->nk", flat, flat)
 
     def _end(self, x: Array, basis: Array, coordinates: Array) -> Array:
-        return np.array(
-            self._run(self._retract, x, np.einsum("nk,nk...->n...", coordinates, basis))
-        )
+        tangents = np.einsum("nk,kn...->n...", coordinates.astype(x.dtype), basis)
+        return np.array(self._run(self._retract, x, tangents))
 
     def _retract(self, x: Tensor, u: Tensor) -> Tensor:
         return self._manifold.retr(x, self._manifold.damp_step(x, u))
@@ -94,33 +95,42 @@ class Block:
 
 
 class LieBlock(Block):
-    """Rotations or rigid motions, with coordinates in the body frame and steps by `group_exp`.
+    """Rotations or rigid motions of the plane or of space, which step by the group's exponential.
 
-    A step that turns a whole part of a pose graph is then exactly rigid, and leaves JᵀJ as it was.
-    A geodesic moves each position in a straight line, which would stretch that part.
+    A step that turns a whole part of a pose graph is then exactly rigid, and in the coordinates of
+    the body frame it leaves JᵀJ as it was. A geodesic moves each position in a straight line, which
+    would stretch that part. This restates `group_exp` in fewer operations.
     """
 
-    def __init__(self, manifold: Any, shape: tuple[int, ...], like: Tensor) -> None:
+    def __init__(self, manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> None:
         super().__init__(manifold, shape, like)
-        self._group, size = manifold.unchecked(), shape[-1]
-        generators = super().basis(np.eye(size, dtype=dtype_of(like))[None])[0]
-        self._twists = self._run(self._group.vee, generators)
-        # The basis at x is x times each generator. This matrix does that for a flattened x.
-        self._to_basis = np.einsum("ab,kcd->ackbd", np.eye(size), generators).reshape(size**2, -1)
-        self._to_basis = self._to_basis.astype(generators.dtype)
+        self._generators = super().basis(np.eye(shape[-1], dtype=dtype_of(like))[None])[:, 0]
+        self._n = shape[-1] - isinstance(manifold, SpecialEuclidean)
+        # Each generator takes a column of x to another place, or two columns.
+        self._entries = np.argwhere(self._generators).tolist()
 
     def basis(self, x: Array) -> Array:
-        return (x.reshape(len(x), -1) @ self._to_basis).reshape(len(x), self.dim, *x.shape[1:])
+        basis = np.zeros((self.dim, *x.shape), x.dtype)
+        for k, i, j in self._entries:
+            np.multiply(x[:, :, i], self._generators[k, i, j], out=basis[k, :, :, j])
+        return basis
 
     def carry(self, basis: Array, y: Array) -> Array:
         return self.basis(y)
 
     def _end(self, x: Array, basis: Array, coordinates: Array) -> Array:
-        return self._run(self._screw, x, coordinates @ self._twists)
-
-    def _screw(self, x: Tensor, twist: Tensor) -> Tensor:
-        # With an axis of 1, `group_exp` cannot mistake three twists for a matrix.
-        return self._group.compose(x, self._group.group_exp(twist[:, None])[:, 0])
+        n, twist = self._n, np.zeros(x.shape)
+        for k, i, j in self._entries:
+            twist[:, i, j] = coordinates[:, k] * self._generators[k, i, j]
+        angle = np.sqrt(np.einsum("nij,nij->n", twist[:, :n, :n], twist[:, :n, :n]) / 2)
+        # exp(X) = I + X + a X² + b X³, as X⁴ = −θ² X². A step of many turns would lose digits.
+        angle, twist = np.clip(angle, 1e-8, _TURN), twist * (_TURN / np.fmax(angle, _TURN))[:, None, None]
+        a, b = 2 * (np.sin(angle / 2) / angle) ** 2, (angle - np.sin(angle)) / angle**3
+        square = twist @ twist
+        end = x + x @ (twist + a[:, None, None] * square + b[:, None, None] * (square @ twist))
+        turn = end[:, :n, :n].copy()  # A step of Newton–Schulz keeps rounding from adding up.
+        end[:, :n, :n] = turn @ (1.5 * np.eye(n) - 0.5 * (turn.mT.copy() @ turn))
+        return end.astype(x.dtype, copy=False)
 
 
 def make_block(manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> Block:

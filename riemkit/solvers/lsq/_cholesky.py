@@ -26,24 +26,22 @@ class Cholesky(Protocol):
 
 
 class Pardiso:
-    def __init__(self, pattern: Any) -> None:
-        self._pattern = pattern
-        self._solver: Any = None
+    def __init__(self, indptr: Array, indices: Array) -> None:
+        # The package's Python wrapper of this class checks each row in a loop, which takes as long
+        # as three factorisations. That is why `pyproject.toml` pins its version.
+        from pymklpardiso._mkl_pardiso import MTYPE_REAL_SYM_POSDEF, PardisoSolver
+
+        self._solver, self._is_analysed = PardisoSolver(MTYPE_REAL_SYM_POSDEF, 0), False
+        self._solver.set_pattern(ia=indptr, ja=indices, n=len(indptr) - 1)
 
     def factorize(self, values: Array) -> bool:
-        import pymklpardiso
-
         try:
-            if self._solver is None:
-                self._pattern.data = values
-                kind = pymklpardiso.MTYPE_REAL_SYM_POSDEF
-                self._solver = pymklpardiso.PardisoSolver(self._pattern, kind)
-            else:
-                self._solver.refactor(values)
+            (self._solver.refactor_values if self._is_analysed else self._solver.factor)(values)
         except RuntimeError as error:
             if "zero pivot" not in str(error):
                 raise
             return False
+        self._is_analysed = True
         return True
 
     def solve(self, b: Array) -> Array:
@@ -51,9 +49,11 @@ class Pardiso:
 
 
 class Qdldl:
-    def __init__(self, pattern: Any) -> None:
-        pattern.data = np.arange(pattern.nnz, dtype=float)
-        self._matrix = pattern.tocsc()
+    def __init__(self, indptr: Array, indices: Array) -> None:
+        from scipy import sparse
+
+        places, size = np.arange(len(indices), dtype=float), len(indptr) - 1
+        self._matrix = sparse.csr_array((places, indices, indptr), (size, size)).tocsc()
         self._order = self._matrix.data.astype(np.intp)
         self._solver: Any = None
 
@@ -76,8 +76,4 @@ class Qdldl:
 
 def make_cholesky(indptr: Array, indices: Array) -> Cholesky:
     """The factorisation for the pattern with these CSR arrays."""
-    from scipy import sparse  # Importing it with riemkit would slow every program's start.
-
-    size = len(indptr) - 1
-    pattern = sparse.csr_array((np.empty(len(indices)), indices, indptr), (size, size))
-    return Pardiso(pattern) if HAS_PARDISO else Qdldl(pattern)
+    return (Pardiso if HAS_PARDISO else Qdldl)(indptr, indices)

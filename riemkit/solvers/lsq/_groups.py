@@ -13,8 +13,9 @@ from riemkit.numerics._complex import is_complex, pairs_of
 from riemkit.solvers._args import arrays_as_tensors
 from riemkit.solvers._unknowns import require_concrete
 from riemkit.solvers.lsq._blocks import Block
-from riemkit.solvers.lsq._jacobians import Jacobians
-from riemkit.solvers.lsq._losses import ROBUST_LOSSES, Array
+from riemkit.solvers.lsq._compile import Compiler
+from riemkit.solvers.lsq._derivatives import GRADIENTS, Derivative, forward_jacobian, reverse_jacobian
+from riemkit.solvers.lsq._losses import LOSSES, Array
 
 _MAX_COORDINATES = 4096  # Of the points of one row, whose part of JᵀJ is dense.
 JACOBIAN_REMEDY = (
@@ -24,30 +25,21 @@ JACOBIAN_REMEDY = (
 
 
 class Rows(NamedTuple):
-    """A group at one point, in float64. In the dense form, all rows share one set of columns.
+    """A group at one point.
 
     Attributes:
-        residuals: `[n, r]`.
-        jacobian: Transposed, as `[n, Σ dim, r]`; or in the dense form as `[1, Σ dim, n r]`.
+        residuals: `[n, r]`, in float64.
         cost: The sum over the rows.
-        weights: `[n, 1]`, from a robust loss; or None.
+        roots: `[n, 1]`, the root of the weight that a robust loss gives each row; or None.
     """
 
     residuals: Array
-    jacobian: Array
     cost: float
-    weights: Array | None
+    roots: Array | None
 
-    def weighted(self, values: Array, power: float = 1) -> Array:
-        """A value for each residual, times a power of its weight, as the Jacobian has them."""
-        values = values if self.weights is None else values * self.weights**power
-        return values.reshape(self.jacobian.shape[::2])
-
-    def weighted_jacobian(self) -> Array:
-        """The J of reweighted least squares, whose model lies above a robust loss."""
-        if self.weights is None:
-            return self.jacobian
-        return self.jacobian * self.weighted(np.ones_like(self.residuals), 0.5)[:, None]
+    def weighted(self, values: Array) -> Array:
+        """A value for each residual, times the root of its weight."""
+        return values if self.roots is None else values * self.roots
 
 
 class Group:
@@ -74,19 +66,20 @@ class Group:
         self.label, self.slots, self.is_dense = label, slots, is_dense
         self._function, self._like, self.origin = function, like, inspect.unwrap(function)
         self._args = arrays_as_tensors(args, dtype_of(like), like)
-        self._loss, self._scale = ROBUST_LOSSES.get(loss[0]), loss[1]
+        self._loss, self._scale = loss
         self._blocks = sorted({block for block, _ in slots})
-        self.jacobians = Jacobians(
-            self._residuals,
+        self._kernels: dict[str, Callable[..., Any]] = {}
+        self.compiler = Compiler(
+            lambda *xs: self._as_rows(function(*xs, *self._args)),
             tuple(self._blocks.index(block) for block, _ in slots),
             [native.from_numpy(index.astype(np.int32), like) for _, index in slots],
             like,
         )
 
     def take_columns(self, blocks: Sequence[Block]) -> list[Array]:
-        """The `[n, dim]` columns of each slot, which are also kept side by side as `columns`."""
+        """The `[n, dim]` columns of each slot, which are also kept as one `[Σ dim, n]` array."""
         columns = [blocks[block].columns[index] for block, index in self.slots]
-        self.columns = np.concatenate(columns, axis=1)
+        self.columns = np.concatenate(columns, axis=1).T.copy()
         return columns
 
     def require_size(self, blocks: Sequence[Block]) -> None:
@@ -118,23 +111,36 @@ class Group:
             ) from error
         residuals = self._as_rows(result)
         require_concrete(residuals, f"Data that {self.label} reads")
-        self._shape = tuple(residuals.shape)
         return native.to_numpy(residuals)
 
-    def evaluate(self, points: Sequence[Array], bases: Sequence[Array]) -> Rows:
-        """The residuals and Jacobians. `call` must have come first."""
-        own = ([arrays[block] for block in self._blocks] for arrays in (points, bases))
-        residuals, jacobian = (np.ascontiguousarray(a, float) for a in self.jacobians(*own))
-        residuals = residuals.reshape(self._shape)
-        if self._loss is None:
-            return Rows(residuals, jacobian, float(np.sum(np.square(residuals))) / 2, None)
-        losses, weights = self._loss(np.sum(np.square(residuals / self._scale), 1, keepdims=True))
-        return Rows(residuals, jacobian, self._scale**2 * float(np.sum(losses)) / 2, weights)
+    def evaluate(self, points: Sequence[Array]) -> tuple[Rows, list[Array]]:
+        """The residuals, and the Euclidean gradient of their cost in each slot's points."""
+        scale = np.array(self._scale, points[0].dtype)
+        arrays = [*(points[block] for block in self._blocks), scale]
+        residuals, *gradients = self._run("gradient", [GRADIENTS[self._loss]], arrays)
+        residuals = np.array(residuals, float)
+        if (loss := LOSSES[self._loss]) is None:
+            return Rows(residuals, float(np.sum(np.square(residuals))) / 2, None), gradients
+        squares = np.sum(np.square(residuals / self._scale), axis=1, keepdims=True)
+        cost = self._scale**2 * float(np.sum(loss.value(squares))) / 2
+        return Rows(residuals, cost, np.sqrt(loss.weight(np, squares))), gradients
 
-    def _residuals(self, *xs: Tensor) -> Tensor:
-        """`[n, r]`, or `[1, n r]` in the dense form."""
-        residuals = self._as_rows(self._function(*xs, *self._args))
-        return ops.reshape(residuals, (1, -1)) if self.is_dense else residuals
+    def jacobian(self, points: Sequence[Array], bases: Sequence[Array]) -> Array:
+        """`[Σ dim, n, r]` in float64, or in the dense form `[Σ dim, 1, n r]`."""
+        arrays = [each[block] for each in (points, bases) for block in self._blocks]
+        return np.asarray(self._run("Jacobian", [forward_jacobian, reverse_jacobian], arrays), float)
+
+    def _run(self, name: str, derivatives: Sequence[Derivative], arrays: Sequence[Array]) -> Any:
+        if name in self._kernels:
+            return self._kernels[name](*arrays)
+        try:
+            self._kernels[name], result = self.compiler.kernel(derivatives, arrays)
+        except Exception as error:
+            raise ValueError(
+                f"{self.label}: the {name} cannot be computed, though the residuals can. "
+                f"{JACOBIAN_REMEDY}"
+            ) from error
+        return result
 
     def _as_rows(self, result: Any) -> Tensor:
         """What the function has returned, as a real `[n, r]` tensor."""

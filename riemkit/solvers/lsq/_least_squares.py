@@ -76,7 +76,7 @@ def least_squares(
     with np.errstate(all="ignore"):
         run = Run(problem, tol, max_iterations)
     for group in problem.groups:
-        if (failure := group.jacobians.compile_failure) and is_first_failure(group.origin):
+        if (failure := group.compiler.failure) and is_first_failure(group.origin):
             message = f"least_squares cannot compile {group.label}, and calls it from Python"
             warnings.warn(f"{message}, which is slower. {failure}", stacklevel=2)
 

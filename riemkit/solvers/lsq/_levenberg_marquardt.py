@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._problem import Linearization, dot
+from riemkit.solvers.lsq._point import Point, dot
 
 _SLOW = 0.2
 _MEMORY = 15  # After so many steps with one factorisation, a new one is made.
@@ -35,13 +35,12 @@ class LevenbergMarquardt:
         is_fresh: Whether the last step came from a factorisation at its own start.
     """
 
-    def __init__(self, start: Linearization) -> None:
+    def __init__(self, start: Point) -> None:
         self.damping, self.scale, self.is_fresh = 0.0, start.diagonal, True
         self._floor = start.problem.least_damping
         self._pairs: list[tuple[Array, Array, float]] = []
-        self._assembled_at: Linearization | None = None
 
-    def propose(self, at: Linearization) -> Step:
+    def propose(self, at: Point) -> Step:
         equations = at.problem.normal_equations
         if self.is_fresh:
             self._factorize(at)
@@ -56,7 +55,7 @@ class LevenbergMarquardt:
         self._penalty = dot(self._shift * q, q) if self.is_fresh else 0.0
         return Step(-q, (dot(at.gradient, q) + self._penalty) / 2)
 
-    def accept(self, step: Step, start: Linearization, end: Linearization, gain: float) -> None:
+    def accept(self, step: Step, start: Point, end: Point, gain: float) -> None:
         """Go on from `end`. `gain` is the decrease of the cost over the predicted one."""
         change = end.gradient - start.gradient
         curvature = dot(step.vector, change)
@@ -74,7 +73,7 @@ class LevenbergMarquardt:
             self._shorten(step, start, 1.5)
         self.is_fresh = True
 
-    def reject(self, step: Step, start: Linearization, failures: int) -> None:
+    def reject(self, step: Step, start: Point, failures: int) -> None:
         """Prepare a safer step, after `failures` in a row from `start`."""
         if self.is_fresh:
             self._shorten(step, start, 2.0**failures)
@@ -84,18 +83,17 @@ class LevenbergMarquardt:
         """Have the next step be that of Gauss–Newton."""
         self.damping, self.is_fresh = 0.0, True
 
-    def _shorten(self, step: Step, start: Linearization, factor: float) -> None:
+    def _shorten(self, step: Step, start: Point, factor: float) -> None:
         """Raise λ so that the curvature along the step grows by `factor`."""
         length2 = dot(self.scale * step.vector, step.vector)
         curvature = -dot(start.gradient, step.vector) / length2 if length2 else 1.0
         least = max(self.damping, self._floor)
         self.damping += (factor - 1) * (curvature if curvature > least else least)
 
-    def _factorize(self, at: Linearization) -> None:
+    def _factorize(self, at: Point) -> None:
         equations, self._pairs = at.problem.normal_equations, []
-        if self._assembled_at is not at:
-            at.assemble()
-            self._assembled_at, self.scale = at, np.maximum(self.scale, at.diagonal)
+        equations.assemble(at.jacobians)
+        self.scale = np.maximum(self.scale, at.diagonal)
         while True:
             self._shift = self.damping * self.scale + self._floor * at.diagonal + (at.diagonal == 0)
             if equations.factorize(self._shift):

@@ -1,31 +1,32 @@
 """The loss functions ρ of SciPy's `least_squares`, of a squared length z in units of the scale."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = np.ndarray[Any, Any]
 
 
-def _huber(z: Array) -> tuple[Array, Array]:
-    root = np.sqrt(np.maximum(z, 1))
-    return np.where(z <= 1, z, 2 * root - 1), 1 / root
+class Loss(NamedTuple):
+    """A robust loss.
+
+    Attributes:
+        value: ρ(z), in NumPy.
+        weight: ρ′(z), the weight of a row. It takes the module of array functions first.
+    """
+
+    value: Callable[[Array], Array]
+    weight: Callable[[Any, Any], Any]
 
 
-def _soft_l1(z: Array) -> tuple[Array, Array]:
-    root = np.sqrt(1 + z)
-    return 2 * z / (root + 1), 1 / root  # 2 (root − 1) would cancel.
-
-
-def _cauchy(z: Array) -> tuple[Array, Array]:
-    return np.log1p(z), 1 / (1 + z)
-
-
-# Each gives ρ(z), and its derivative, which is the weight of the row.
-ROBUST_LOSSES: dict[str, Callable[[Array], tuple[Array, Array]]] = {
-    "huber": _huber,
-    "soft_l1": _soft_l1,
-    "cauchy": _cauchy,
+LOSSES: dict[str, Loss | None] = {
+    "linear": None,
+    "huber": Loss(
+        lambda z: np.where(z <= 1, z, 2 * np.sqrt(z) - 1),
+        lambda xp, z: 1 / xp.sqrt(xp.maximum(z, xp.ones_like(z))),
+    ),
+    # Its usual form, 2 (√(1 + z) − 1), cancels.
+    "soft_l1": Loss(lambda z: 2 * z / (np.sqrt(1 + z) + 1), lambda xp, z: 1 / xp.sqrt(1 + z)),
+    "cauchy": Loss(np.log1p, lambda _, z: 1 / (1 + z)),
 }
-LOSSES = ("linear", *ROBUST_LOSSES)

@@ -50,16 +50,19 @@ class NormalEquations:
             self._places.append(places)
         self._cholesky = make_cholesky(indptr, indices[:-1])
         self._values = np.zeros(self._count)
+        self._jacobians: Sequence[Array] | None = None
 
     def assemble(self, jacobians: Sequence[Array]) -> None:
-        """Take JᵀJ from each group's transposed Jacobians, `[n, Σ dim, r]`."""
+        """Take JᵀJ from each group's `[Σ dim, n, r]` Jacobian, unless those are the last ones."""
+        if jacobians is self._jacobians:
+            return
         values = np.zeros(self._count + 1)
         for jacobian, places in zip(jacobians, self._places, strict=True):
-            rows = max(1, _CHUNK // jacobian.shape[1] ** 2)
+            rows = max(1, _CHUNK // max(1, len(jacobian)) ** 2)
             for start in range(0, len(places), rows):
-                part = jacobian[start : start + rows]
+                part = jacobian[:, start : start + rows].swapaxes(0, 1)
                 np.add.at(values, places[start : start + rows].ravel(), (part @ part.mT).ravel())
-        self._values = values[:-1]
+        self._values, self._jacobians = values[:-1], jacobians
 
     def factorize(self, damping: Array) -> bool:
         """Factorise JᵀJ + diag(damping). Returns whether that is positive definite."""

@@ -9,7 +9,8 @@ import numpy as np
 from riemkit.solvers._result import Result, make_result
 from riemkit.solvers._termination import Status
 from riemkit.solvers.lsq._levenberg_marquardt import LevenbergMarquardt, Step
-from riemkit.solvers.lsq._problem import Linearization, Problem, dot
+from riemkit.solvers.lsq._point import Point, dot, starting_point
+from riemkit.solvers.lsq._problem import Problem
 from riemkit.solvers.lsq._saddles import lower_point
 from riemkit.solvers.lsq._tolerance import Tolerance
 from riemkit.solvers.lsq._wrong_jacobian import require_right_jacobians
@@ -36,7 +37,7 @@ class Run:
     """
 
     def __init__(self, problem: Problem, tol: float | None, max_iterations: int) -> None:
-        self.point = start = problem.start()
+        self.point = start = starting_point(problem)
         self.method, self.step_length = LevenbergMarquardt(start), 0.0
         self._tolerance, self._max_iterations = Tolerance(start, tol), max_iterations
         self._history = [(start.cost, start.grad_norm)]
@@ -57,7 +58,9 @@ class Run:
         point, method, tolerance, failures = self.point, self.method, self._tolerance, 0
         while not tolerance.is_met(point):
             step = method.propose(point)
-            if tolerance.is_negligible(point, step) or self._is_stagnant():
+            if method.is_fresh:
+                tolerance.measure(point)
+            if tolerance.is_negligible(point, step, method.is_fresh) or self._is_stagnant():
                 # Damping or an old factorisation may be all that makes the step short.
                 if method.is_fresh and (self._has_tried_undamped or not method.damping):
                     return self._end(tolerance.accepts(point, method.scale))
@@ -87,12 +90,12 @@ class Run:
                 require_right_jacobians(self.point)
 
     def result(self) -> Result:
-        x, rows = self.point.problem.to_tensors(self.point.points), np.array(self._history)
+        x, rows = self.point.problem.to_tensors(self.point.arrays), np.array(self._history)
         tol = self._tolerance.on_gradient(self.point, self._status == Status.CONVERGED)
         result = make_result(x, rows, self._status, self.iterations, tol)
         return dataclasses.replace(result, message=_MESSAGES.get(self._status, result.message))
 
-    def _gain(self, step: Step, end: Linearization) -> float:
+    def _gain(self, step: Step, end: Point) -> float:
         """The decrease of the cost over the predicted one. NaN if the end is not finite."""
         start, rounding = self.point, self._tolerance.cost_rounding(self.point)
         decrease = start.cost - end.cost
@@ -113,7 +116,7 @@ class Run:
     def _end(self, is_stationary: bool) -> None:
         if not is_stationary:
             self._status = Status.STALLED
-        elif (found := lower_point(self.point, self._tolerance.rounding(self.point))) is None:
+        elif (found := lower_point(self.point, self._tolerance.measure(self.point))) is None:
             self._status = Status.CONVERGED
         elif self.iterations >= self._max_iterations:
             self._status = Status.MAX_ITERATIONS
@@ -121,6 +124,6 @@ class Run:
             self._move(*found)
             self.method.restart()
 
-    def _move(self, end: Linearization, length: float) -> None:
+    def _move(self, end: Point, length: float) -> None:
         self._history.append((end.cost, end.grad_norm))
         self.point, self.step_length = end, length

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._problem import Linearization, dot
+from riemkit.solvers.lsq._point import Point, dot
 
 _MOST_PRODUCTS = 30
 # Each eigenvector's share of the residual starts as a standard normal number, and grows if its
@@ -18,7 +18,7 @@ _MOST_PRODUCTS = 30
 _CERTAIN = 1e-3
 
 
-def lower_point(at: Linearization, rounding: float) -> tuple[Linearization, float] | None:
+def lower_point(at: Point, rounding: float) -> tuple[Point, float] | None:
     """A point of lower cost along negative curvature and its distance, or None if there is none.
 
     `rounding` is the length of the rounding error of the residuals.
@@ -40,7 +40,7 @@ def lower_point(at: Linearization, rounding: float) -> tuple[Linearization, floa
     return None
 
 
-def _negative_curvature(at: Linearization, change: float) -> Array | None:
+def _negative_curvature(at: Point, change: float) -> Array | None:
     """A direction in which the Hessian plus a small shift is negative.
 
     The shift keeps flat directions, such as those of a graph with no fixed point, from counting.
@@ -48,11 +48,11 @@ def _negative_curvature(at: Linearization, change: float) -> Array | None:
     """
     scale = at.mean_square / at.units**2
     shift, equations = at.problem.epsilon**0.25 * scale, at.problem.normal_equations
-    at.assemble()
+    equations.assemble(at.jacobians)
     if not equations.factorize(shift):
         return None
     normal = np.random.default_rng(0).standard_normal
-    noise = [rows.weighted(normal(rows.residuals.shape), 0.5) for rows in at.rows]
+    noise = [normal(rows.residuals.shape) for rows in at.rows]
     residual = at.transposed_product(noise) + np.sqrt(shift) * normal(len(shift))
     direction = equations.solve(residual)
     square = dot(residual, direction)

@@ -8,10 +8,10 @@ same amount over steps of several lengths, and on both sides. Curvature, roundin
 import numpy as np
 
 from riemkit.solvers.lsq._groups import JACOBIAN_REMEDY
-from riemkit.solvers.lsq._problem import Linearization
+from riemkit.solvers.lsq._point import Point
 
 
-def require_right_jacobians(at: Linearization) -> None:
+def require_right_jacobians(at: Point) -> None:
     """Raise a `ValueError` that names a row whose Jacobian is wrong. Usually one step shows none."""
     problem = at.problem
     direction = np.maximum(at.sizes, at.units) * np.random.default_rng(0).uniform(
@@ -22,7 +22,7 @@ def require_right_jacobians(at: Linearization) -> None:
     suspects, first = [], []
     for h in (sign * length for length in lengths for sign in (1, -1)):
         end = at.moved(h * direction)
-        changes = [b.residuals - a.residuals for a, b in zip(at.rows, end.rows, strict=True)]
+        changes = [a.weighted(b.residuals - a.residuals) for a, b in zip(at.rows, end.rows, strict=True)]
         excesses = [change / h - slope for change, slope in zip(changes, slopes, strict=True)]
         if not first:
             first = excesses
