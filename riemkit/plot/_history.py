@@ -21,7 +21,7 @@ def history(
     ax: "Axes | None" = None,
     **style: Any,
 ) -> "Axes":
-    """Draw the gradient norm or the cost of runs of `minimize`, against the iteration.
+    """Draw the gradient norm or the cost of a solver's runs, against the iteration.
 
     A batched result gives a line for each problem, all of one colour. A dot marks where each run
     ended. The gradient norm has a logarithmic axis, on whose lower edge a triangle stands for 0.

@@ -1,4 +1,4 @@
-"""Minimise one function to high accuracy, and check derivatives."""
+"""Minimise one function or a sum of squares to high accuracy, and check derivatives."""
 
 from riemkit.solvers._checks import Check, check_gradient, check_hessian, check_retraction
 from riemkit.solvers._control import select
@@ -7,6 +7,7 @@ from riemkit.solvers._objective import Objective, Point, Trial
 from riemkit.solvers._result import Result
 from riemkit.solvers._solver import Solver
 from riemkit.solvers.implicit._solution import Solution
+from riemkit.solvers.lsq._covariance import marginal_covariance
 from riemkit.solvers.lsq._least_squares import least_squares
 from riemkit.solvers.lsq._residuals import Residuals
 from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
@@ -38,6 +39,7 @@ __all__ = [
     "check_retraction",
     "least_squares",
     "line_search",
+    "marginal_covariance",
     "minimize",
     "select",
 ]

@@ -1,4 +1,4 @@
-"""The result of `minimize`."""
+"""The result of `minimize` or `least_squares`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ _MESSAGES_WITHOUT_GRADIENT: dict[int, str] = _MESSAGES | {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Result:
-    """The outcome of `minimize`.
+    """The outcome of `minimize` or `least_squares`.
 
     With `batched=True`, each number is a NumPy array with an entry for each problem, and `message`
     is a list.

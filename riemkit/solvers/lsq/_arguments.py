@@ -7,17 +7,28 @@ from typing import Any
 import numpy as np
 
 from riemkit.backend import Tensor, native, ops
+from riemkit.manifolds import Manifold
 from riemkit.numerics._complex import as_complex
 from riemkit.solvers._unknowns import Unknowns
-from riemkit.solvers.lsq._blocks import make_block
+from riemkit.solvers.lsq._blocks import Block
 from riemkit.solvers.lsq._groups import Group
 from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.lsq._problem import Problem
 from riemkit.solvers.lsq._residuals import Residuals, as_indices, require_loss
 
+BlockMaker = Callable[[Manifold, tuple[int, ...], Tensor], Block]
+
 
 def make_problem(
-    residuals: Any, x: Any, manifold: Any, name: str, fixed: Any, args: Any, loss: str, scale: float
+    residuals: Any,
+    x: Any,
+    manifold: Any,
+    name: str,
+    fixed: Any,
+    args: Any,
+    loss: str,
+    scale: float,
+    make_block: BlockMaker,
 ) -> Problem:
     """The problem in either form. `name` is that of the argument `x`."""
     if callable(residuals):
@@ -27,7 +38,9 @@ def make_problem(
             )
         args = args if isinstance(args, tuple) else (args,)
         unknowns = Unknowns(x, manifold, name, batched=False)
-        return _dense_problem(residuals, unknowns, args, (loss, require_loss(loss, scale)))
+        return _dense_problem(
+            residuals, unknowns, args, (loss, require_loss(loss, scale)), make_block
+        )
     groups = [residuals] if isinstance(residuals, Residuals) else residuals
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Residuals) for g in groups):
         raise TypeError(
@@ -43,7 +56,9 @@ def make_problem(
             f'With `Residuals`, `{name}` must be a dict of arrays, such as {{"poses": poses}}; got '
             f"{type(x).__name__}."
         )
-    return _sparse_problem(groups, list(x), Unknowns(x, manifold, name, False), name, fixed)
+    return _sparse_problem(
+        groups, list(x), Unknowns(x, manifold, name, False), name, fixed, make_block
+    )
 
 
 def select_points(selection: Any, counts: Mapping[Hashable, int], subject: str) -> dict[Any, Array]:
@@ -66,7 +81,11 @@ def select_points(selection: Any, counts: Mapping[Hashable, int], subject: str) 
 
 
 def _dense_problem(
-    function: Callable[..., Any], unknowns: Unknowns, args: tuple[Any, ...], loss: tuple[str, float]
+    function: Callable[..., Any],
+    unknowns: Unknowns,
+    args: tuple[Any, ...],
+    loss: tuple[str, float],
+    make_block: BlockMaker,
 ) -> Problem:
     """Each array is the only point of a block, and one row takes them all."""
     unknowns.require_concrete()
@@ -84,7 +103,12 @@ def _dense_problem(
 
 
 def _sparse_problem(
-    groups: Sequence[Residuals], keys: list[Hashable], unknowns: Unknowns, name: str, fixed: Any
+    groups: Sequence[Residuals],
+    keys: list[Hashable],
+    unknowns: Unknowns,
+    name: str,
+    fixed: Any,
+    make_block: BlockMaker,
 ) -> Problem:
     unknowns.require_concrete()
     factors, like = unknowns.space.factors, unknowns.parts[0]

@@ -76,7 +76,7 @@ class Block:
         return end
 
     def sizes(self, x: Array, basis: Array) -> Array:
-        """For each coordinate, the step that changes the numbers that it moves by their own size."""
+        """For each coordinate, the step that changes the numbers which it moves by their size."""
         flat = basis.reshape(self.dim, len(x), x[0].size).astype(float, copy=False)
         magnitudes = np.einsum("knp,np->nk", abs(flat), abs(x).reshape(len(x), -1))
         return magnitudes / np.einsum("knp,knp->nk", flat, flat)
@@ -119,18 +119,26 @@ class LieBlock(Block):
         return self.basis(y)
 
     def _end(self, x: Array, basis: Array, coordinates: Array) -> Array:
-        n, twist = self._n, np.zeros(x.shape)
-        for k, i, j in self._entries:
-            twist[:, i, j] = coordinates[:, k] * self._generators[k, i, j]
-        angle = np.sqrt(np.einsum("nij,nij->n", twist[:, :n, :n], twist[:, :n, :n]) / 2)
-        # exp(X) = I + X + a X² + b X³, as X⁴ = −θ² X². A step of many turns would lose digits.
-        angle, twist = np.clip(angle, 1e-8, _TURN), twist * (_TURN / np.fmax(angle, _TURN))[:, None, None]
+        # Products of small matrices are quickest with the batch as the last axis.
+        n, top = self._n, x[:, : self._n].transpose(1, 2, 0).astype(float, order="C")
+        twist = np.einsum("kij,kn->ijn", self._generators[:, :n], coordinates.T.copy())
+        angle = np.sqrt(np.einsum("ijn,ijn->n", twist[:, :n], twist[:, :n]) / 2)
+        twist *= _TURN / np.fmax(angle, _TURN)  # A step of many turns would lose digits.
+        angle = np.clip(angle, 1e-8, _TURN)
+        # x exp(X) = x (I + X + a X² + b X³), as X⁴ = −θ² X².
         a, b = 2 * (np.sin(angle / 2) / angle) ** 2, (angle - np.sin(angle)) / angle**3
-        square = twist @ twist
-        end = x + x @ (twist + a[:, None, None] * square + b[:, None, None] * (square @ twist))
-        turn = end[:, :n, :n].copy()  # A step of Newton–Schulz keeps rounding from adding up.
-        end[:, :n, :n] = turn @ (1.5 * np.eye(n) - 0.5 * (turn.mT.copy() @ turn))
-        return end.astype(x.dtype, copy=False)
+        first = _product(top[:, :n], twist)
+        second = _product(first[:, :n], twist)
+        top += first + a * second + b * _product(second[:, :n], twist)
+        turn = top[:, :n]  # A step of Newton–Schulz keeps rounding errors from adding up.
+        turn += (turn - _product(turn, _product(turn.swapaxes(0, 1), turn))) / 2
+        end = x.copy()
+        end[:, :n] = top.transpose(2, 0, 1)
+        return end
+
+
+def _product(a: Array, b: Array) -> Array:
+    return np.einsum("ijn,jkn->ikn", a, b)
 
 
 def make_block(manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> Block:

@@ -1,4 +1,4 @@
-"""Run the derivatives of a group on NumPy arrays, compiled where the backend and the function allow.
+"""Run the derivatives of a group on NumPy arrays, compiled where that is possible.
 
 Compiled code takes the data that the function reads as arguments, and so serves every group with
 the same graph and shapes.
@@ -84,7 +84,9 @@ class Compiler:
         if not value.has_custom_derivative:
             return value._replace(detach=lambda: _differentiating(value.detach(), derivative))
         rest = arrays[max(slots) + 1 :]
-        others = [like(len(rest[s]), *x.shape) for s, x in zip(slots, xs, strict=True) if rest[0].ndim]
+        others = [
+            like(len(rest[s]), *x.shape) for s, x in zip(slots, xs, strict=True) if rest[0].ndim
+        ]
         whole = native.trace(
             lambda *all: derivative(function, all[: len(xs)], all[len(xs) :]),
             *xs,

@@ -14,7 +14,12 @@ from riemkit.solvers._args import arrays_as_tensors
 from riemkit.solvers._unknowns import require_concrete
 from riemkit.solvers.lsq._blocks import Block
 from riemkit.solvers.lsq._compile import Compiler
-from riemkit.solvers.lsq._derivatives import GRADIENTS, Derivative, forward_jacobian, reverse_jacobian
+from riemkit.solvers.lsq._derivatives import (
+    GRADIENTS,
+    Derivative,
+    forward_jacobian,
+    reverse_jacobian,
+)
 from riemkit.solvers.lsq._losses import LOSSES, Array
 
 _MAX_COORDINATES = 4096  # Of the points of one row, whose part of JᵀJ is dense.
@@ -128,7 +133,9 @@ class Group:
     def jacobian(self, points: Sequence[Array], bases: Sequence[Array]) -> Array:
         """`[Σ dim, n, r]` in float64, or in the dense form `[Σ dim, 1, n r]`."""
         arrays = [each[block] for each in (points, bases) for block in self._blocks]
-        return np.asarray(self._run("Jacobian", [forward_jacobian, reverse_jacobian], arrays), float)
+        return np.asarray(
+            self._run("Jacobian", [forward_jacobian, reverse_jacobian], arrays), float
+        )
 
     def _run(self, name: str, derivatives: Sequence[Derivative], arrays: Sequence[Array]) -> Any:
         if name in self._kernels:
@@ -154,8 +161,8 @@ class Group:
             count = shape[0] if shape else 1
         elif len(shape) != 2 or shape[0] != count:
             raise ValueError(
-                f"{self.label} must return the shape [{count}, r], with a row of residuals for each "
-                f"row of points; got {shape}. {_shape_hint(shape, count)}"
+                f"{self.label} must return the shape [{count}, r], with a row of residuals for "
+                f"each row of points; got {shape}. {_shape_hint(shape, count)}"
             )
         if 0 in shape:
             raise ValueError(f"{self.label} returned no residuals: the shape is {shape}.")

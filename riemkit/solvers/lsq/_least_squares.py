@@ -9,6 +9,7 @@ import numpy as np
 from riemkit.solvers._driver import drive, is_first_failure, require_callback, require_limits
 from riemkit.solvers._result import Result
 from riemkit.solvers.lsq._arguments import make_problem
+from riemkit.solvers.lsq._blocks import make_block
 from riemkit.solvers.lsq._residuals import Residuals
 from riemkit.solvers.lsq._run import Run
 
@@ -30,8 +31,8 @@ def least_squares(
     """Find a local minimum of a sum of squared residuals on manifolds, by Levenberg–Marquardt.
 
     The cost is `½ Σ scale² ρ(|r|² / scale²)` over the rows `r` of all residuals. Jacobians are
-    automatic, and each step comes from a sparse Cholesky factorisation. Each call sees the data that
-    the functions read now, and data of the same shapes compiles nothing new.
+    automatic, and each step comes from a sparse Cholesky factorisation. Each call sees the data
+    that the functions read now, and data of the same shapes compiles nothing new.
 
     Args:
         residuals: A list of `Residuals`. Or, in the dense form, one function `f(x, *args)` of
@@ -72,7 +73,7 @@ def least_squares(
     """
     require_limits(tol, max_iterations)
     require_callback(callback)
-    problem = make_problem(residuals, x0, manifold, "x0", fixed, args, loss, scale)
+    problem = make_problem(residuals, x0, manifold, "x0", fixed, args, loss, scale, make_block)
     with np.errstate(all="ignore"):
         run = Run(problem, tol, max_iterations)
     for group in problem.groups:

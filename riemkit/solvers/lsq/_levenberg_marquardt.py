@@ -13,6 +13,7 @@ import numpy as np
 from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.lsq._point import Point, dot
 
+GOOD_GAIN, _POOR_GAIN = 0.75, 0.25
 _SLOW = 0.2
 _MEMORY = 15  # After so many steps with one factorisation, a new one is made.
 
@@ -52,52 +53,76 @@ class LevenbergMarquardt:
         q = equations.solve(q)
         for s, y, curvature in self._pairs:
             q += (weights.pop() - dot(y, q) / curvature) * s
-        self._penalty = dot(self._shift * q, q) if self.is_fresh else 0.0
-        return Step(-q, (dot(at.gradient, q) + self._penalty) / 2)
+        if not self.is_fresh:
+            return Step(-q, dot(at.gradient, q) / 2)
+        slope, penalty = dot(at.gradient, q), dot(self._shift * q, q)
+        self._is_damped, self._predicted = penalty > slope / 64, (slope + penalty) / 2
+        return Step(-q, self._predicted)
+
+    def is_reckless(self, step: Step, start: Point, end: Point) -> bool:
+        """Whether a step is far longer than the point is large, and the residuals are not linear.
+
+        It may lower the cost and yet end on a plateau, as when the rate of an exponential soars.
+        """
+        if not np.mean(np.square(step.vector / np.maximum(self._sizes, 1))) > 4:
+            return False
+        linear, errors = start.departures(step.vector, end)
+        return sum(np.sum(e * e) for e in errors) > sum(np.sum(c * c) for c in linear) / 256
+
+    def corrected(self, step: Step, start: Point, end: Point) -> Step | None:
+        """The step, bent to undo the curvature of the residuals that it met, if that is small.
+
+        This is the geodesic acceleration of Transtrum and Sethna (2012), from the step's own end.
+        """
+        if not (self.is_fresh and end.is_finite):
+            return None
+        errors = start.departures(step.vector, end)[1]
+        bend = start.problem.normal_equations.solve(start.transposed_product(errors))
+        is_small = dot(self.scale * bend, bend) < dot(self.scale * step.vector, step.vector) / 4
+        return Step(step.vector - bend, step.predicted) if is_small else None
 
     def accept(self, step: Step, start: Point, end: Point, gain: float) -> None:
         """Go on from `end`. `gain` is the decrease of the cost over the predicted one."""
         change = end.gradient - start.gradient
         curvature = dot(step.vector, change)
-        is_overdamped = self.is_fresh and self.damping > 0 and gain > 0.75
+        is_overdamped = self.is_fresh and self.damping and self._is_damped and gain > GOOD_GAIN
         is_slow = start.cost - end.cost < _SLOW * start.cost
         if is_slow and not is_overdamped and curvature > 0 and len(self._pairs) < _MEMORY:
             self._pairs.append((step.vector, change, curvature))
             self.is_fresh = False
             return
-        if gain > 0.75:
-            # Damping that has hardly changed the step can go faster.
-            self.damping *= min(0.2, self._penalty / step.predicted or 0.2)
-            self.damping *= self.damping > self._floor
-        elif gain < 0.25 and self.is_fresh:
-            self._shorten(step, start, 1.5)
+        if gain > GOOD_GAIN and self.damping:
+            self._divide_length(step, start, 1 / 3)
+        elif gain < _POOR_GAIN and self.is_fresh:
+            self._divide_length(step, start, 2)
         self.is_fresh = True
 
     def reject(self, step: Step, start: Point, failures: int) -> None:
         """Prepare a safer step, after `failures` in a row from `start`."""
         if self.is_fresh:
-            self._shorten(step, start, 2.0**failures)
+            self._divide_length(step, start, 2**failures)
+        elif step.predicted > self._predicted > 0:
+            # J has directions that nothing determines, as without a fixed point, and those have
+            # turned since the factorisation. This much damping keeps the next steps out of them.
+            least = max(self.damping, self._floor) * 100 * step.predicted / self._predicted
+            self.damping = max(self.damping, min(least, 1e-4))
         self.is_fresh = True
 
     def restart(self) -> None:
         """Have the next step be that of Gauss–Newton."""
         self.damping, self.is_fresh = 0.0, True
 
-    def _shorten(self, step: Step, start: Point, factor: float) -> None:
-        """Raise λ so that the curvature along the step grows by `factor`."""
-        length2 = dot(self.scale * step.vector, step.vector)
-        curvature = -dot(start.gradient, step.vector) / length2 if length2 else 1.0
-        least = max(self.damping, self._floor)
-        self.damping += (factor - 1) * (curvature if curvature > least else least)
+    def _divide_length(self, step: Step, start: Point, divisor: float) -> None:
+        """Change λ to divide the step's length in D by this, by one Newton step (Moré, §5)."""
+        lowered = self.scale * step.vector
+        slope = dot(lowered, start.problem.normal_equations.solve(lowered))
+        curvature = dot(lowered, step.vector) / slope if slope > 0 else 1.0
+        change = (divisor - 1) * max(curvature, self.damping, self._floor)
+        self.damping = max(self.damping + change, 0.0)
 
     def _factorize(self, at: Point) -> None:
         equations, self._pairs = at.problem.normal_equations, []
         equations.assemble(at.jacobians)
-        self.scale = np.maximum(self.scale, at.diagonal)
-        while True:
-            self._shift = self.damping * self.scale + self._floor * at.diagonal + (at.diagonal == 0)
-            if equations.factorize(self._shift):
-                return
-            if self._floor > 1:
-                raise FloatingPointError("The Jacobian is too large or too small to be squared.")
-            self._floor *= 100  # Rounding has made a singular matrix indefinite.
+        self.scale, self._sizes = np.maximum(self.scale, at.diagonal), at.sizes
+        damping = self.damping * self.scale
+        self._floor, self._shift = equations.factorize_definite(at.diagonal, self._floor, damping)

@@ -70,6 +70,18 @@ class NormalEquations:
         values[self._diagonal] += damping
         return self._cholesky.factorize(values)
 
+    def factorize_definite(
+        self, diagonal: Array, share: float, damping: Array | float = 0.0
+    ) -> tuple[float, Array]:
+        """`factorize` with a `share` of its `diagonal` added, or more if rounding needs that.
+
+        Returns that share, and all that was added.
+        """
+        while not self.factorize(shift := damping + share * diagonal + (diagonal == 0)):
+            if (share := 10 * share) > 1:
+                raise ValueError("The Jacobian is not finite, or its square is not. Rescale it.")
+        return share, shift
+
     def solve(self, b: Array) -> Array:
         """The inverse of the matrix that was factorised last, times a vector."""
         return self._cholesky.solve(b)

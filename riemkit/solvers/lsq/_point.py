@@ -68,7 +68,9 @@ class Point:
         for group, rows in zip(self.problem.groups, self.rows, strict=True):
             is_fixed = group.columns == self.problem.size
             if is_fixed.all():
-                jacobians.append(np.zeros((*is_fixed.shape, rows.residuals.size // is_fixed.shape[1])))
+                jacobians.append(
+                    np.zeros((*is_fixed.shape, rows.residuals.size // is_fixed.shape[1]))
+                )
                 continue
             jacobian = group.jacobian(self.arrays, self.bases)
             if not np.isfinite(jacobian[is_fixed]).all():
@@ -84,10 +86,10 @@ class Point:
 
     @functools.cached_property
     def local_squares(self) -> Array:
-        """For each unknown, the weighted sum of the squared residuals of the rows that it is in."""
+        """For each unknown, the weighted sum of the squares of the residuals that it changes."""
         squares = [np.square(rows.weighted(rows.residuals)) for rows in self.rows]
         return self.problem.sum_by_column(
-            np.tile(np.einsum("nr->n", square.reshape(j.shape[1:])), len(j))
+            np.einsum("knr,nr->kn", j != 0, square.reshape(j.shape[1:]))
             for square, j in zip(squares, self.jacobians, strict=True)
         )
 
@@ -106,6 +108,12 @@ class Point:
             np.einsum("knr,kn->nr", j, with_zero(vector)[group.columns]).reshape(r.residuals.shape)
             for group, r, j in parts
         ]
+
+    def departures(self, step: Array, end: "Point") -> tuple[list[Array], list[Array]]:
+        """The change of the residuals that J predicts for a step, and the true one less that."""
+        linear = self.product(step)
+        parts = zip(self.rows, end.rows, linear, strict=True)
+        return linear, [a.weighted(b.residuals - a.residuals) - change for a, b, change in parts]
 
     def transposed_product(self, values: Sequence[Array]) -> Array:
         """Jᵀ times a value for each residual."""

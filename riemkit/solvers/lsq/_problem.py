@@ -32,14 +32,14 @@ class Problem:
         groups: Sequence[Group],
         is_fixed: Sequence[Array],
     ) -> None:
-        self.unknowns, self.blocks, self.groups = unknowns, blocks, groups
+        self.unknowns, self.blocks, self.groups, self.is_fixed = unknowns, blocks, groups, is_fixed
         self.epsilon = unknowns.space.epsilon
         self.least_damping = 1e-14 if unknowns.space.dtype == "float64" else 1e-8
         is_free = [np.zeros_like(fixed) for fixed in is_fixed]
         for group in groups:
             group.require_size(blocks)
-            for block, index in group.slots:
-                is_free[block][index] = ~is_fixed[block][index]
+            for i, index in group.slots:
+                is_free[i][index] = ~is_fixed[i][index]
         counts = [int(free.sum()) * b.dim for free, b in zip(is_free, blocks, strict=True)]
         self.size = sum(counts)
         for i, block in enumerate(blocks):
@@ -57,7 +57,9 @@ class Problem:
     def start(self) -> list[Array]:
         """The user's points, once they are known to be on their manifolds."""
         points, space = [], self.unknowns.space
-        for block, factor, part in zip(self.blocks, space.factors, self.unknowns.parts, strict=True):
+        for block, factor, part in zip(
+            self.blocks, space.factors, self.unknowns.parts, strict=True
+        ):
             x = np.array(native.to_numpy(part)).reshape(block.shape)
             if not block.contains(x, factor.dtype):
                 self.unknowns.require_on_manifold()

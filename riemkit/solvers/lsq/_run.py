@@ -8,7 +8,7 @@ import numpy as np
 
 from riemkit.solvers._result import Result, make_result
 from riemkit.solvers._termination import Status
-from riemkit.solvers.lsq._levenberg_marquardt import LevenbergMarquardt, Step
+from riemkit.solvers.lsq._levenberg_marquardt import GOOD_GAIN, LevenbergMarquardt, Step
 from riemkit.solvers.lsq._point import Point, dot, starting_point
 from riemkit.solvers.lsq._problem import Problem
 from riemkit.solvers.lsq._saddles import lower_point
@@ -17,7 +17,6 @@ from riemkit.solvers.lsq._wrong_jacobian import require_right_jacobians
 
 _PATIENCE = 5  # Iterations in a row that may improve neither the cost nor the gradient.
 _MESSAGES = {
-    Status.CONVERGED: "Converged: the gradient is within the tolerance, and no curvature is negative.",
     Status.MAX_ITERATIONS: (
         "Stopped at the maximum number of iterations, `max_iterations`. Raise it, or start closer."
     ),
@@ -60,7 +59,7 @@ class Run:
             step = method.propose(point)
             if method.is_fresh:
                 tolerance.measure(point)
-            if tolerance.is_negligible(point, step, method.is_fresh) or self._is_stagnant():
+            if tolerance.is_negligible(point, step.predicted) or self._is_stagnant():
                 # Damping or an old factorisation may be all that makes the step short.
                 if method.is_fresh and (self._has_tried_undamped or not method.damping):
                     return self._end(tolerance.accepts(point, method.scale))
@@ -69,8 +68,8 @@ class Run:
                 continue
             if self.iterations >= self._max_iterations:
                 return self.stop(True, Status.MAX_ITERATIONS)
-            end = point.moved(step.vector)
-            if (gain := self._gain(step, end)) > 1e-4:
+            step, end, gain = self._try(step)
+            if gain > 1e-4:
                 method.accept(step, point, end, gain)
                 self._has_tried_undamped &= point.cost - end.cost <= tolerance.decrease(point)
                 return self._move(end, math.sqrt(dot(step.vector, step.vector)))
@@ -95,13 +94,26 @@ class Run:
         result = make_result(x, rows, self._status, self.iterations, tol)
         return dataclasses.replace(result, message=_MESSAGES.get(self._status, result.message))
 
+    def _try(self, step: Step) -> tuple[Step, Point, float]:
+        """The step, its end and its gain; or those of its correction, if that is better."""
+        end = self.point.moved(step.vector)
+        if self.method.is_reckless(step, self.point, end):
+            return step, end, -math.inf
+        trials = [(step, end, self._gain(step, end))]
+        if trials[0][2] < GOOD_GAIN and (bent := self.method.corrected(step, self.point, end)):
+            end = self.point.moved(bent.vector)
+            trials.append((bent, end, self._gain(bent, end)))
+        return max(trials, key=lambda trial: trial[2])
+
     def _gain(self, step: Step, end: Point) -> float:
-        """The decrease of the cost over the predicted one. NaN if the end is not finite."""
+        """The decrease of the cost over the predicted one. −∞ if the end is not finite."""
         start, rounding = self.point, self._tolerance.cost_rounding(self.point)
         decrease = start.cost - end.cost
-        if not (decrease >= -rounding and end.is_finite):
-            return math.nan
-        if max(decrease, step.predicted) <= 4 * rounding:  # Then the slopes tell it better.
+        if not end.is_finite:
+            return -math.inf
+        if (
+            -rounding <= decrease and max(decrease, step.predicted) <= 4 * rounding
+        ):  # Then the slopes tell it better.
             decrease = -dot(start.gradient + end.gradient, step.vector) / 2
         return decrease / step.predicted
 
@@ -114,9 +126,10 @@ class Run:
         return norm >= old_norm and cost >= old_cost - self._tolerance.cost_rounding(self.point)
 
     def _end(self, is_stationary: bool) -> None:
+        self._tolerance.measure(self.point)
         if not is_stationary:
             self._status = Status.STALLED
-        elif (found := lower_point(self.point, self._tolerance.measure(self.point))) is None:
+        elif (found := lower_point(self.point, self._tolerance.rounding)) is None:
             self._status = Status.CONVERGED
         elif self.iterations >= self._max_iterations:
             self._status = Status.MAX_ITERATIONS

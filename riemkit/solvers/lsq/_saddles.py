@@ -6,6 +6,7 @@ the preconditioner, that takes a few differences of gradients.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def _negative_curvature(at: Point, change: float) -> Array | None:
     if not equations.factorize(shift):
         return None
     normal = np.random.default_rng(0).standard_normal
-    noise = [normal(rows.residuals.shape) for rows in at.rows]
+    noise: list[Any] = [normal(rows.residuals.shape) for rows in at.rows]
     residual = at.transposed_product(noise) + np.sqrt(shift) * normal(len(shift))
     direction = equations.solve(residual)
     square = dot(residual, direction)

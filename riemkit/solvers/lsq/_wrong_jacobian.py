@@ -8,21 +8,24 @@ same amount over steps of several lengths, and on both sides. Curvature, roundin
 import numpy as np
 
 from riemkit.solvers.lsq._groups import JACOBIAN_REMEDY
+from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.lsq._point import Point
 
 
 def require_right_jacobians(at: Point) -> None:
-    """Raise a `ValueError` that names a row whose Jacobian is wrong. Usually one step shows none."""
+    """Raise a `ValueError` that names a row whose Jacobian is wrong. It usually takes one step."""
     problem = at.problem
     direction = np.maximum(at.sizes, at.units) * np.random.default_rng(0).uniform(
         -1, 1, problem.size
     )
     slopes = at.product(direction)
     lengths = [1e-6, 1e-5, 1e-4] if problem.epsilon < 1e-9 else [1e-3, 4e-3, 16e-3]
-    suspects, first = [], []
+    first: list[Array] = []
     for h in (sign * length for length in lengths for sign in (1, -1)):
         end = at.moved(h * direction)
-        changes = [a.weighted(b.residuals - a.residuals) for a, b in zip(at.rows, end.rows, strict=True)]
+        changes = [
+            a.weighted(b.residuals - a.residuals) for a, b in zip(at.rows, end.rows, strict=True)
+        ]
         excesses = [change / h - slope for change, slope in zip(changes, slopes, strict=True)]
         if not first:
             first = excesses
