@@ -108,9 +108,10 @@ def run(arguments: argparse.Namespace) -> None:
         from poses.picture import draw
 
         first = next(iter(stages))
+        cost = "cost" if is_kept.all() else "cost of the kept edges"
         panels = {
-            f"Before ({first}): cost {kept.cost(stages[first]):.7g}": stages[first],
-            f"After: cost {kept.cost(solved):.7g}": solved,
+            f"Before ({first}): {cost} {kept.cost(stages[first]):.7g}": stages[first],
+            f"After: {cost} {kept.cost(solved):.7g}": solved,
         }
         draw(graph, panels, is_kept, f"{name}: {size}", folder / outputs[1])
 

@@ -9,6 +9,16 @@ from scipy.sparse.linalg import splu
 from poses.graph import Floats, Indices, Mask, PoseGraph, PoseGraphError, join
 
 FADED = 1e-100
+ILL_CONDITIONED = "the information of some edges exceeds that of others by too much for float64"
+# A symmetric ordering, and no pivoting. With its default supernodes, SuperLU takes six times as
+# long on 100,000 poses.
+POSITIVE_DEFINITE = {
+    "permc_spec": "MMD_AT_PLUS_A",
+    "diag_pivot_thresh": 0.0,
+    "relax": 1,
+    "panel_size": 4,
+    "options": {"SymmetricMode": True},
+}
 
 
 def chordal_start(graph: PoseGraph, trust: Floats | float = 1.0) -> Floats:
@@ -70,10 +80,11 @@ def _fit(matrix: Any, targets: Floats, weights: Floats, x: Floats, is_known: Mas
     free = matrix[:, ~is_known]
     weighted = free.T @ scipy.sparse.diags_array(weights)
     try:
-        factors = splu(
-            (weighted @ free).tocsc(), "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True}
-        )
+        factors = splu((weighted @ free).tocsc(), **POSITIVE_DEFINITE)
     except RuntimeError:
-        raise PoseGraphError("the edges' weights differ by more than float64 can hold") from None
-    x[~is_known] = factors.solve(weighted @ (targets - matrix @ x))
+        raise PoseGraphError(ILL_CONDITIONED) from None
+    for _ in range(2):  # The second step is as large as the error of the first.
+        x[~is_known] += (step := factors.solve(weighted @ (targets - matrix @ x)))
+    if not np.abs(step).max(initial=0) <= 0.1 * np.abs(x).max():
+        raise PoseGraphError(ILL_CONDITIONED)
     return x

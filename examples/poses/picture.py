@@ -44,4 +44,6 @@ def _show(axes: Any, graph: PoseGraph, positions: Floats, is_kept: Mask) -> None
             axes.plot(*line, color=colour, alpha=alpha, linewidth=width, label=label)
     axes.plot(*positions[graph.is_anchor].T, "o", color="black", markersize=4, label="held fixed")
     axes.set(**{f"{name}label": name for name in "xyz"[: graph.dim]})
+    if graph.dim == 3:
+        axes.set_box_aspect(None, zoom=0.9)  # The layout leaves no room for the label of z.
     axes.set_aspect("equal", adjustable="datalim")

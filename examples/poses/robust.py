@@ -2,6 +2,7 @@
 
 The chordal relaxation is solved again and again, with the closures weighted by the Geman–McClure
 loss of their last residuals. Its width halves each time, from the largest residual to the noise.
+A closure whose residual is then far beyond the noise is rejected.
 """
 
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from poses.graph import Floats, Mask, PoseGraph
 
 MOST_ROUNDS = 60
 SETTLED = 0.02  # The change of a weight in the last round.
+SECOND_WIDTHS = [64, 32, 16, 8, 4]  # In units of the noise.
+DISPUTED = 100  # Ten deviations between two measurements of one step, squared.
 NEGLIGIBLE = 1e-4  # A false closure with a lower weight would only fill the factors.
 LEAST_NOISE = 1e-6  # A thousandth of a stated deviation, squared: exact data must keep its edges.
 
@@ -26,37 +29,54 @@ class RobustStart(NamedTuple):
 
 
 def is_odometry(graph: PoseGraph) -> Mask:
-    """The edges that alone join a pose to the next, provided that most poses have such an edge."""
+    """The edges from a pose to the next, if most poses have one. Repeats must agree to count."""
     low, high = np.sort(graph.edges, axis=1).T
     is_next = high - low == 1
-    counts = np.bincount(low[is_next], minlength=len(graph.ids))
-    return is_next & (counts[low] == 1) & (2 * np.count_nonzero(counts) > np.unique(low).size)
+    is_forward = graph.edges[:, 0, None, None] == low[:, None, None]
+    steps = np.where(is_forward, graph.measured, np.linalg.inv(graph.measured))
+    one_step = graph.given.copy()
+    one_step[low[is_next]] = steps[is_next]
+    conflict = np.sum(graph.weights[:, None] * (steps - one_step[low]) ** 2, axis=(1, 2))
+    is_disputed = np.isin(low, low[is_next & (conflict > DISPUTED)])
+    return is_next & ~is_disputed & (2 * np.unique(low[is_next]).size > np.unique(low).size)
 
 
 def robust_start(graph: PoseGraph) -> RobustStart:
     """Trust the odometry, and find the closures that agree with it and with each other."""
     is_closure = ~is_odometry(graph)
-    if not graph.loops or not is_closure.any():
+    loops = min(graph.loops, int(is_closure.sum()))
+    if not loops:
         return RobustStart(chordal_start(graph), np.ones_like(is_closure), 1.0)
+
+    def trust_at(width: float) -> Floats:
+        return np.where(is_closure, (width / (width + costs)) ** 2, 1.0)
+
     trust, width = np.ones(len(graph.edges)), np.inf
     for _ in range(MOST_ROUNDS):
-        poses = _weighted_start(graph, trust)
-        costs = graph.column_costs(poses).sum(axis=1)
-        # A loop spreads its error over its edges, so each shows only a part of it.
-        noise = max(float(np.median(costs[is_closure])) * len(costs) / graph.loops, LEAST_NOISE)
+        poses, costs = _weighted_start(graph, trust)
+        # Closures that form a tree can be met exactly, so only the `loops` worst tell the noise.
+        # And a loop spreads its error over its edges, so each shows only a part of it.
+        usual = float(np.median(np.sort(costs[is_closure])[-loops:]))
+        noise = max(usual * len(costs) / loops, LEAST_NOISE)
         width = max(min(width, costs[is_closure].max()) / 2, noise)
-        last, trust = trust, np.where(is_closure, (width / (width + costs)) ** 2, 1.0)
+        last, trust = trust, trust_at(width)
         if width == noise and np.abs(trust - last).max() < SETTLED:
             break
+    # So narrow a loss also drops a few true closures of long loops. A wider one takes them back.
+    for factor in SECOND_WIDTHS:
+        poses, costs = _weighted_start(graph, trust_at(factor * noise))
     # Real noise has heavy tails. So a closure also stays if it is within 4 of its own deviations,
     # unless the file overstates those grossly.
     limit = np.clip(16.0, 15 * noise, 1000 * noise)
     return RobustStart(poses, ~is_closure | (costs <= limit), noise)
 
 
-def _weighted_start(graph: PoseGraph, trust: Floats) -> Floats:
+def _weighted_start(graph: PoseGraph, trust: Floats) -> tuple[Floats, Floats]:
+    """The chordal start under `trust`, and the full cost of each edge there."""
     is_used = trust > NEGLIGIBLE
     lighter = graph.with_edges(is_used)
     if lighter.pieces.max() == graph.pieces.max():
-        return chordal_start(lighter, trust[is_used])
-    return chordal_start(graph, np.maximum(trust, NEGLIGIBLE**2))
+        poses = chordal_start(lighter, trust[is_used])
+    else:
+        poses = chordal_start(graph, np.maximum(trust, NEGLIGIBLE**2))
+    return poses, graph.column_costs(poses).sum(axis=1)

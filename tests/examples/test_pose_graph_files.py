@@ -9,7 +9,7 @@ import pytest
 from poses.chordal import chordal_start
 from poses.g2o import read_g2o, write_g2o
 from poses.generated import grid, manhattan, torus, with_false_closures
-from poses.graph import PoseGraph, to_matrices
+from poses.graph import PoseGraph, PoseGraphError, to_matrices
 from poses.robust import is_odometry, robust_start
 from scipy.linalg import orthogonal_procrustes
 
@@ -33,7 +33,7 @@ EDGE_SE3:QUAT 0 1 1 0 2 0.36 0.48 0 0.79 {INFORMATION}
 EDGE_SE3:QUAT 1 0 0 1 2 0 0 0.8 0.6 {INFORMATION}
 """
 STEP = "1 0 0 1 0 0 1 0 1"
-GRAPHS = {"manhattan": lambda: manhattan(300), "grid": lambda: grid(5), "torus": lambda: torus(200)}
+GRAPHS = {"manhattan": lambda: manhattan(600), "grid": lambda: grid(5), "torus": lambda: torus(200)}
 
 
 @pytest.fixture
@@ -230,9 +230,30 @@ def test_exact_edges_are_all_kept(read):
     assert robust_start(read("".join(square))).is_kept.all()
 
 
-def test_odometry_is_a_sole_edge_to_the_next_id_in_a_graph_that_has_mostly_those(read):
-    def odometry(*pairs):
-        return is_odometry(read("".join(f"EDGE_SE2 {p} {STEP}\n" for p in pairs))).tolist()
+def test_the_robust_start_takes_repeated_edges():
+    graph, _ = manhattan(300)
+    twice = graph.with_edges(np.tile(np.arange(len(graph.edges)), 2))
+    is_kept = robust_start(with_false_closures(twice, 0.1)).is_kept
+    assert_same(is_kept, np.arange(len(is_kept)) < len(twice.edges))
 
-    assert odometry("10 20", "30 20", "30 40", "40 30", "10 40") == [1, 1, 0, 0, 0]
-    assert not any(odometry("0 3", "3 1", "1 4", "4 2", "2 5", "0 1"))
+
+def test_true_edges_are_kept_where_the_ids_are_in_no_order():
+    graph, _ = manhattan(300)
+    shuffled = np.random.default_rng(0).permutation(len(graph.ids))[graph.edges]
+    graph = dataclasses.replace(graph, edges=shuffled)
+    assert not is_odometry(graph).any()
+    assert robust_start(graph).is_kept.all()
+
+
+def test_odometry_leads_to_the_next_id_and_agrees_with_its_repeats(read):
+    steps = ["10 20 9", "20 10 -9", "30 20 9", "30 40 9", "40 30 9", "10 40 9"]
+    graph = read("".join(f"EDGE_SE2 {step} 0 0 1 0 0 1 0 1\n" for step in steps))
+    assert is_odometry(graph).tolist() == [True, True, True, False, False, False]
+
+
+@pytest.mark.parametrize("factor", [1e20, 1e30])
+def test_weights_that_float64_cannot_add_are_refused(factor):
+    graph, _ = manhattan(12)
+    graph.information[1::2] *= factor
+    with pytest.raises(PoseGraphError, match="too much for float64"):
+        chordal_start(graph)
