@@ -33,6 +33,7 @@ nav:
       - Performance: performance.md
   - Examples:
       - The WordNet example: wordnet.md
+      - Pose graphs: pose-graphs.md
       - Three networks on real data: examples.md
       - Notebooks: notebooks.md
   - Moving from:

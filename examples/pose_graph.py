@@ -1,7 +1,6 @@
 """Solve the pose graph in a g2o file, or a generated one, and draw it before and after."""
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -53,13 +52,13 @@ def begin(graph: PoseGraph, arguments: argparse.Namespace) -> tuple[Floats, Mask
     """The start, the edges to solve with, and the scale of the loss."""
     if arguments.loss == "linear":
         return chordal_start(graph), np.ones(len(graph.edges), bool), 1.0
-    start, is_kept, noise = robust_start(graph)
+    start, is_kept, estimate = robust_start(graph)
     if len(graph.edges) and not is_odometry(graph).any():
-        warn("the ids are not in the order of travel, so false closures may well remain")
-    scale = arguments.scale or math.sqrt(3 * noise)
+        warn("the ids are not in the order of travel, so true and false closures may be confused")
+    scale = arguments.scale or estimate
     pairs = [f"{i}-{j}" for i, j in graph.ids[graph.edges[~is_kept]].tolist()]
-    named = f": {', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)}" * bool(pairs)
-    print(f"{arguments.loss} loss at scale {scale:.3g}; rejected {len(pairs):,} closures{named}")
+    named = f" ({', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)})" * bool(pairs)
+    print(f"{arguments.loss} loss at scale {scale:.3g}; rejected closures: {len(pairs):,}{named}")
     return start, is_kept, scale
 
 
@@ -79,7 +78,7 @@ def minimise(graph: PoseGraph, start: Floats, loss: str, scale: float) -> Floats
         warn(f"not converged after {result.iterations} iterations: {result.message}")
     poses = solution(result)
     if graph.cost(poses) > POOR_FIT * graph.loops:
-        remedy = "try --loss cauchy" if loss == "linear" else "too many may be false"
+        remedy = "try --loss cauchy" if loss == "linear" else "too many closures may be false"
         warn(f"the edges disagree far more than their information allows; {remedy}")
     return poses
 

@@ -21,11 +21,11 @@ LEAST_NOISE = 1e-6  # A thousandth of a stated deviation, squared: exact data mu
 
 
 class RobustStart(NamedTuple):
-    """Poses, the edges that agree with them, and the usual cost that one true closure adds."""
+    """Poses, the edges that agree with them, and a scale of the loss that spares true edges."""
 
     poses: Floats
     is_kept: Mask
-    noise: float
+    scale: float
 
 
 def is_odometry(graph: PoseGraph) -> Mask:
@@ -51,6 +51,7 @@ def robust_start(graph: PoseGraph) -> RobustStart:
     def trust_at(width: float) -> Floats:
         return np.where(is_closure, (width / (width + costs)) ** 2, 1.0)
 
+    # The noise is the usual cost that one true closure adds.
     trust, width = np.ones(len(graph.edges)), np.inf
     for _ in range(MOST_ROUNDS):
         poses, costs = _weighted_start(graph, trust)
@@ -68,7 +69,7 @@ def robust_start(graph: PoseGraph) -> RobustStart:
     # Real noise has heavy tails. So a closure also stays if it is within 4 of its own deviations,
     # unless the file overstates those grossly.
     limit = np.clip(16.0, 15 * noise, 1000 * noise)
-    return RobustStart(poses, ~is_closure | (costs <= limit), noise)
+    return RobustStart(poses, ~is_closure | (costs <= limit), (3 * noise) ** 0.5)
 
 
 def _weighted_start(graph: PoseGraph, trust: Floats) -> tuple[Floats, Floats]:

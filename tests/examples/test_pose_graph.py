@@ -105,6 +105,13 @@ def test_false_closures_draw_a_warning_under_the_linear_loss(run, capsys):
 
 
 @beyond_share
+def test_ids_in_no_order_draw_a_warning_under_a_robust_loss(run, capsys):
+    graph, _ = manhattan(100)
+    run(dataclasses.replace(graph, edges=graph.edges * 37 % 100), "--loss", "cauchy")
+    assert "not in the order of travel" in capsys.readouterr().err
+
+
+@beyond_share
 def test_with_no_file_a_generated_graph_is_solved_and_drawn(tmp_path, capsys):
     pose_graph.main(["--out", str(tmp_path)])
     output, (graph, truth) = capsys.readouterr().out, manhattan(1000)

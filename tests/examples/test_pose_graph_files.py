@@ -231,10 +231,10 @@ def test_exact_edges_are_all_kept(read):
 
 
 def test_the_robust_start_takes_repeated_edges():
-    graph, _ = manhattan(300)
-    twice = graph.with_edges(np.tile(np.arange(len(graph.edges)), 2))
-    is_kept = robust_start(with_false_closures(twice, 0.1)).is_kept
-    assert_same(is_kept, np.arange(len(is_kept)) < len(twice.edges))
+    graph, truth = manhattan(300)
+    twice = with_false_closures(graph.with_edges(np.tile(np.arange(len(graph.edges)), 2)), 0.1)
+    # One of the random closures happens to be true.
+    assert_same(robust_start(twice).is_kept, twice.column_costs(truth).sum(axis=1) < 100)
 
 
 def test_true_edges_are_kept_where_the_ids_are_in_no_order():
