@@ -25,9 +25,9 @@ def solve(graph: PoseGraph, start: Floats, loss: str = "linear", scale: float = 
         loss=loss,
         scale=scale,
     )
-    fixed = {"poses": np.flatnonzero(graph.is_anchor)}
+    anchors = np.flatnonzero(graph.is_anchor)
     return riemkit.least_squares(
-        [edges], {"poses": start}, {"poses": SpecialEuclidean()}, fixed=fixed
+        [edges], {"poses": start}, {"poses": SpecialEuclidean()}, fixed={"poses": anchors}
     )
 
 
