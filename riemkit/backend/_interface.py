@@ -288,13 +288,8 @@ class Backend(Tables, Shortcuts):
     def trace(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """`function`, for arguments like `args`, as a graph and the data that it reads now.
 
-        Of `args` only the shapes and dtypes count, so a `placeholder` will do.
         The function that the trace rebuilds can only be called within `compile_constant`.
         """
-        raise NotImplementedError("This backend compiles nothing.")
-
-    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
-        """What stands for a tensor of this shape, and the dtype of `like`, in a `trace`."""
         raise NotImplementedError("This backend compiles nothing.")
 
     def trace_differentiable(self, function: Callable[..., Any], *args: Tensor) -> Trace:

@@ -185,9 +185,6 @@ class Native(Xla):
 
         return call
 
-    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
-        return jax.ShapeDtypeStruct(shape, like.dtype)
-
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         with jax.enable_x64():
             return jax.device_put(array)

@@ -255,9 +255,6 @@ class Native(Xla):
 
         return call
 
-    def placeholder(self, shape: tuple[int, ...], like: Tensor) -> Any:
-        return tf.TensorSpec(shape, like.dtype)
-
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         return tf.constant(array)
 

@@ -1,8 +1,8 @@
 """Sparse Cholesky factorisations, from two libraries. Each keeps its ordering and its pattern.
 
 Intel's PARDISO is supernodal, which a graph with much fill needs, but exists only for x86-64.
-QDLDL runs everywhere. Both order by minimum degree, which eliminates landmarks before cameras and
-so forms the Schur complement.
+QDLDL runs everywhere. Their orderings eliminate landmarks before cameras, and so form the Schur
+complement.
 """
 
 import importlib.util
@@ -13,6 +13,7 @@ import numpy as np
 from riemkit.solvers.lsq._losses import Array
 
 HAS_PARDISO = importlib.util.find_spec("pymklpardiso") is not None
+_ORDERING, _NESTED_DISSECTION = 1, 2  # An entry of PARDISO's `iparm`, and its value for METIS.
 
 
 class Cholesky(Protocol):
@@ -32,7 +33,12 @@ class Pardiso:
         from pymklpardiso._mkl_pardiso import MTYPE_REAL_SYM_POSDEF, PardisoSolver
 
         self._solver, self._is_analysed = PardisoSolver(MTYPE_REAL_SYM_POSDEF, 0), False
-        self._solver.set_pattern(ia=indptr, ja=indices, n=len(indptr) - 1)
+        # Its minimum degree is slow where one point is in very many rows, as a camera is, and on
+        # a large mesh leaves up to twice the work. Elsewhere it is the quicker.
+        degrees = np.diff(indptr) + np.bincount(indices)
+        if len(degrees) > 2**15 or degrees.max() > 2**9:
+            self._solver.set_iparm(_ORDERING, _NESTED_DISSECTION)
+        self._solver.set_pattern(ia=indptr, ja=indices, n=len(degrees))
 
     def factorize(self, values: Array) -> bool:
         try:

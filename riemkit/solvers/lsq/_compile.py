@@ -8,7 +8,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from riemkit.backend import Binder, Function, Tensor, Trace, native, ops
+from riemkit.backend.dtypes import dtype_of
 from riemkit.solvers.lsq._derivatives import Derivative
 from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.running._cache import Novelty, cached, is_cached
@@ -35,6 +38,7 @@ class Compiler:
         self, function: Function, slots: tuple[int, ...], indices: list[Tensor], like: Tensor
     ) -> None:
         self._function, self._slots, self._indices, self._like = function, slots, indices, like
+        self._count = indices[0].shape[0]
         self._value: Trace | None = None
         self.failure: str | None = None
 
@@ -73,26 +77,24 @@ class Compiler:
 
     def _trace(self, derivative: Derivative, arrays: Sequence[Array]) -> Trace:
         """A trace that rebuilds `derivative` of the function, with the data that is read now."""
-        count, slots, function = self._indices[0].shape[0], self._slots, self._function
-
-        def like(*shape: int) -> Any:
-            return native.placeholder(shape, self._like)
-
-        xs = [like(count, *arrays[slot].shape[1:]) for slot in slots]
+        if self._value is None:
+            self._points = [self._zeros(self._count, *arrays[s].shape[1:]) for s in self._slots]
+            self._value = native.trace_differentiable(self._function, *self._points)
+        value, points, count = self._value, self._points, len(self._slots)
         # Derivatives are slower to trace than the value, and usually follow from its graph.
-        value = self._value = self._value or native.trace_differentiable(function, *xs)
         if not value.has_custom_derivative:
             return value._replace(detach=lambda: _differentiating(value.detach(), derivative))
-        rest = arrays[max(slots) + 1 :]
-        others = [
-            like(len(rest[s]), *x.shape) for s, x in zip(slots, xs, strict=True) if rest[0].ndim
-        ]
+        rest, others = arrays[max(self._slots) + 1 :], [self._zeros()]
+        if rest[0].ndim:
+            pairs = zip(self._slots, points, strict=True)
+            others = [self._zeros(len(rest[slot]), *x.shape) for slot, x in pairs]
         whole = native.trace(
-            lambda *all: derivative(function, all[: len(xs)], all[len(xs) :]),
-            *xs,
-            *(others or [like()]),
+            lambda *xs: derivative(self._function, xs[:count], xs[count:]), *points, *others
         )
         return whole._replace(detach=lambda: _unpacking(whole.detach()))
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return native.from_numpy(np.zeros(shape, dtype_of(self._like)))
 
 
 def _differentiating(bind: Binder, derivative: Derivative) -> Binder:

@@ -1,6 +1,6 @@
 """`marginal_covariance`: blocks of the inverse of JᵀJ, a column at a time."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,9 @@ def marginal_covariance(
     residuals: Sequence[Residuals] | Residuals | Callable[..., Any],
     x: Any,
     manifold: Any,
-    points: Mapping[Hashable, Any] | None = None,
+    points: Mapping[Any, Any] | None = None,
     *,
-    fixed: Mapping[Hashable, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
     joint: bool = False,
     args: Any = (),
     loss: str = "linear",

@@ -1,7 +1,7 @@
 """`least_squares`: checks its arguments, and starts a run."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def least_squares(
     x0: Any,
     manifold: Any,
     *,
-    fixed: Mapping[Hashable, Any] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
     args: Any = (),
     loss: str = "linear",
     scale: float = 1.0,

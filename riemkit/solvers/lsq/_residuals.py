@@ -37,7 +37,7 @@ class Residuals:
     def __init__(
         self,
         function: Callable[..., Any],
-        variables: Sequence[tuple[Hashable, Any]],
+        variables: Sequence[tuple[Any, Any]],
         args: Any = (),
         loss: str = "linear",
         scale: float = 1.0,
