@@ -102,8 +102,8 @@ class Backend(Tables, Shortcuts):
         return second_derivative(self.value_and_gradient, function, x, u)
 
     @abc.abstractmethod
-    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        """`function(*xs)`, and `pullback(cotangent, i)`, which gives that of `xs[i]`, or zeros.
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        """`function(*xs)`, and `pullback(cotangent, *i)`: the cotangent of each `xs[i]`, or zeros.
 
         The pullback may be called many times, and another `vjp` may differentiate it.
         """

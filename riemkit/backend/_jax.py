@@ -94,10 +94,11 @@ class Native(Xla):
                 (gradient,) = pull_back(jnp.ones_like(value))
         return value, gradient if arrivals else None
 
-    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        def pullback(cotangent: Tensor, i: int) -> Tensor:
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        def pullback(cotangent: Tensor, *places: int) -> Sequence[Tensor]:
             with fusing(False), self.keeping_dtype(value.dtype.name):  # As above.
-                return pull_back(cotangent)[i]
+                found = pull_back(cotangent)
+            return [found[i] for i in places]
 
         with fusing(False):
             value, pull_back = jax.vjp(function, *xs)

@@ -107,14 +107,16 @@ class Native(Xla):
             gradient = tape.gradient(value, x)
         return value, None if gradient is None else tf.convert_to_tensor(gradient)
 
-    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        def pullback(cotangent: Tensor, i: int) -> Tensor:
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        def pullback(cotangent: Tensor, *places: int) -> Sequence[Tensor]:
+            wanted = [xs[i] for i in places]
             with fusing(False):
                 if tf.executing_eagerly():
-                    found = tape.gradient(value, xs[i], cotangent, "zero")
+                    found = tape.gradient(value, wanted, cotangent, "zero")
                 else:  # A tape does not see the nodes of an imported graph.
-                    (found,) = tf.gradients(value, xs[i], cotangent, unconnected_gradients="zero")
-            return tf.ensure_shape(tf.convert_to_tensor(found), xs[i].shape)
+                    found = tf.gradients(value, wanted, cotangent, unconnected_gradients="zero")
+            pairs = zip(found, wanted, strict=True)
+            return [tf.ensure_shape(tf.convert_to_tensor(g), x.shape) for g, x in pairs]
 
         xs = tuple(map(tf.identity, xs))
         with fusing(False), tf.GradientTape(True, watch_accessed_variables=False) as tape:

@@ -157,12 +157,13 @@ class Native(Kernels):
             return torch.zeros_like(x)
         return torch.autograd.grad(gradient, x, u, retain_graph=True, materialize_grads=True)[0]
 
-    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Tensor]]:
-        def pullback(cotangent: Tensor, i: int) -> Tensor:
+    def vjp(self, function: Function, *xs: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        def pullback(cotangent: Tensor, *places: int) -> Sequence[Tensor]:
+            wanted = [xs[i] for i in places]
             if not value.requires_grad:
-                return torch.zeros_like(xs[i])
+                return list(map(torch.zeros_like, wanted))
             options = {"create_graph": cotangent.requires_grad, "materialize_grads": True}
-            return torch.autograd.grad(value, xs[i], cotangent, retain_graph=True, **options)[0]
+            return torch.autograd.grad(value, wanted, cotangent, retain_graph=True, **options)
 
         with torch.inference_mode(False), torch.enable_grad():
             xs = tuple((x.clone() if x.is_inference() else x.detach()).requires_grad_() for x in xs)

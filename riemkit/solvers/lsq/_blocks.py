@@ -143,9 +143,8 @@ def _product(a: Array, b: Array) -> Array:
 
 def make_block(manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> Block:
     """The block whose coordinates and steps suit a solver best."""
-    is_group = type(manifold) in (SpecialOrthogonal, SpecialEuclidean)
-    is_small = len(shape) == 3 and 1 <= manifold.dim(shape) <= 6
-    return (LieBlock if is_group and is_small else Block)(manifold, shape, like)
+    sizes = {SpecialOrthogonal: (2, 3), SpecialEuclidean: (3, 4)}.get(type(manifold), ())
+    return (LieBlock if len(shape) == 3 and shape[-1] in sizes else Block)(manifold, shape, like)
 
 
 def with_zero(vector: Array) -> Array:

@@ -20,7 +20,7 @@ def _gradient_under(loss: str) -> Derivative:
         if robust is not None:
             squares = ops.sum(ops.square(residuals / scale[0]), axis=1, keepdims=True)
             cotangent = residuals * robust.weight(ops, squares)
-        return residuals, *(pullback(cotangent, i) for i in range(len(points)))
+        return residuals, *pullback(cotangent, *range(len(points)))
 
     return gradient
 
@@ -37,8 +37,8 @@ def forward_jacobian(function: Function, points: Sequence[Tensor], bases: Sequen
     value, pullback = _vjp_by_rows(function, points)
 
     def columns(i: int) -> Tensor:
-        _, push = native.vjp(lambda cotangent: pullback(cotangent, i), ops.zeros_like(value))
-        return native.vmap(lambda tangent: push(tangent, 0), bases[i])
+        _, push = native.vjp(lambda cotangent: pullback(cotangent, i)[0], ops.zeros_like(value))
+        return native.vmap(lambda tangent: push(tangent, 0)[0], bases[i])
 
     return ops.concatenate([columns(i) for i, basis in enumerate(bases) if basis.shape[0]])
 
@@ -49,18 +49,14 @@ def reverse_jacobian(function: Function, points: Sequence[Tensor], bases: Sequen
     count, width = value.shape
 
     def row(axis: Tensor) -> Tensor:
-        cotangent = axis + ops.zeros_like(value)
-        products = [
-            ops.reshape(basis * pullback(cotangent, i), (basis.shape[0], count, -1))
-            for i, basis in enumerate(bases)
-            if basis.shape[0]
-        ]
+        pairs = zip(bases, pullback(axis + ops.zeros_like(value), *range(len(bases))), strict=True)
+        products = [ops.reshape(b * g, (b.shape[0], count, -1)) for b, g in pairs if b.shape[0]]
         return ops.concatenate([ops.sum(product, axis=-1) for product in products])
 
     return ops.moveaxis(native.vmap(row, native.eye(width, width, value)), 0, -1)
 
 
-def _vjp_by_rows(function: Function, points: Sequence[Tensor]) -> tuple[Tensor, Function]:
+def _vjp_by_rows(function: Function, points: Sequence[Tensor]) -> tuple[Tensor, Any]:
     """In the dense form there is one row of points, and all residuals become its own."""
     count = points[0].shape[0]
     return native.vjp(lambda *xs: ops.reshape(function(*xs), (count, -1)), *points)

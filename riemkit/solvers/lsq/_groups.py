@@ -70,7 +70,8 @@ class Group:
     ) -> None:
         self.label, self.slots, self.is_dense = label, slots, is_dense
         self._function, self._like, self.origin = function, like, inspect.unwrap(function)
-        self._args = arrays_as_tensors(args, dtype_of(like), like)
+        with native.constant_folding():  # Out of PyTorch's inference mode.
+            self._args = arrays_as_tensors(args, dtype_of(like), like)
         self._loss, self._scale = loss
         self._blocks = sorted({block for block, _ in slots})
         self._kernels: dict[str, Callable[..., Any]] = {}

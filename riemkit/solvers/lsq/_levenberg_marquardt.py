@@ -2,8 +2,8 @@
 
 JᵀJ lacks the second derivatives of the residuals. Where those do not vanish, as in any pose graph,
 the plain method converges only linearly, and may need hundreds of iterations. So once a step lowers
-the cost by less than a fifth (the test of Fletcher and Xu, 1987), the factorisation is kept, as the
-initial matrix of L-BFGS, which learns the missing part.
+the cost by only a small share (Fletcher and Xu, 1987), the factorisation is kept, as the initial
+matrix of L-BFGS, which learns the missing part.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from riemkit.solvers.lsq._losses import Array
 from riemkit.solvers.lsq._point import Point, dot
 
 GOOD_GAIN, _POOR_GAIN = 0.75, 0.25
-_SLOW = 0.2
+_SLOW, _SLOW_IF_DAMPED = 0.1, 0.2
 _MEMORY = 15  # After so many steps with one factorisation, a new one is made.
 
 
@@ -86,7 +86,7 @@ class LevenbergMarquardt:
         change = end.gradient - start.gradient
         curvature = dot(step.vector, change)
         is_overdamped = self.is_fresh and self.damping and self._is_damped and gain > GOOD_GAIN
-        is_slow = start.cost - end.cost < _SLOW * start.cost
+        is_slow = start.cost - end.cost < (_SLOW_IF_DAMPED if self.damping else _SLOW) * start.cost
         if is_slow and not is_overdamped and curvature > 0 and len(self._pairs) < _MEMORY:
             self._pairs.append((step.vector, change, curvature))
             self.is_fresh = False

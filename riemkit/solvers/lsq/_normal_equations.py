@@ -61,7 +61,8 @@ class NormalEquations:
             rows = max(1, _CHUNK // max(1, len(jacobian)) ** 2)
             for start in range(0, len(places), rows):
                 part = jacobian[:, start : start + rows].swapaxes(0, 1)
-                np.add.at(values, places[start : start + rows].ravel(), (part @ part.mT).ravel())
+                products = part @ part.mT.copy()  # Without the copy, BLAS takes a slower route.
+                np.add.at(values, places[start : start + rows].ravel(), products.ravel())
         self._values, self._jacobians = values[:-1], jacobians
 
     def factorize(self, damping: Array) -> bool:
