@@ -26,6 +26,7 @@ nav:
       - JAX, Optax and Flax: jax.md
       - Solvers: solvers.md
       - Convergence and compiling: convergence.md
+      - Least squares: least-squares.md
       - Differentiable solves: differentiable-solves.md
       - Several devices and machines: distributed.md
       - Plots: plot.md
