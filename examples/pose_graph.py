@@ -41,6 +41,12 @@ def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def listed(graph: PoseGraph, chosen: Mask) -> str:
+    """The number of the chosen edges, and the ids of the first few."""
+    pairs = [f"{i}-{j}" for i, j in graph.ids[graph.edges[chosen]].tolist()]
+    return f"{len(pairs):,}" + f" ({', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)})" * any(pairs)
+
+
 def load(arguments: argparse.Namespace) -> PoseGraph:
     if arguments.file:
         return read_g2o(arguments.file)
@@ -52,13 +58,17 @@ def begin(graph: PoseGraph, arguments: argparse.Namespace) -> tuple[Floats, Mask
     """The start, the edges to solve with, and the scale of the loss."""
     if arguments.loss == "linear":
         return chordal_start(graph), np.ones(len(graph.edges), bool), 1.0
-    start, is_kept, estimate = robust_start(graph)
+    start, is_kept, estimate, rival = robust_start(graph)
     if len(graph.edges) and not is_odometry(graph).any():
         warn("the ids are not in the order of travel, so true and false closures may be confused")
     scale = arguments.scale or estimate
-    pairs = [f"{i}-{j}" for i, j in graph.ids[graph.edges[~is_kept]].tolist()]
-    named = f" ({', '.join(pairs[:5])}{', ...' * (len(pairs) > 5)})" * bool(pairs)
-    print(f"{arguments.loss} loss at scale {scale:.3g}; rejected closures: {len(pairs):,}{named}")
+    rejected = listed(graph, ~is_kept)
+    print(f"{arguments.loss} loss at scale {scale:.3g}; rejected closures: {rejected}")
+    if rival:
+        warn(
+            f"the map is ambiguous: one that differs by {rival.distance:.0%} of its radius fits "
+            f"about as well; closures in doubt: {listed(graph, rival.is_disputed)}"
+        )
     return start, is_kept, scale
 
 

@@ -34,7 +34,7 @@ def _chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
     """The matrices that minimise `Σ κ‖Rⱼ − Rᵢ R̃‖²`, each projected to the nearest rotation."""
     d = graph.dim
     transposes, is_known = graph.given[:, :d, :d].mT.copy(), graph.is_anchor.copy()
-    differences = _differences(graph, graph.measured[:, :d, :d].mT)
+    differences = edge_differences(graph, graph.measured[:, :d, :d].mT)
     targets = np.zeros((len(graph.edges) * d, d))
     weights = np.repeat(kappa * (graph.edges[:, 0] != graph.edges[:, 1]), d)
     # The matrices shrink exponentially with the distance from an anchor. Those that come near to
@@ -44,7 +44,7 @@ def _chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
         relaxed = flat.reshape(-1, d, d)
         is_new = ~is_known & (np.abs(relaxed).max(axis=(1, 2)) > FADED)
         is_new = is_new if is_new.any() else ~is_known
-        transposes[is_new] = _nearest_rotations(relaxed[is_new])
+        transposes[is_new] = nearest_rotations(relaxed[is_new])
         is_known |= is_new
     return transposes.mT
 
@@ -52,17 +52,17 @@ def _chordal_rotations(graph: PoseGraph, kappa: Floats) -> Floats:
 def _with_positions(graph: PoseGraph, rotations: Floats, tau: Floats) -> Floats:
     """The poses with these rotations whose positions minimise `Σ τ‖tⱼ − tᵢ − Rᵢ t̃‖²`."""
     steps = np.einsum("eab,eb->ea", rotations[graph.edges[:, 0]], graph.measured[:, :-1, -1])
-    differences = _differences(graph, np.ones((len(steps), 1, 1)))
+    differences = edge_differences(graph, np.ones((len(steps), 1, 1)))
     return join(rotations, _fit(differences, steps, tau, graph.given[:, :-1, -1], graph.is_anchor))
 
 
-def _nearest_rotations(matrices: Floats) -> Floats:
+def nearest_rotations(matrices: Floats) -> Floats:
     left, _, right = np.linalg.svd(matrices)
     left[:, :, -1] *= np.sign(np.linalg.det(left @ right))[:, None]
     return left @ right
 
 
-def _differences(graph: PoseGraph, blocks: Floats) -> Any:
+def edge_differences(graph: PoseGraph, blocks: Floats) -> Any:
     """The sparse matrix that gives `xⱼ − block @ xᵢ` for each edge."""
     count, size, _ = blocks.shape
 
@@ -74,15 +74,20 @@ def _differences(graph: PoseGraph, blocks: Floats) -> Any:
     return at(second, np.tile(np.eye(size), (count, 1, 1))) - at(first, blocks)
 
 
+def factorise(matrix: Any) -> Any:
+    """The factors of a sparse positive definite matrix."""
+    try:
+        return splu(matrix.tocsc(), **POSITIVE_DEFINITE)
+    except RuntimeError:
+        raise PoseGraphError(ILL_CONDITIONED) from None
+
+
 def _fit(matrix: Any, targets: Floats, weights: Floats, x: Floats, is_known: Mask) -> Floats:
     """`x`, with the rows that are not known set to minimise `Σ weights (matrix @ x − targets)²`."""
     x = np.where(is_known[:, None], x, 0.0)
     free = matrix[:, ~is_known]
     weighted = free.T @ scipy.sparse.diags_array(weights)
-    try:
-        factors = splu((weighted @ free).tocsc(), **POSITIVE_DEFINITE)
-    except RuntimeError:
-        raise PoseGraphError(ILL_CONDITIONED) from None
+    factors = factorise(weighted @ free)
     for _ in range(2):  # The second step is as large as the error of the first.
         x[~is_known] += (step := factors.solve(weighted @ (targets - matrix @ x)))
     if not np.abs(step).max(initial=0) <= 0.1 * np.abs(x).max():

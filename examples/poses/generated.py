@@ -12,6 +12,7 @@ from poses.graph import Floats, Indices, PoseGraph, join, to_matrices, to_rows
 
 BLOCK = 4  # The steps from one crossing to the next.
 HEADINGS = [1, 1j, -1, -1j]
+FALSE_KINDS = {"random": 1, "same-place": 1, "grouped": 10}  # The closures in a group.
 
 
 def manhattan(size: int, seed: int = 0) -> tuple[PoseGraph, Floats]:
@@ -63,21 +64,45 @@ def torus(size: int, seed: int = 0) -> tuple[PoseGraph, Floats]:
     return _measure(truth, closures, 0.05, 0.02, np.random.default_rng(seed)), truth
 
 
-def with_false_closures(graph: PoseGraph, share: float, seed: int = 0) -> PoseGraph:
+def with_few_closures(graph: PoseGraph, count: int, seed: int = 0) -> PoseGraph:
+    """The graph with its odometry, and only `count` of its closures, chosen at random."""
+    is_step = np.abs(graph.edges[:, 1] - graph.edges[:, 0]) == 1
+    chosen = np.random.default_rng(seed).choice(np.flatnonzero(~is_step), count, replace=False)
+    return graph.with_edges(np.r_[np.flatnonzero(is_step), chosen])
+
+
+def with_false_closures(
+    graph: PoseGraph, share: float, seed: int = 0, kind: str = "random"
+) -> PoseGraph:
     """The graph with false loop closures after its edges, which are `share` of all its closures.
 
-    Each joins two random poses, by a random rotation and a step as long as a true closure's.
+    Each joins two random poses, with the information of a true closure. The kinds are:
+
+    - `random`: a random rotation, and a step as long as a true closure's.
+    - `same-place`: nearly the identity, as from a place recogniser that is mistaken.
+    - `grouped`: as `same-place`, but the next poses at both ends repeat the claim, up to ten times.
     """
     rng, size, d = np.random.default_rng(seed), len(graph.ids), graph.dim
     true = np.flatnonzero(np.abs(graph.edges[:, 1] - graph.edges[:, 0]) > 1)
     count = round(len(true) * share / (1 - share))
-    first = rng.integers(size, size=count)
-    ends = np.column_stack([first, (first + rng.integers(2, size - 1, count)) % size])
+    group, place = np.divmod(np.arange(count), FALSE_KINDS[kind])
+    starts = size - place.max(initial=0)
+    first = rng.integers(starts, size=count)
+    ends = np.column_stack([first, (first + rng.integers(2, starts - 1, count)) % starts])
     copied = rng.choice(true, count)
-    turns = rng.uniform(-np.pi, np.pi, (count, 1))
-    if d == 3:
-        turns = Rotation(rng.standard_normal((count, 4))).as_quat()
-    claims = np.column_stack([graph.measurements[copied, :d], turns])
+    if kind == "random":
+        shifts, turns = graph.measurements[copied, :d], rng.uniform(-np.pi, np.pi, (count, 1))
+        if d == 3:
+            turns = Rotation(rng.standard_normal((count, 4))).as_quat()
+    else:
+        shifts, turns = (
+            rng.normal(0, 0.3, (count, d)),
+            rng.normal(0, 0.17, (count, math.comb(d, 2))),
+        )
+        if d == 3:
+            turns = Rotation.from_rotvec(turns).as_quat()
+    ends, copied = ends[group] + place[:, None], copied[group]
+    claims = np.column_stack([shifts, turns])[group]
     return dataclasses.replace(
         graph,
         edges=np.concatenate([graph.edges, ends]),

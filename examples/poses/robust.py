@@ -2,7 +2,8 @@
 
 The chordal relaxation is solved again and again, with the closures weighted by the Geman–McClure
 loss of their last residuals. Its width halves each time, from the largest residual to the noise.
-A closure whose residual is then far beyond the noise is rejected.
+A closure whose residual is then far beyond the noise is rejected. That choice is where the search
+of `poses.consensus` begins.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from poses.chordal import chordal_start
+from poses.consensus import Rival, best_consensus
 from poses.graph import Floats, Mask, PoseGraph
+from poses.linearised import Linearised
 
 MOST_ROUNDS = 60
 SETTLED = 0.02  # The change of a weight in the last round.
@@ -21,15 +24,19 @@ LEAST_NOISE = 1e-6  # A thousandth of a stated deviation, squared: exact data mu
 
 
 class RobustStart(NamedTuple):
-    """Poses, the edges that agree with them, and a scale of the loss that spares true edges."""
+    """Poses, the edges that agree with them, and a scale of the loss that spares true edges.
+
+    `rival` is a choice of edges that fits about as well but gives another map, if one is found.
+    """
 
     poses: Floats
     is_kept: Mask
     scale: float
+    rival: Rival | None = None
 
 
 def is_odometry(graph: PoseGraph) -> Mask:
-    """The edges from a pose to the next, if most poses have one. Repeats must agree to count."""
+    """The edges between neighbours in the order of ids, if most have one. Repeats must agree."""
     low, high = np.sort(graph.edges, axis=1).T
     is_next = high - low == 1
     is_forward = graph.edges[:, 0, None, None] == low[:, None, None]
@@ -69,7 +76,12 @@ def robust_start(graph: PoseGraph) -> RobustStart:
     # Real noise has heavy tails. So a closure also stays if it is within 4 of its own deviations,
     # unless the file overstates those grossly.
     limit = np.clip(16.0, 15 * noise, 1000 * noise)
-    return RobustStart(poses, ~is_closure | (costs <= limit), (3 * noise) ** 0.5)
+    is_kept = ~is_closure | (costs <= limit)
+    best, rival = best_consensus(graph, is_closure, is_kept)
+    if (best != is_kept).any():  # The poses and the noise were those of a bent map.
+        fit, kept = Linearised(graph, best), graph.with_edges(best)
+        poses, noise = fit.poses, max(fit.cost / max(kept.loops, 1), LEAST_NOISE)
+    return RobustStart(poses, best, (3 * noise) ** 0.5, rival)
 
 
 def _weighted_start(graph: PoseGraph, trust: Floats) -> tuple[Floats, Floats]:

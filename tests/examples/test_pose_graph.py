@@ -85,12 +85,20 @@ def test_an_untidy_graph_reaches_its_minimum(dim, run, capsys, tmp_path):
 
 @slow_to_compile
 @pytest.mark.parametrize(
-    ("dim", "loss"),
-    share([(2, "cauchy"), (3, "cauchy"), (2, "huber"), (3, "soft_l1")], [(2, "cauchy")]),
+    ("dim", "loss", "kind"),
+    share(
+        [
+            (2, "cauchy", "random"),
+            (3, "cauchy", "grouped"),
+            (2, "huber", "grouped"),
+            (3, "soft_l1", "same-place"),
+        ],
+        [(2, "cauchy", "random")],
+    ),
 )
-def test_false_closures_do_no_harm_under_a_robust_loss(dim, loss, run):
+def test_false_closures_do_no_harm_under_a_robust_loss(dim, loss, kind, run):
     graph, truth = manhattan(300) if dim == 2 else torus(200)
-    spoilt = with_false_closures(graph, 0.1)
+    spoilt = with_false_closures(graph, 0.1, kind=kind)
     clean_error = position_error(chordal_start(graph), truth)
     assert position_error(chordal_start(spoilt), truth) > 5 * clean_error
     solved = run(spoilt, "--loss", loss)

@@ -1,6 +1,7 @@
 """The parts of the pose graph example that are in NumPy: files, the cost, and the starts."""
 
 import dataclasses
+import re
 
 import gtsam
 import numpy as np
@@ -8,8 +9,9 @@ import pose_graph
 import pytest
 from poses.chordal import chordal_start
 from poses.g2o import read_g2o, write_g2o
-from poses.generated import grid, manhattan, torus, with_false_closures
+from poses.generated import grid, manhattan, torus, with_false_closures, with_few_closures
 from poses.graph import PoseGraph, PoseGraphError, to_matrices
+from poses.linearised import Linearised
 from poses.robust import is_odometry, robust_start
 from scipy.linalg import orthogonal_procrustes
 
@@ -218,11 +220,54 @@ def test_generated_edges_have_the_noise_that_they_state(name):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-@pytest.mark.parametrize("share", [0, 0.1, 0.2])
-def test_the_robust_start_rejects_just_the_false_closures(name, share):
+@pytest.mark.parametrize(
+    ("share", "kind"), [(0, "random"), (0.2, "random"), (0.1, "same-place"), (0.1, "grouped")]
+)
+def test_the_robust_start_rejects_just_the_false_closures(name, share, kind):
     graph, _ = GRAPHS[name]()
-    is_kept = robust_start(with_false_closures(graph, share)).is_kept
-    assert_same(is_kept, np.arange(len(is_kept)) < len(graph.edges))
+    start = robust_start(with_false_closures(graph, share, kind=kind))
+    assert_same(start.is_kept, np.arange(len(start.is_kept)) < len(graph.edges))
+    assert start.rival is None
+
+
+@pytest.mark.parametrize(
+    ("dim", "kind", "seed"), [(2, "grouped", 4), (2, "same-place", 6), (3, "grouped", 5)]
+)
+def test_false_closures_that_bend_a_graph_with_few_loops_are_rejected(dim, kind, seed):
+    """Graduated non-convexity alone keeps a false closure in each of these."""
+    graph = with_few_closures((manhattan(300) if dim == 2 else grid(5))[0], 9, seed)
+    is_kept = robust_start(with_false_closures(graph, 0.2, seed, kind)).is_kept
+    assert_same(is_kept, np.arange(len(graph.edges) + 2) < len(graph.edges))
+
+
+@pytest.mark.parametrize("factor", [0.01, 1, 100])
+def test_few_true_closures_are_kept_whatever_the_scale_of_the_information(factor):
+    graph = with_few_closures(manhattan(200)[0], 12)
+    start = robust_start(dataclasses.replace(graph, information=factor * graph.information))
+    assert start.is_kept.all()
+    assert start.rival is None
+
+
+def test_two_maps_that_fit_equally_draw_a_warning(read, capsys):
+    """Straight odometry could have drifted to the left, as one closure says, or to the right."""
+    rows = [f"{i} {i + 1} 1 0 0" for i in range(30)]
+    rows += ["0 30 26.3 12.3 0.9", "0 30 26.3 -12.3 -0.9"]
+    graph = read("".join(f"EDGE_SE2 {row} 100 0 0 100 0 100\n" for row in rows))
+    _, is_kept, _ = pose_graph.begin(graph, pose_graph.parse_arguments(["--loss", "huber"]))
+    assert is_kept.sum() == 31
+    assert re.search(r"ambiguous.*in doubt: 2 \(0-30, 0-30\)", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_the_linear_model_predicts_the_fit_with_other_edges(dim):
+    graph = with_few_closures((manhattan(100) if dim == 2 else torus(60))[0], 6)
+    edges = len(graph.edges) - np.array([2, 1])
+    fits = [Linearised(graph, ~np.isin(np.arange(len(graph.edges)), out)) for out in ([], edges)]
+    for fit, other in (fits, fits[::-1]):
+        cost, positions = fit.flip(edges)
+        assert cost - fit.cost == pytest.approx(other.cost - fit.cost, rel=0.1)
+        start, end = fit.poses[:, :-1, -1], other.poses[:, :-1, -1]
+        assert np.linalg.norm(positions - end) < 0.2 * np.linalg.norm(start - end)
 
 
 def test_exact_edges_are_all_kept(read):
