@@ -21,7 +21,7 @@ from poses.solve import solve
 from timing import Contestant, Step
 
 from riemkit.solvers import Result
-from riemkit.solvers.lsq._cholesky import make_cholesky
+from riemkit.solvers.lsq.problem._cholesky import make_cholesky
 
 GRAPHS = {"manhattan": manhattan, "torus": torus}
 HEADING = f"""\

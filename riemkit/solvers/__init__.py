@@ -9,7 +9,7 @@ from riemkit.solvers._solver import Solver
 from riemkit.solvers.implicit._solution import Solution
 from riemkit.solvers.lsq._covariance import marginal_covariance
 from riemkit.solvers.lsq._least_squares import least_squares
-from riemkit.solvers.lsq._residuals import Residuals
+from riemkit.solvers.lsq.problem._residuals import Residuals
 from riemkit.solvers.methods._conjugate_gradient import ConjugateGradient
 from riemkit.solvers.methods._gradient_descent import GradientDescent
 from riemkit.solvers.methods._lbfgs import LBFGS

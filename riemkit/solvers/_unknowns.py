@@ -18,13 +18,17 @@ from riemkit.solvers._space import Factor, Space
 class Unknowns:
     """A point as the user gave it: one array, or a pytree of them with a manifold for each.
 
+    With `may_be_empty`, the first axis of an array may have no entries.
+
     Attributes:
         parts: The arrays, as tensors of one dtype. Complex ones are real pairs.
         is_complex: Whether each was complex.
         space: The product of their manifolds.
     """
 
-    def __init__(self, point: Any, manifold: Any, name: str, batched: bool) -> None:
+    def __init__(
+        self, point: Any, manifold: Any, name: str, batched: bool, may_be_empty: bool = False
+    ) -> None:
         leaves: dict[str, tuple[Any, Manifold]] = {}
         self._structure = _match(point, manifold, name, leaves)
         self._names = list(leaves)
@@ -48,7 +52,9 @@ class Unknowns:
                 tensor if isinstance(value, np.ndarray) else ops.stop_gradient(tensor)
             )
         like = None if native.compiles else self.parts[0]
-        self.space = Space(list(factors.values()), _batch_shape(factors, batched), dtype, like)
+        self.space = Space(
+            list(factors.values()), _batch_shape(factors, batched, may_be_empty), dtype, like
+        )
 
     @property
     def signature(self) -> Hashable:
@@ -221,7 +227,7 @@ def _sizes(tensor: Tensor, name: str, batched: bool) -> tuple[int, ...]:
     return tuple(-1 if size is None else int(size) for size in shape)
 
 
-def _batch_shape(factors: dict[str, Factor], batched: bool) -> tuple[int, ...]:
+def _batch_shape(factors: dict[str, Factor], batched: bool, may_be_empty: bool) -> tuple[int, ...]:
     """`(count,)` for independent problems, or `()`. Each factor must have unknowns beyond it."""
     shapes = {name: factor.shape for name, factor in factors.items()}
     batch = next(iter(shapes.values()))[:1] if batched else ()
@@ -231,6 +237,6 @@ def _batch_shape(factors: dict[str, Factor], batched: bool) -> tuple[int, ...]:
                 "With batched=True, each array needs the same first axis of problems before the "
                 f"axes of a point; got {shapes}."
             )
-        if 0 in shape[len(batch) :]:
+        if 0 in shape[len(batch) + may_be_empty :]:
             raise ValueError(f"`{name}` has shape {shape}, and so no unknowns.")
     return batch

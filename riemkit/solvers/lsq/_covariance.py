@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from riemkit.solvers.lsq._arguments import make_problem, select_points
-from riemkit.solvers.lsq._blocks import Block, with_zero
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._point import Point, dot, starting_point
-from riemkit.solvers.lsq._residuals import Residuals
 from riemkit.solvers.lsq._wrong_jacobian import require_right_jacobians
+from riemkit.solvers.lsq.problem._arguments import make_problem, select_points
+from riemkit.solvers.lsq.problem._blocks import Block
+from riemkit.solvers.lsq.problem._point import Point, starting_point
+from riemkit.solvers.lsq.problem._residuals import Residuals
+from riemkit.solvers.lsq.problem._vectors import Array, dot, with_zero
 
 
 def marginal_covariance(
@@ -101,7 +101,11 @@ class _Inverse:
         self._equations.assemble(at.jacobians)
         # Above the eigenvalue that the rounding of J gives a direction which nothing determines.
         least = max(1e-15, 100 * at.problem.epsilon**2)
-        self._shift = self._equations.factorize_definite(at.diagonal, least)[1]
+        # And above the rounding errors that are all the column of an angle with no effect.
+        ridge = (
+            at.problem.epsilon**1.5 * at.problem.is_angle * at.problem.largest_in_point(at.diagonal)
+        )
+        self._shift = self._equations.factorize_definite(at.diagonal, least, ridge)[1]
 
     def block(self, rows: Array, columns: Array, name: str) -> Array:
         """The entries in these rows, for each column of the point `name`."""

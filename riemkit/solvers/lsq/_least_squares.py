@@ -8,10 +8,10 @@ import numpy as np
 
 from riemkit.solvers._driver import drive, is_first_failure, require_callback, require_limits
 from riemkit.solvers._result import Result
-from riemkit.solvers.lsq._arguments import make_problem
-from riemkit.solvers.lsq._blocks import make_block
-from riemkit.solvers.lsq._residuals import Residuals
 from riemkit.solvers.lsq._run import Run
+from riemkit.solvers.lsq.problem._arguments import make_problem
+from riemkit.solvers.lsq.problem._lie_block import make_block
+from riemkit.solvers.lsq.problem._residuals import Residuals
 
 
 def least_squares(

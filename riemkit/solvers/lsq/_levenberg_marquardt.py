@@ -6,12 +6,13 @@ the cost by only a small share (Fletcher and Xu, 1987), the factorisation is kep
 matrix of L-BFGS, which learns the missing part.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._point import Point, dot
+from riemkit.solvers.lsq.problem._point import Point
+from riemkit.solvers.lsq.problem._vectors import Array, dot
 
 GOOD_GAIN, _POOR_GAIN = 0.75, 0.25
 _SLOW, _SLOW_IF_DAMPED = 0.1, 0.2
@@ -32,14 +33,17 @@ class LevenbergMarquardt:
 
     Attributes:
         damping: λ. It starts at 0, for a Gauss–Newton step.
-        scale: D.
         is_fresh: Whether the last step came from a factorisation at its own start.
     """
 
     def __init__(self, start: Point) -> None:
-        self.damping, self.scale, self.is_fresh = 0.0, start.diagonal, True
+        self.damping, self.is_fresh, self._largest = 0.0, True, start.diagonal
         self._floor = start.problem.least_damping
         self._pairs: list[tuple[Array, Array, float]] = []
+
+    def scale(self, at: Point) -> Array:
+        """D, which is at least the curvature at which a step of an unknown's own size matters."""
+        return np.maximum(self._largest, at.local_squares / np.maximum(at.sizes, 1) ** 2)
 
     def propose(self, at: Point) -> Step:
         equations = at.problem.normal_equations
@@ -56,18 +60,19 @@ class LevenbergMarquardt:
         if not self.is_fresh:
             return Step(-q, dot(at.gradient, q) / 2)
         slope, penalty = dot(at.gradient, q), dot(self._shift * q, q)
-        self._is_damped, self._predicted = penalty > slope / 64, (slope + penalty) / 2
+        self._is_damped = penalty > slope / 64  # Less damping than that hardly changes the step.
+        self._predicted = (slope + penalty) / 2
         return Step(-q, self._predicted)
 
-    def is_reckless(self, step: Step, start: Point, end: Point) -> bool:
-        """Whether a step is far longer than the point is large, and the residuals are not linear.
+    def overreaches(self, step: Step, start: Point, end: Point) -> bool:
+        """Whether a step is over twice the size of the point, and J mispredicts it by over 1/16.
 
         It may lower the cost and yet end on a plateau, as when the rate of an exponential soars.
         """
-        if not np.mean(np.square(step.vector / np.maximum(self._sizes, 1))) > 4:
+        if not self._relative_length(step) > 2:
             return False
-        linear, errors = start.departures(step.vector, end)
-        return sum(np.sum(e * e) for e in errors) > sum(np.sum(c * c) for c in linear) / 256
+        linear, errors = start.model_error(step.vector, end)
+        return not sum(np.sum(e * e) for e in errors) <= sum(np.sum(c * c) for c in linear) / 16**2
 
     def corrected(self, step: Step, start: Point, end: Point) -> Step | None:
         """The step, bent to undo the curvature of the residuals that it met, if that is small.
@@ -76,9 +81,9 @@ class LevenbergMarquardt:
         """
         if not (self.is_fresh and end.is_finite):
             return None
-        errors = start.departures(step.vector, end)[1]
+        errors = start.model_error(step.vector, end)[1]
         bend = start.problem.normal_equations.solve(start.transposed_product(errors))
-        is_small = dot(self.scale * bend, bend) < dot(self.scale * step.vector, step.vector) / 4
+        is_small = dot(self._scale * bend, bend) < dot(self._scale * step.vector, step.vector) / 4
         return Step(step.vector - bend, step.predicted) if is_small else None
 
     def accept(self, step: Step, start: Point, end: Point, gain: float) -> None:
@@ -100,10 +105,10 @@ class LevenbergMarquardt:
     def reject(self, step: Step, start: Point, failures: int) -> None:
         """Prepare a safer step, after `failures` in a row from `start`."""
         if self.is_fresh:
-            self._divide_length(step, start, 2**failures)
+            self._divide_length(step, start, max(2**failures, self._relative_length(step)))
         elif step.predicted > self._predicted > 0:
             # J has directions that nothing determines, as without a fixed point, and those have
-            # turned since the factorisation. This much damping keeps the next steps out of them.
+            # turned since the factorisation. Their share of a step falls as 1 / λ: make it 1%.
             least = max(self.damping, self._floor) * 100 * step.predicted / self._predicted
             self.damping = max(self.damping, min(least, 1e-4))
         self.is_fresh = True
@@ -112,9 +117,12 @@ class LevenbergMarquardt:
         """Have the next step be that of Gauss–Newton."""
         self.damping, self.is_fresh = 0.0, True
 
+    def _relative_length(self, step: Step) -> float:
+        return math.sqrt(np.mean(np.square(step.vector / self._sizes)))
+
     def _divide_length(self, step: Step, start: Point, divisor: float) -> None:
         """Change λ to divide the step's length in D by this, by one Newton step (Moré, §5)."""
-        lowered = self.scale * step.vector
+        lowered = self._scale * step.vector
         slope = dot(lowered, start.problem.normal_equations.solve(lowered))
         curvature = dot(lowered, step.vector) / slope if slope > 0 else 1.0
         change = (divisor - 1) * max(curvature, self.damping, self._floor)
@@ -123,6 +131,7 @@ class LevenbergMarquardt:
     def _factorize(self, at: Point) -> None:
         equations, self._pairs = at.problem.normal_equations, []
         equations.assemble(at.jacobians)
-        self.scale, self._sizes = np.maximum(self.scale, at.diagonal), at.sizes
-        damping = self.damping * self.scale
+        self._largest, self._sizes = np.maximum(self._largest, at.diagonal), np.maximum(at.sizes, 1)
+        self._scale = self.scale(at)
+        damping = self.damping * self._scale + at.ridge
         self._floor, self._shift = equations.factorize_definite(at.diagonal, self._floor, damping)

@@ -9,11 +9,12 @@ import numpy as np
 from riemkit.solvers._result import Result, make_result
 from riemkit.solvers._termination import Status
 from riemkit.solvers.lsq._levenberg_marquardt import GOOD_GAIN, LevenbergMarquardt, Step
-from riemkit.solvers.lsq._point import Point, dot, starting_point
-from riemkit.solvers.lsq._problem import Problem
 from riemkit.solvers.lsq._saddles import lower_point
 from riemkit.solvers.lsq._tolerance import Tolerance
 from riemkit.solvers.lsq._wrong_jacobian import require_right_jacobians
+from riemkit.solvers.lsq.problem._point import Point, starting_point
+from riemkit.solvers.lsq.problem._problem import Problem
+from riemkit.solvers.lsq.problem._vectors import dot
 
 _PATIENCE = 5  # Iterations in a row that may improve neither the cost nor the gradient.
 _MESSAGES = {
@@ -39,6 +40,7 @@ class Run:
         self.point = start = starting_point(problem)
         self.method, self.step_length = LevenbergMarquardt(start), 0.0
         self._tolerance, self._max_iterations = Tolerance(start, tol), max_iterations
+        self._predicted = 0.0  # By the last step that was proposed.
         self._history = [(start.cost, start.grad_norm)]
         self._status = Status.STEPPING if problem.size else Status.CONVERGED
         # Whether the least damping has been tried since the cost last fell by much.
@@ -57,12 +59,13 @@ class Run:
         point, method, tolerance, failures = self.point, self.method, self._tolerance, 0
         while not tolerance.is_met(point):
             step = method.propose(point)
+            self._predicted = step.predicted
             if method.is_fresh:
                 tolerance.measure(point)
-            if tolerance.is_negligible(point, step.predicted) or self._is_stagnant():
+            if tolerance.is_negligible(point, step) or self._is_stagnant():
                 # Damping or an old factorisation may be all that makes the step short.
                 if method.is_fresh and (self._has_tried_undamped or not method.damping):
-                    return self._end(tolerance.accepts(point, method.scale))
+                    return self._end(tolerance.accepts(point, method.scale(point)))
                 self._has_tried_undamped = True
                 method.restart()
                 continue
@@ -75,7 +78,7 @@ class Run:
                 return self._move(end, math.sqrt(dot(step.vector, step.vector)))
             failures += method.is_fresh
             if failures > 24:  # By now the step has been halved 300 times.
-                return self._end(tolerance.accepts(point, method.scale))
+                return self._end(tolerance.accepts(point, method.scale(point)))
             method.reject(step, point, failures)
         return self._end(True)
 
@@ -90,14 +93,16 @@ class Run:
 
     def result(self) -> Result:
         x, rows = self.point.problem.to_tensors(self.point.arrays), np.array(self._history)
-        tol = self._tolerance.on_gradient(self.point, self._status == Status.CONVERGED)
+        with np.errstate(all="ignore"):
+            tol = self._tolerance.on_gradient(self.point, self._predicted)
+        tol = max(tol, self.point.grad_norm) if self._status == Status.CONVERGED else tol
         result = make_result(x, rows, self._status, self.iterations, tol)
         return dataclasses.replace(result, message=_MESSAGES.get(self._status, result.message))
 
     def _try(self, step: Step) -> tuple[Step, Point, float]:
         """The step, its end and its gain; or those of its correction, if that is better."""
         end = self.point.moved(step.vector)
-        if self.method.is_reckless(step, self.point, end):
+        if self.method.overreaches(step, self.point, end):
             return step, end, -math.inf
         trials = [(step, end, self._gain(step, end))]
         if trials[0][2] < GOOD_GAIN and (bent := self.method.corrected(step, self.point, end)):
@@ -111,9 +116,8 @@ class Run:
         decrease = start.cost - end.cost
         if not end.is_finite:
             return -math.inf
-        if (
-            -rounding <= decrease and max(decrease, step.predicted) <= 4 * rounding
-        ):  # Then the slopes tell it better.
+        if -rounding <= decrease and max(decrease, step.predicted) <= 4 * rounding:
+            # Rounding hides the decrease, but the slopes at the two ends still tell it.
             decrease = -dot(start.gradient + end.gradient, step.vector) / 2
         return decrease / step.predicted
 

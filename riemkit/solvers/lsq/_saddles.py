@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._point import Point, dot
+from riemkit.solvers.lsq.problem._point import Point
+from riemkit.solvers.lsq.problem._vectors import Array, dot
 
 _MOST_PRODUCTS = 30
 # Each eigenvector's share of the residual starts as a standard normal number, and grows if its
@@ -28,10 +28,23 @@ def lower_point(at: Point, rounding: float) -> tuple[Point, float] | None:
     if length <= 100 * rounding or not length:
         return None  # No cost is below 0.
     noise = max(rounding / length, at.problem.epsilon)
-    direction = _negative_curvature(at, math.sqrt(noise) * length)
-    if direction is None:
-        return None
-    step = direction / abs(direction / at.units).max()
+    units, uncapped = at.typical_steps, np.sqrt(at.mean_square / at.diagonal)
+    for _ in range(
+        4
+    ):  # Where J says nothing of the scale of an unknown, as at 0, several are tried.
+        direction = _negative_curvature(at, units, math.sqrt(noise) * length)
+        if direction is not None and (
+            found := _descend(at, direction / abs(direction / units).max(), noise)
+        ):
+            return found
+        if not np.any((uncapped > 1e3 * units) & (at.problem.is_angle == 0)):
+            break
+        units = np.where(at.problem.is_angle, units, np.fmin(uncapped, 1e2 * units))
+    return None
+
+
+def _descend(at: Point, step: Array, noise: float) -> tuple[Point, float] | None:
+    """The first point along the step, shortened or reversed, whose cost is clearly lower."""
     for _ in range(8):
         for sign in (1, -1):
             end = at.moved(sign * step)
@@ -41,13 +54,14 @@ def lower_point(at: Point, rounding: float) -> tuple[Point, float] | None:
     return None
 
 
-def _negative_curvature(at: Point, change: float) -> Array | None:
+def _negative_curvature(at: Point, units: Array, change: float) -> Array | None:
     """A direction in which the Hessian plus a small shift is negative.
 
     The shift keeps flat directions, such as those of a graph with no fixed point, from counting.
+    It is relative to the curvature that changes the residuals by their size within `units`.
     A difference of gradients takes a step that changes the residuals by about `change`.
     """
-    scale = at.mean_square / at.units**2
+    scale = at.mean_square / units**2
     shift, equations = at.problem.epsilon**0.25 * scale, at.problem.normal_equations
     equations.assemble(at.jacobians)
     if not equations.factorize(shift):

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._point import Point, dot
+from riemkit.solvers.lsq._levenberg_marquardt import Step
+from riemkit.solvers.lsq.problem._point import Point
+from riemkit.solvers.lsq.problem._vectors import Array, dot
 
 
 class Tolerance:
@@ -16,61 +17,66 @@ class Tolerance:
     """
 
     def __init__(self, start: Point, tol: float | None) -> None:
-        self._tol, self._ratio, self.rounding = tol, 1.0, 0.0
+        self._tol, self.rounding = tol, 0.0
         # The share of the cost that may be left. From 1,000 unknowns on it is SciPy's `ftol`. A
         # small problem gets more digits, which there take little time.
         self._share = min(1e-7 * start.problem.size, 1e-4) ** 2 if tol is None else 0.0
         self._least_sizes = np.minimum(start.sizes, 1)  # For a solution at 0.
-        self._resolution = 1e-9 if start.problem.epsilon < 1e-9 else 2e-6  # As in `minimize`.
+        self._resolution = 1e-8 if start.problem.epsilon < 1e-9 else 2e-6  # Of a point's size.
+        self.measure(start)
 
     def measure(self, at: Point) -> None:
         """Take the scales from the Jacobian at this point. They also serve for points nearby."""
-        sizes = np.maximum(at.sizes, self._least_sizes)
-        errors = at.problem.epsilon * sizes
-        self.rounding = math.sqrt(dot(at.diagonal * errors, errors))
-        self._bounds = self._gradient_bounds(at, 1e-3, at.diagonal, sizes.max())
+        sizes, self._diagonal = np.maximum(at.sizes, self._least_sizes), at.diagonal
+        self._errors = at.problem.epsilon * sizes
+        self.rounding = math.sqrt(dot(at.diagonal * self._errors, self._errors))
+        self._bounds = self._gradient_bounds(at, 1e-3, at.diagonal + at.ridge, sizes)
 
     def cost_rounding(self, at: Point) -> float:
         """The change of the cost that rounding can cause."""
         return 2 * (math.sqrt(at.mean_square) * self.rounding + at.problem.epsilon * at.cost)
 
     def decrease(self, at: Point) -> float:
-        """The decrease of the cost that is not worth a step."""
-        return self._share * at.cost + self.rounding**2
+        """The decrease of the cost that is not worth a step.
+
+        It includes what each unknown promises by a step too short for its dtype. One that promises
+        nothing adds nothing, so a heavy prior that is met does not hide the other residuals.
+        """
+        steps = np.fmin(2 * abs(at.gradient) / self._diagonal, self._errors)
+        return self._share * at.cost + dot(self._diagonal * steps, steps)
 
     def is_met(self, at: Point) -> bool:
         """Whether the gradient is 0, or within the tolerance that the user gave."""
         return at.grad_norm <= (self._tol or 0)
 
-    def is_negligible(self, at: Point, predicted: float) -> bool:
+    def is_negligible(self, at: Point, step: Step) -> bool:
         """Whether a step promises too little, both for the whole cost and for each part of it."""
-        self._ratio = math.sqrt(self.decrease(at) / predicted) if predicted > 0 else 1
-        if not predicted <= self.decrease(at):
+        if not step.predicted <= self.decrease(at):
             return False
-        is_stationary = self._tol is None and np.all(abs(at.gradient) <= self._bounds)
-        return bool(is_stationary) or predicted <= self.rounding**2 / 64
+        if self._tol is None and np.all(abs(at.gradient) <= self._bounds):
+            return True
+        return bool(np.all(abs(step.vector) <= self._errors)) or step.predicted <= 0
 
     def accepts(self, at: Point, scale: Array) -> bool:
         """Whether a point that no step improves is stationary, and not on a kink or an edge.
 
-        `scale` is the largest diagonal of JᵀJ so far: the present one may be 0 at a minimum.
+        `scale` is the damping's: the diagonal of JᵀJ may be 0 at a minimum.
         """
-        sizes = np.maximum(at.sizes, 1)
-        curvature = np.maximum(scale, at.local_squares / sizes**2)
-        bounds = self._gradient_bounds(at, 1e-2, curvature, sizes.max())
+        bounds = self._gradient_bounds(at, 1e-2, scale, np.maximum(at.sizes, 1))
         return self._tol is None and bool(np.all(abs(at.gradient) <= bounds))
 
-    def on_gradient(self, at: Point, has_converged: bool) -> float:
-        """The tolerance, or the gradient norm at which the default would just be met."""
+    def on_gradient(self, at: Point, predicted: float) -> float:
+        """The tolerance, or the gradient norm at which a step that promises so much would pass."""
         if self._tol is not None:
             return self._tol
-        return at.grad_norm * (max(self._ratio, 1) if has_converged else self._ratio)
+        return at.grad_norm * (math.sqrt(self.decrease(at) / predicted) if predicted > 0 else 1)
 
-    def _gradient_bounds(self, at: Point, cosine: float, curvature: Array, size: float) -> Array:
-        """Each unknown's column of J must be nearly orthogonal to the residuals of its own rows.
+    def _gradient_bounds(self, at: Point, cosine: float, curvature: Array, sizes: Array) -> Array:
+        """Each unknown's column of J must be nearly orthogonal to the residuals that it changes.
 
         This is MINPACK's test, made local so that a part of little weight is solved too. Where the
         residuals vanish, it is enough that the gradient would within a very short step.
         """
         orthogonal = cosine * np.sqrt(curvature * at.local_squares)
-        return np.maximum(orthogonal, self._resolution * size * at.diagonal)
+        vanishing = self._resolution * at.problem.largest_in_point(sizes) * at.diagonal
+        return np.maximum(orthogonal, vanishing)

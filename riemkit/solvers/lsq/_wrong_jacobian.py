@@ -7,17 +7,23 @@ same amount over steps of several lengths, and on both sides. Curvature, roundin
 
 import numpy as np
 
-from riemkit.solvers.lsq._groups import JACOBIAN_REMEDY
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._point import Point
+from riemkit.solvers.lsq.problem._groups import JACOBIAN_REMEDY
+from riemkit.solvers.lsq.problem._point import Point
+from riemkit.solvers.lsq.problem._vectors import Array
 
 
 def require_right_jacobians(at: Point) -> None:
     """Raise a `ValueError` that names a row whose Jacobian is wrong. It usually takes one step."""
+    sizes = np.maximum(at.sizes, at.typical_steps)
+    _check_along(at, sizes)
+    effects = sizes * np.sqrt(at.diagonal)
+    if np.any(is_large := effects > 1e3 * np.median(effects)):  # Their slopes hide the others'.
+        _check_along(at, np.where(is_large, 0, sizes))
+
+
+def _check_along(at: Point, sizes: Array) -> None:
     problem = at.problem
-    direction = np.maximum(at.sizes, at.units) * np.random.default_rng(0).uniform(
-        -1, 1, problem.size
-    )
+    direction = sizes * np.random.default_rng(0).uniform(-1, 1, problem.size)
     slopes = at.product(direction)
     lengths = [1e-6, 1e-5, 1e-4] if problem.epsilon < 1e-9 else [1e-3, 4e-3, 16e-3]
     first: list[Array] = []
@@ -33,8 +39,11 @@ def require_right_jacobians(at: Point) -> None:
                 (abs(excess) > 1e-3 * abs(slope).max(axis=1, keepdims=True)) & (change != 0)
                 for excess, slope, change in zip(excesses, slopes, changes, strict=True)
             ]
-        for suspect, excess, original in zip(suspects, excesses, first, strict=True):
-            suspect &= abs(excess - original) <= abs(original) / 8
+        for suspect, excess, original, slope in zip(suspects, excesses, first, slopes, strict=True):
+            # The measured slope must stay too: beyond a peak it fades, and the excess is steady.
+            suspect &= (
+                abs(excess - original) <= np.minimum(abs(original), abs(original + slope)) / 8
+            )
         if not any(suspect.any() for suspect in suspects):
             return
     group, suspect = next((g, s) for g, s in zip(problem.groups, suspects, strict=True) if s.any())

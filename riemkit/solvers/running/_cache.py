@@ -12,8 +12,11 @@ _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
-def cached(key: Hashable | None, build: Callable[[], T]) -> T:
-    """`build()`, or its earlier result for `key`. The least recently used entries are dropped."""
+def cached(key: Hashable | None, build: Callable[[], T], room: int = 0) -> T:
+    """`build()`, or its earlier result for `key`. The least recently used entries are dropped.
+
+    A problem with many entries asks for more `room`, or it would drop its own.
+    """
     if key is None:
         return build()
     with _lock:
@@ -23,7 +26,7 @@ def cached(key: Hashable | None, build: Callable[[], T]) -> T:
     value = build()
     with _lock:
         _entries[key] = value
-        while len(_entries) > _SIZE:
+        while len(_entries) > _SIZE + room:
             _entries.popitem(last=False)
     return value
 

@@ -10,7 +10,8 @@ from keras import ops
 
 from riemkit import least_squares, manifolds
 from riemkit.solvers import Residuals
-from riemkit.solvers.lsq import _compile, _groups
+from riemkit.solvers.lsq.problem import _compile, _groups
+from riemkit.solvers.lsq.problem._derivatives import Derivative
 from tests.solvers.lsq.graphs import (
     FLAT,
     SE,
@@ -55,7 +56,7 @@ def test_a_group_sees_its_data_as_it_is_now_and_nothing_keeps_it():
 
 @only_on("tensorflow")
 def test_ever_new_shapes_are_not_all_compiled(compiles, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(_compile, "_MOST_NEW_GRAPHS", 2)
+    monkeypatch.setattr(_compile, "_MOST_NEW_GRAPHS", 1)
     for count in (4, 5, 6):
         found = solve_chain(x0=np.zeros((count, 2)))
         assert_close(points(found)[:4], chain_solution(np.arange(8.0).reshape(4, 2)), 1e-10)
@@ -89,7 +90,7 @@ def test_reverse_mode_serves_where_forward_mode_fails(monkeypatch):
         raise NotImplementedError
 
     expected = solve_ring(*ring(), fixed={"poses": [0]}, max_iterations=1)
-    monkeypatch.setattr(_groups, "forward_jacobian", refuse)
+    monkeypatch.setattr(_groups, "FORWARD_JACOBIAN", Derivative(refuse, True))
     found = solve_ring(*ring(), fixed={"poses": [0]}, max_iterations=1)
     assert_close(found.x["poses"], array(expected.x["poses"]), 1e-12)
 

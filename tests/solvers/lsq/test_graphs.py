@@ -8,8 +8,8 @@ from keras import ops
 from riemkit import least_squares, manifolds
 from riemkit.backend import native
 from riemkit.solvers import Residuals, marginal_covariance
-from riemkit.solvers.lsq import _blocks, _cholesky
-from riemkit.solvers.lsq._normal_equations import NormalEquations
+from riemkit.solvers.lsq.problem import _cholesky, _lie_block
+from riemkit.solvers.lsq.problem._normal_equations import NormalEquations
 from tests.budget import beyond_share, share
 from tests.solvers.lsq.graphs import (
     FLAT,
@@ -104,7 +104,10 @@ SO, WEIGHTED = manifolds.SpecialOrthogonal(), manifolds.SpecialEuclidean(3.0)
 
 @pytest.mark.parametrize(("group", "size"), [(SO, 2), (SO, 3), (WEIGHTED, 3), (WEIGHTED, 4)])
 def test_a_step_on_a_group_is_its_exponential(group, size):
-    rng, block = np.random.default_rng(0), _blocks.make_block(group, (5, size, size), tensor([0.0]))
+    rng, block = (
+        np.random.default_rng(0),
+        _lie_block.make_block(group, (5, size, size), tensor([0.0])),
+    )
     x = native.to_numpy(group.random((5, size, size), "float64", seed=0))
     block.assign_columns(np.ones(5, bool), 0, 5 * block.dim)
     step = rng.normal(size=(5, block.dim)) * np.array([0, 1e-9, 1e-4, 1, 2])[:, None]

@@ -9,10 +9,10 @@ import numpy as np
 
 from riemkit.backend import native
 from riemkit.solvers._unknowns import Unknowns
-from riemkit.solvers.lsq._blocks import Block
-from riemkit.solvers.lsq._groups import Group
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._normal_equations import NormalEquations
+from riemkit.solvers.lsq.problem._blocks import Block
+from riemkit.solvers.lsq.problem._groups import Group
+from riemkit.solvers.lsq.problem._normal_equations import NormalEquations
+from riemkit.solvers.lsq.problem._vectors import Array, with_zero
 
 
 class Problem:
@@ -21,8 +21,8 @@ class Problem:
     Attributes:
         size: Their number.
         epsilon: That of the dtype in which points, residuals and Jacobians are computed.
-        least_damping: The share of its diagonal that is always added to JᵀJ. It makes a singular
-            one definite, and keeps rounding errors from moving a graph that has no fixed point.
+        least_damping: The share of its diagonal that is always added to JᵀJ. It is above the
+            eigenvalue that rounding gives a direction which no residual determines.
     """
 
     def __init__(
@@ -34,11 +34,11 @@ class Problem:
     ) -> None:
         self.unknowns, self.blocks, self.groups, self.is_fixed = unknowns, blocks, groups, is_fixed
         self.epsilon = unknowns.space.epsilon
-        self.least_damping = 1e-14 if unknowns.space.dtype == "float64" else 1e-8
+        self.least_damping = 1e-14 if unknowns.space.dtype == "float64" else 1e-12
         is_free = [np.zeros_like(fixed) for fixed in is_fixed]
         for group in groups:
             group.require_size(blocks)
-            for i, index in group.slots:
+            for i, index in group.variables:
                 is_free[i][index] = ~is_fixed[i][index]
         counts = [int(free.sum()) * b.dim for free, b in zip(is_free, blocks, strict=True)]
         self.size = sum(counts)
@@ -46,7 +46,7 @@ class Problem:
             block.assign_columns(is_free[i], sum(counts[:i]), self.size)
         self._columns = [group.take_columns(blocks) for group in groups]
         self._incidences = [
-            [_incidence(index, blocks[block].shape[0]) for block, index in group.slots]
+            [_incidence(index, blocks[block].shape[0]) for block, index in group.variables]
             for group in groups
         ]
 
@@ -73,10 +73,12 @@ class Problem:
         return self.unknowns.unflatten([native.from_numpy(x, like) for x in arrays])
 
     def sum_by_point(self, terms: Iterable[Sequence[Array]]) -> list[Array]:
-        """For each block, `[points, numbers]`: the sums of an `[n, *point]` array of each slot."""
+        """For each block, `[points, numbers]`: the sums of `[n, *point]` for each variable."""
         totals = [np.zeros((block.shape[0], math.prod(block.shape[1:]))) for block in self.blocks]
-        for group, incidences, slots in zip(self.groups, self._incidences, terms, strict=True):
-            for (block, _), incidence, term in zip(group.slots, incidences, slots, strict=True):
+        for group, incidences, variables in zip(self.groups, self._incidences, terms, strict=True):
+            for (block, _), incidence, term in zip(
+                group.variables, incidences, variables, strict=True
+            ):
                 totals[block] += incidence @ term.reshape(len(term), -1)
         return totals
 
@@ -93,6 +95,17 @@ class Problem:
         for block, value in zip(self.blocks, values, strict=True):
             vector[block.columns] = value
         return vector[:-1]
+
+    def largest_in_point(self, vector: Array) -> Array:
+        """For each unknown, the largest entry of `vector` among the coordinates of its point."""
+        padded = with_zero(vector)
+        return self.by_column(
+            padded[b.columns.T].max(axis=0, initial=0)[:, None] for b in self.blocks
+        )
+
+    @functools.cached_property
+    def is_angle(self) -> Array:
+        return self.by_column(block.is_angle for block in self.blocks)
 
 
 def _incidence(index: Array, count: int) -> Any:

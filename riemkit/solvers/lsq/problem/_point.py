@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from riemkit.solvers.lsq._blocks import with_zero
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._problem import Problem
+from riemkit.solvers.lsq.problem._problem import Problem
+from riemkit.solvers.lsq.problem._vectors import Array, dot, with_zero
 
 
 class Point:
@@ -94,7 +93,16 @@ class Point:
         )
 
     @functools.cached_property
-    def units(self) -> Array:
+    def ridge(self) -> Array:
+        """A least curvature for each angle.
+
+        The column of one that has no effect, as a heading has none on a range, holds rounding
+        errors. Damping in proportion to that column would let the angle take any step.
+        """
+        return math.sqrt(self.problem.epsilon) * self.problem.is_angle * self.local_squares
+
+    @functools.cached_property
+    def typical_steps(self) -> Array:
         """Along each coordinate, the step that changes the residuals by a typical one's size.
 
         It is at most the size of the point, or 1.
@@ -109,7 +117,7 @@ class Point:
             for group, r, j in parts
         ]
 
-    def departures(self, step: Array, end: "Point") -> tuple[list[Array], list[Array]]:
+    def model_error(self, step: Array, end: "Point") -> tuple[list[Array], list[Array]]:
         """The change of the residuals that J predicts for a step, and the true one less that."""
         linear = self.product(step)
         parts = zip(self.rows, end.rows, linear, strict=True)
@@ -135,11 +143,6 @@ def starting_point(problem: Problem) -> Point:
         sums = abs(jacobian).sum(axis=0).reshape(rows.residuals.shape)
         _require_finite(sums, f"{group.label}: the Jacobian", " A norm or a root of 0 has none.")
     raise ValueError("The cost or its gradient overflows at the start. Scale the residuals down.")
-
-
-def dot(u: Array, v: Array) -> float:
-    """Not `np.dot`: BLAS gives a long one to several threads, which spin against the backend's."""
-    return float(np.einsum("i,i->", u, v))
 
 
 def _require_finite(values: Array, subject: str, hint: str = "") -> None:

@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from riemkit.backend import Tensor, in_numpy, native
-from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Manifold, SpecialEuclidean, SpecialOrthogonal
 from riemkit.solvers._space import Factor
-from riemkit.solvers.lsq._losses import Array
+from riemkit.solvers.lsq.problem._vectors import Array, with_zero
 from riemkit.solvers.running._numpy_space import on_numpy
-
-_TURN = 2 * math.pi
 
 
 class Block:
@@ -27,6 +24,7 @@ class Block:
         dim: The number of coordinates of a point.
         columns: `[points, dim]`: the place of each coordinate among all the unknowns. For a point
             that does not move it is their number, where `with_zero` puts a 0.
+        is_angle: `[dim]`: which coordinates are known to be angles, and so to have the scale 1.
     """
 
     def __init__(self, manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> None:
@@ -37,6 +35,7 @@ class Block:
         self._is_in_numpy = (
             native.compiles and manifold.is_builtin and not manifold.has_tensor_parameters
         )
+        self.is_angle: Array = np.tile(_angles(manifold, shape), self._copies)
         self.columns: Array = np.zeros((shape[0], self.dim), int)
 
     def assign_columns(self, is_free: Array, start: int, size: int) -> None:
@@ -59,7 +58,9 @@ class Block:
         """An orthonormal basis of each point's tangent space, as `[dim, points, *point]`."""
         basis = self._run(self._manifold.tangent_basis, x)
         if self._copies > 1:  # Each tangent moves one copy.
-            own = basis.reshape(len(x), self._copies, -1, 1, math.prod(self._point))
+            own = basis.reshape(
+                len(x), self._copies, self.dim // self._copies, 1, math.prod(self._point)
+            )
             basis = own * np.eye(self._copies, dtype=x.dtype)[:, None, :, None]
         return np.ascontiguousarray(basis.reshape(len(x), self.dim, *x.shape[1:]).swapaxes(0, 1))
 
@@ -77,8 +78,8 @@ class Block:
 
     def sizes(self, x: Array, basis: Array) -> Array:
         """For each coordinate, the step that changes the numbers which it moves by their size."""
-        flat = basis.reshape(self.dim, len(x), x[0].size).astype(float, copy=False)
-        magnitudes = np.einsum("knp,np->nk", abs(flat), abs(x).reshape(len(x), -1))
+        flat = basis.reshape(self.dim, len(x), math.prod(x.shape[1:])).astype(float, copy=False)
+        magnitudes = np.einsum("knp,np->nk", abs(flat), abs(x).reshape(flat.shape[1:]))
         return magnitudes / np.einsum("knp,knp->nk", flat, flat)
 
     def _end(self, x: Array, basis: Array, coordinates: Array) -> Array:
@@ -94,59 +95,9 @@ class Block:
         return on_numpy(formula, self._like)(*arrays)
 
 
-class LieBlock(Block):
-    """Rotations or rigid motions of the plane or of space, which step by the group's exponential.
-
-    A step that turns a whole part of a pose graph is then exactly rigid, and in the coordinates of
-    the body frame it leaves JᵀJ as it was. A geodesic moves each position in a straight line, which
-    would stretch that part. This restates `group_exp` in fewer operations.
-    """
-
-    def __init__(self, manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> None:
-        super().__init__(manifold, shape, like)
-        self._generators = super().basis(np.eye(shape[-1], dtype=dtype_of(like))[None])[:, 0]
-        self._n = shape[-1] - isinstance(manifold, SpecialEuclidean)
-        # Each generator takes a column of x to another place, or two columns.
-        self._entries = np.argwhere(self._generators).tolist()
-
-    def basis(self, x: Array) -> Array:
-        basis = np.zeros((self.dim, *x.shape), x.dtype)
-        for k, i, j in self._entries:
-            np.multiply(x[:, :, i], self._generators[k, i, j], out=basis[k, :, :, j])
-        return basis
-
-    def carry(self, basis: Array, y: Array) -> Array:
-        return self.basis(y)
-
-    def _end(self, x: Array, basis: Array, coordinates: Array) -> Array:
-        # Products of small matrices are quickest with the batch as the last axis.
-        n, top = self._n, x[:, : self._n].transpose(1, 2, 0).astype(float, order="C")
-        twist = np.einsum("kij,kn->ijn", self._generators[:, :n], coordinates.T.copy())
-        angle = np.sqrt(np.einsum("ijn,ijn->n", twist[:, :n], twist[:, :n]) / 2)
-        twist *= _TURN / np.fmax(angle, _TURN)  # A step of many turns would lose digits.
-        angle = np.clip(angle, 1e-8, _TURN)
-        # x exp(X) = x (I + X + a X² + b X³), as X⁴ = −θ² X².
-        a, b = 2 * (np.sin(angle / 2) / angle) ** 2, (angle - np.sin(angle)) / angle**3
-        first = _product(top[:, :n], twist)
-        second = _product(first[:, :n], twist)
-        top += first + a * second + b * _product(second[:, :n], twist)
-        turn = top[:, :n]  # A step of Newton–Schulz keeps rounding errors from adding up.
-        turn += (turn - _product(turn, _product(turn.swapaxes(0, 1), turn))) / 2
-        end = x.copy()
-        end[:, :n] = top.transpose(2, 0, 1)
-        return end
-
-
-def _product(a: Array, b: Array) -> Array:
-    return np.einsum("ijn,jkn->ikn", a, b)
-
-
-def make_block(manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> Block:
-    """The block whose coordinates and steps suit a solver best."""
-    sizes = {SpecialOrthogonal: (2, 3), SpecialEuclidean: (3, 4)}.get(type(manifold), ())
-    return (LieBlock if len(shape) == 3 and shape[-1] in sizes else Block)(manifold, shape, like)
-
-
-def with_zero(vector: Array) -> Array:
-    """A vector of all unknowns, with a last entry for the points that do not move."""
-    return np.append(vector, 0.0)
+def _angles(manifold: Manifold, shape: tuple[int, ...]) -> Array:
+    """Which coordinates of one point turn it. Those of a rigid motion come first."""
+    dim = manifold.dim(shape)
+    if isinstance(manifold, SpecialEuclidean):
+        return np.arange(dim) < dim - (shape[-1] - 1)
+    return np.full(dim, isinstance(manifold, SpecialOrthogonal))

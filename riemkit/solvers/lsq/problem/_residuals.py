@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from riemkit.backend import native, ops
-from riemkit.solvers.lsq._losses import LOSSES, Array
+from riemkit.solvers.lsq.problem._losses import LOSSES
+from riemkit.solvers.lsq.problem._vectors import Array
 
 
 class Residuals:
@@ -22,8 +23,8 @@ class Residuals:
             depend only on the same row of the points.
         variables: A list of pairs `(name, indices)`: a key of `x0`, and which of its points each
             row takes. One integer gives every row the same point.
-        args: Further arguments. Each NumPy array among them becomes a tensor, with floats in the
-            precision of `x0`.
+        args: A tuple of further arguments. Each NumPy array among them becomes a tensor, with
+            floats in the precision of `x0`.
         loss: ρ, as in SciPy: `"linear"`, `"huber"`, `"soft_l1"` or `"cauchy"`.
         scale: The length of a residual beyond which a robust loss lowers its weight.
         name: What errors call the group, beside its place in the list. By default, the function's.

@@ -12,20 +12,21 @@ from riemkit.backend.dtypes import as_tensor, dtype_of
 from riemkit.numerics._complex import is_complex, pairs_of
 from riemkit.solvers._args import arrays_as_tensors
 from riemkit.solvers._unknowns import require_concrete
-from riemkit.solvers.lsq._blocks import Block
-from riemkit.solvers.lsq._compile import Compiler
-from riemkit.solvers.lsq._derivatives import (
+from riemkit.solvers.lsq.problem._blocks import Block
+from riemkit.solvers.lsq.problem._compile import Compiler
+from riemkit.solvers.lsq.problem._derivatives import (
+    FORWARD_JACOBIAN,
     GRADIENTS,
+    REVERSE_JACOBIAN,
     Derivative,
-    forward_jacobian,
-    reverse_jacobian,
 )
-from riemkit.solvers.lsq._losses import LOSSES, Array
+from riemkit.solvers.lsq.problem._losses import LOSSES
+from riemkit.solvers.lsq.problem._vectors import Array
 
 _MAX_COORDINATES = 4096  # Of the points of one row, whose part of JᵀJ is dense.
 JACOBIAN_REMEDY = (
     "Compute the residuals from the points with keras.ops or the backend's functions, and not "
-    "through NumPy, SciPy, float() or stop_gradient."
+    "through NumPy, SciPy, float() or stop_gradient. Pass NumPy data in `args`."
 )
 
 
@@ -35,16 +36,16 @@ class Rows(NamedTuple):
     Attributes:
         residuals: `[n, r]`, in float64.
         cost: The sum over the rows.
-        roots: `[n, 1]`, the root of the weight that a robust loss gives each row; or None.
+        sqrt_weights: `[n, 1]`, the root of the weight that a robust loss gives each row; or None.
     """
 
     residuals: Array
     cost: float
-    roots: Array | None
+    sqrt_weights: Array | None
 
     def weighted(self, values: Array) -> Array:
         """A value for each residual, times the root of its weight."""
-        return values if self.roots is None else values * self.roots
+        return values if self.sqrt_weights is None else values * self.sqrt_weights
 
 
 class Group:
@@ -52,10 +53,11 @@ class Group:
 
     Args:
         label: What errors call it.
-        function: The user's, from a tensor of points for each slot, and `args`.
-        slots: For each slot, the number of its block and the indices of its points.
+        function: The user's, from a tensor of points for each variable, and `args`.
+        variables: For each argument that is a point, the number of its block and its indices.
         is_dense: Whether there is one row of points, from which `function` makes all residuals.
         like: A tensor of the points' dtype, on their device.
+        group_count: The number of groups in the problem.
     """
 
     def __init__(
@@ -64,33 +66,36 @@ class Group:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         loss: tuple[str, float],
-        slots: Sequence[tuple[int, Array]],
+        variables: Sequence[tuple[int, Array]],
         is_dense: bool,
         like: Tensor,
+        group_count: int,
     ) -> None:
-        self.label, self.slots, self.is_dense = label, slots, is_dense
+        self.label, self.variables, self.is_dense = label, variables, is_dense
         self._function, self._like, self.origin = function, like, inspect.unwrap(function)
         with native.constant_folding():  # Out of PyTorch's inference mode.
             self._args = arrays_as_tensors(args, dtype_of(like), like)
         self._loss, self._scale = loss
-        self._blocks = sorted({block for block, _ in slots})
+        self._blocks = sorted({block for block, _ in variables})
         self._kernels: dict[str, Callable[..., Any]] = {}
         self.compiler = Compiler(
+            label,
             lambda *xs: self._as_rows(function(*xs, *self._args)),
-            tuple(self._blocks.index(block) for block, _ in slots),
-            [native.from_numpy(index.astype(np.int32), like) for _, index in slots],
+            tuple(self._blocks.index(block) for block, _ in variables),
+            [native.from_numpy(index.astype(np.int32), like) for _, index in variables],
             like,
+            group_count,
         )
 
     def take_columns(self, blocks: Sequence[Block]) -> list[Array]:
-        """The `[n, dim]` columns of each slot, which are also kept as one `[Σ dim, n]` array."""
-        columns = [blocks[block].columns[index] for block, index in self.slots]
+        """The `[n, dim]` columns of each variable, also kept as one `[Σ dim, n]` array."""
+        columns = [blocks[block].columns[index] for block, index in self.variables]
         self.columns = np.concatenate(columns, axis=1).T.copy()
         return columns
 
     def require_size(self, blocks: Sequence[Block]) -> None:
         """Raise unless the points of a row have few enough coordinates."""
-        if (count := sum(blocks[block].dim for block, _ in self.slots)) > _MAX_COORDINATES:
+        if (count := sum(blocks[block].dim for block, _ in self.variables)) > _MAX_COORDINATES:
             subject = "`x0` has" if self.is_dense else f"{self.label}: the points of one row have"
             raise ValueError(
                 f"{subject} {count:,} dimensions, and their Jacobian is dense, so the limit is "
@@ -103,7 +108,9 @@ class Group:
         A mistake then has a plain traceback. And whatever the function builds on first use, such as
         the weights of a model, holds values rather than the symbolic tensors of a trace.
         """
-        xs = [native.from_numpy(points[block][index], self._like) for block, index in self.slots]
+        xs = [
+            native.from_numpy(points[block][index], self._like) for block, index in self.variables
+        ]
         try:
             result = self._function(*xs, *self._args)
         except Exception as error:
@@ -120,11 +127,11 @@ class Group:
         return native.to_numpy(residuals)
 
     def evaluate(self, points: Sequence[Array]) -> tuple[Rows, list[Array]]:
-        """The residuals, and the Euclidean gradient of their cost in each slot's points."""
+        """The residuals, and the Euclidean gradient of their cost in each variable's points."""
         scale = np.array(self._scale, points[0].dtype)
         arrays = [*(points[block] for block in self._blocks), scale]
         residuals, *gradients = self._run("gradient", [GRADIENTS[self._loss]], arrays)
-        residuals = np.array(residuals, float)
+        residuals, self._size = np.array(residuals, float), residuals.size
         if (loss := LOSSES[self._loss]) is None:
             return Rows(residuals, float(np.sum(np.square(residuals))) / 2, None), gradients
         squares = np.sum(np.square(residuals / self._scale), axis=1, keepdims=True)
@@ -134,9 +141,10 @@ class Group:
     def jacobian(self, points: Sequence[Array], bases: Sequence[Array]) -> Array:
         """`[Σ dim, n, r]` in float64, or in the dense form `[Σ dim, 1, n r]`."""
         arrays = [each[block] for each in (points, bases) for block in self._blocks]
-        return np.asarray(
-            self._run("Jacobian", [forward_jacobian, reverse_jacobian], arrays), float
-        )
+        modes = [FORWARD_JACOBIAN, REVERSE_JACOBIAN]  # The second serves if the first fails.
+        if 2 * self._size <= self.columns.size:  # A pass in reverse costs about two.
+            modes.reverse()
+        return np.asarray(self._run("Jacobian", modes, arrays), float)
 
     def _run(self, name: str, derivatives: Sequence[Derivative], arrays: Sequence[Array]) -> Any:
         if name in self._kernels:
@@ -157,7 +165,7 @@ class Group:
                 f"{self.label} must return one tensor; got {type(result).__name__}. Join several "
                 "with keras.ops.stack or concatenate."
             )
-        shape, count = tuple(result.shape), len(self.slots[0][1])
+        shape, count = tuple(result.shape), len(self.variables[0][1])
         if self.is_dense:
             count = shape[0] if shape else 1
         elif len(shape) != 2 or shape[0] != count:

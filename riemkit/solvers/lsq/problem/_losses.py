@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from riemkit.solvers.lsq.problem._vectors import Array
 
 
 class Loss(NamedTuple):

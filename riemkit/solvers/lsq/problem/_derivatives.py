@@ -1,15 +1,22 @@
-"""The derivatives of a group of residuals, as functions of tensors.
-
-Each takes the function, a list with its `[n, *point]` arguments, and a list of further tensors.
-"""
+"""The derivatives of a group of residuals, as functions of tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from riemkit.backend import Function, Tensor, native, ops
-from riemkit.solvers.lsq._losses import LOSSES
+from riemkit.solvers.lsq.problem._losses import LOSSES
 
-Derivative = Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Any]
+
+class Derivative(NamedTuple):
+    """A way to differentiate a function of residuals.
+
+    Attributes:
+        compute: It takes the function, a list of its `[n, *point]` arguments, and a second list.
+        takes_bases: Whether that has a `[dim, n, *point]` basis for each, or the scale of the loss.
+    """
+
+    compute: Callable[[Function, Sequence[Tensor], Sequence[Tensor]], Any]
+    takes_bases: bool
 
 
 def _gradient_under(loss: str) -> Derivative:
@@ -22,14 +29,14 @@ def _gradient_under(loss: str) -> Derivative:
             cotangent = residuals * robust.weight(ops, squares)
         return residuals, *pullback(cotangent, *range(len(points)))
 
-    return gradient
+    return Derivative(gradient, takes_bases=False)
 
 
 GRADIENTS = {loss: _gradient_under(loss) for loss in LOSSES}
 
 
-def forward_jacobian(function: Function, points: Sequence[Tensor], bases: Sequence[Tensor]) -> Any:
-    """The derivatives along the `[dim, n, *point]` basis of each argument, as `[Σ dim, n, r]`.
+def _forward(function: Function, points: Sequence[Tensor], bases: Sequence[Tensor]) -> Any:
+    """The derivatives along the basis of each argument, as `[Σ dim, n, r]`.
 
     One pass for each coordinate serves all rows, as they are independent. A pullback is linear, so
     its own pullback is the forward derivative; unlike forward mode, that allows a custom gradient.
@@ -43,8 +50,8 @@ def forward_jacobian(function: Function, points: Sequence[Tensor], bases: Sequen
     return ops.concatenate([columns(i) for i, basis in enumerate(bases) if basis.shape[0]])
 
 
-def reverse_jacobian(function: Function, points: Sequence[Tensor], bases: Sequence[Tensor]) -> Any:
-    """The same by a pass for each residual of a row, for operations with no second derivative."""
+def _reverse(function: Function, points: Sequence[Tensor], bases: Sequence[Tensor]) -> Any:
+    """The same by a pass for each residual of a row, which needs no second derivative."""
     value, pullback = _vjp_by_rows(function, points)
     count, width = value.shape
 
@@ -60,3 +67,6 @@ def _vjp_by_rows(function: Function, points: Sequence[Tensor]) -> tuple[Tensor, 
     """In the dense form there is one row of points, and all residuals become its own."""
     count = points[0].shape[0]
     return native.vjp(lambda *xs: ops.reshape(function(*xs), (count, -1)), *points)
+
+
+FORWARD_JACOBIAN, REVERSE_JACOBIAN = Derivative(_forward, True), Derivative(_reverse, True)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from riemkit.solvers.lsq._losses import Array
+from riemkit.solvers.lsq.problem._vectors import Array
 
 HAS_PARDISO = importlib.util.find_spec("pymklpardiso") is not None
 _ORDERING, _NESTED_DISSECTION = 1, 2  # An entry of PARDISO's `iparm`, and its value for METIS.

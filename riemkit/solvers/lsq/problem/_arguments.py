@@ -10,11 +10,11 @@ from riemkit.backend import Tensor, native, ops
 from riemkit.manifolds import Manifold
 from riemkit.numerics._complex import as_complex
 from riemkit.solvers._unknowns import Unknowns
-from riemkit.solvers.lsq._blocks import Block
-from riemkit.solvers.lsq._groups import Group
-from riemkit.solvers.lsq._losses import Array
-from riemkit.solvers.lsq._problem import Problem
-from riemkit.solvers.lsq._residuals import Residuals, as_indices, require_loss
+from riemkit.solvers.lsq.problem._blocks import Block
+from riemkit.solvers.lsq.problem._groups import Group
+from riemkit.solvers.lsq.problem._problem import Problem
+from riemkit.solvers.lsq.problem._residuals import Residuals, as_indices, require_loss
+from riemkit.solvers.lsq.problem._vectors import Array
 
 BlockMaker = Callable[[Manifold, tuple[int, ...], Tensor], Block]
 
@@ -57,7 +57,12 @@ def make_problem(
             f"{type(x).__name__}."
         )
     return _sparse_problem(
-        groups, list(x), Unknowns(x, manifold, name, False), name, fixed, make_block
+        groups,
+        list(x),
+        Unknowns(x, manifold, name, False, may_be_empty=True),
+        name,
+        fixed,
+        make_block,
     )
 
 
@@ -76,6 +81,8 @@ def select_points(selection: Any, counts: Mapping[Hashable, int], subject: str) 
             if value.shape not in ((), (count,)):
                 raise ValueError(f"{label}: a mask needs the shape ({count},); got {value.shape}.")
             value = np.flatnonzero(np.broadcast_to(value, count))
+        elif value.shape == (count,) and count > 2 and np.isin(value, (0, 1)).all():
+            raise ValueError(f"{label} looks like a mask, but is not of booleans. Convert it.")
         selected[key] = _in_range(as_indices(value, label).ravel(), count, key, f"{label}: entry")
     return selected
 
@@ -97,8 +104,8 @@ def _dense_problem(
         return function(unknowns.unflatten(points), *arguments[len(factors) :])
 
     blocks = [make_block(factor.manifold, (1, *factor.shape), like) for factor in factors]
-    slots = [(i, np.zeros(1, int)) for i in range(len(blocks))]
-    group = Group("`residuals`", of_one_row, args, loss, slots, True, like)
+    variables = [(i, np.zeros(1, int)) for i in range(len(blocks))]
+    group = Group("`residuals`", of_one_row, args, loss, variables, True, like, 1)
     return Problem(unknowns, blocks, [group], [np.zeros(1, bool) for _ in blocks])
 
 
@@ -127,20 +134,29 @@ def _sparse_problem(
 
     def bound(number: int, group: Residuals) -> Group:
         label = f"`residuals[{number}]` ({group.name})"
-        slots = [
+        variables = [
             (keys.index(key), index)
             for key, given in group.variables
             for index in [_in_range(given, _count(counts, key, label), key, f"{label}: row")]
         ]
-        function = _with_complex(group.function, [unknowns.is_complex[i] for i, _ in slots])
-        return Group(label, function, group.args, (group.loss, group.scale), slots, False, like)
+        function = _with_complex(group.function, [unknowns.is_complex[i] for i, _ in variables])
+        return Group(
+            label,
+            function,
+            group.args,
+            (group.loss, group.scale),
+            variables,
+            False,
+            like,
+            len(groups),
+        )
 
     bound_groups = [bound(number, group) for number, group in enumerate(groups)]
-    return Problem(unknowns, blocks, [g for g in bound_groups if len(g.slots[0][1])], is_fixed)
+    return Problem(unknowns, blocks, [g for g in bound_groups if len(g.variables[0][1])], is_fixed)
 
 
 def _with_complex(function: Callable[..., Any], is_complex: list[bool]) -> Callable[..., Any]:
-    """`function`, given complex tensors for the slots whose blocks the user gave so."""
+    """`function`, given complex tensors for the variables whose blocks the user gave so."""
 
     @functools.wraps(function)
     def converted(*arguments: Tensor) -> Any:
@@ -160,7 +176,7 @@ def _in_range(indices: Array, count: int, key: Hashable, place: str) -> Array:
     if len(outside := np.flatnonzero((indices < 0) | (indices >= count))):
         raise ValueError(
             f"{place} {outside[0]} has the index {indices[outside[0]]}, which is out of range: "
-            f"{key!r} has the points 0 to {count - 1}."
+            f"{key!r} has {count} points, from 0."
         )
     return indices.astype(np.intp)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from riemkit.solvers.lsq._cholesky import make_cholesky
-from riemkit.solvers.lsq._losses import Array
+from riemkit.solvers.lsq.problem._cholesky import make_cholesky
+from riemkit.solvers.lsq.problem._vectors import Array
 
 _CHUNK = 2**16  # So many products at a time stay in the cache.
 
@@ -16,19 +16,19 @@ class NormalEquations:
     """The upper triangle of JᵀJ in CSR form, with a dense block for each pair of points in a row.
 
     Args:
-        columns: For each group and each of its slots, the `[n, dim]` columns of the rows' points.
+        columns: For each group and each of its variables, the `[n, dim]` columns of the points.
             Those of one point are consecutive, or all `size` if it does not move.
         size: The number of unknowns.
     """
 
     def __init__(self, columns: Sequence[Sequence[Array]], size: int) -> None:
-        columns = [[slot for slot in group if slot.shape[1]] for group in columns]
+        columns = [[variable for variable in group if variable.shape[1]] for group in columns]
         widths = np.zeros(size + 1, int)  # At the first column of each point, its dimension.
-        for slot in itertools.chain(*columns):
-            widths[slot[:, 0]] = slot.shape[1]
+        for variable in itertools.chain(*columns):
+            widths[variable[:, 0]] = variable.shape[1]
         widths[size] = 0
         # A block is named by its first row and column. Points that do not move make empty ones.
-        firsts = [np.stack([slot[:, 0] for slot in group], axis=1) for group in columns]
+        firsts = [np.stack([variable[:, 0] for variable in group], axis=1) for group in columns]
         names = [_block_names(first, size) for first in firsts]
         blocks, found = np.unique(np.concatenate(names, axis=None), return_inverse=True)
         rows, starts = np.divmod(blocks, size + 1)
@@ -90,17 +90,17 @@ class NormalEquations:
     def _places_of(self, group: Sequence[Array], offsets: Array, origins: Array) -> Array:
         """Where each product of two of a row's columns goes: past the end, unless it is stored."""
         kind: Any = np.int32 if self._count < 2**31 - 2**16 else np.int64
-        widths, columns = [slot.shape[1] for slot in group], np.concatenate(group, axis=1)
-        slots = np.repeat(np.arange(len(group)), widths)
+        widths, columns = [variable.shape[1] for variable in group], np.concatenate(group, axis=1)
+        variables = np.repeat(np.arange(len(group)), widths)
         within = np.concatenate([np.arange(width, dtype=kind) for width in widths])
-        across = offsets.astype(kind)[:, :, slots] + within
-        places = across[:, slots] + origins.astype(kind)[columns][:, :, None]
+        across = offsets.astype(kind)[:, :, variables] + within
+        places = across[:, variables] + origins.astype(kind)[columns][:, :, None]
         last = np.where(columns < len(origins) - 1, columns, -1)
         places[columns[:, :, None] > last[:, None, :]] = self._count
         return places
 
 
 def _block_names(firsts: Array, size: int) -> Array:
-    """`[n, slots, slots]`: a number for the block of each pair of a row's points, in CSR order."""
+    """For each pair of the points of each row, a number that sorts their block in CSR order."""
     a, b = firsts[:, :, None], firsts[:, None, :]
     return np.minimum(a, b) * (size + 1) + np.maximum(a, b)

@@ -1,0 +1,1 @@
+"""A least-squares problem: its unknowns, its residuals and their derivatives."""
