@@ -1,4 +1,4 @@
-"""`marginal_covariance`: blocks of the inverse of JᵀJ, a column at a time."""
+"""`marginal_covariance`: parts of the inverse of JᵀJ, a column at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def marginal_covariance(
     loss: str = "linear",
     scale: float = 1.0,
 ) -> Any:
-    """The covariance of chosen points of a solution of `least_squares`: their blocks of `(JᵀJ)⁻¹`.
+    """The covariance of chosen points of a solution of `least_squares`: their part of `(JᵀJ)⁻¹`.
 
     It is in the coordinates of each manifold's `to_coordinates`, and for residuals whose noise has
     the variance 1. A robust loss gives each row its weight at `x`. The work is one factorisation,
@@ -79,10 +79,10 @@ def marginal_covariance(
         inverse = _Inverse(starting_point(problem))
         if joint:
             rows = np.concatenate([np.zeros(0, int), *(columns for *_, columns in chosen)])
-            parts = (inverse.block(rows, columns, name) for _, name, columns in chosen)
+            parts = (inverse.entries(rows, columns, name) for _, name, columns in chosen)
             return _symmetric(np.concatenate([np.zeros((0, len(rows))), *parts]))
         found = {
-            key: [inverse.block(c, c, name) for k, name, c in chosen if k == key]
+            key: [inverse.entries(c, c, name) for k, name, c in chosen if k == key]
             for key in selected
         }
     shapes = {key: (len(found[key]), *[blocks[key][0].dim] * 2) for key in found}
@@ -107,7 +107,7 @@ class _Inverse:
         )
         self._shift = self._equations.factorize_definite(at.diagonal, least, ridge)[1]
 
-    def block(self, rows: Array, columns: Array, name: str) -> Array:
+    def entries(self, rows: Array, columns: Array, name: str) -> Array:
         """The entries in these rows, for each column of the point `name`."""
         found = [with_zero(self._column(column, name))[rows] for column in columns]
         return np.reshape(found, (len(columns), len(rows)))

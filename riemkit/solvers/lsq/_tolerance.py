@@ -30,7 +30,9 @@ class Tolerance:
         sizes, self._diagonal = np.maximum(at.sizes, self._least_sizes), at.diagonal
         self._errors = at.problem.epsilon * sizes
         self.rounding = math.sqrt(dot(at.diagonal * self._errors, self._errors))
-        self._bounds = self._gradient_bounds(at, 1e-3, at.diagonal + at.ridge, sizes)
+        self._bounds = self._gradient_bounds(
+            at, 1e-3, at.diagonal + at.ridge, self._resolution * sizes
+        )
 
     def cost_rounding(self, at: Point) -> float:
         """The change of the cost that rounding can cause."""
@@ -62,7 +64,8 @@ class Tolerance:
 
         `scale` is the damping's: the diagonal of JᵀJ may be 0 at a minimum.
         """
-        bounds = self._gradient_bounds(at, 1e-2, scale, np.maximum(at.sizes, 1))
+        steps = np.maximum(self._resolution * at.sizes, 16 * at.problem.epsilon)
+        bounds = self._gradient_bounds(at, 1e-2, scale, steps)
         return self._tol is None and bool(np.all(abs(at.gradient) <= bounds))
 
     def on_gradient(self, at: Point, predicted: float) -> float:
@@ -71,12 +74,12 @@ class Tolerance:
             return self._tol
         return at.grad_norm * (math.sqrt(self.decrease(at) / predicted) if predicted > 0 else 1)
 
-    def _gradient_bounds(self, at: Point, cosine: float, curvature: Array, sizes: Array) -> Array:
+    def _gradient_bounds(self, at: Point, cosine: float, curvature: Array, steps: Array) -> Array:
         """Each unknown's column of J must be nearly orthogonal to the residuals that it changes.
 
         This is MINPACK's test, made local so that a part of little weight is solved too. Where the
-        residuals vanish, it is enough that the gradient would within a very short step.
+        residuals vanish, it is enough that the gradient would within one of these very short steps.
         """
         orthogonal = cosine * np.sqrt(curvature * at.local_squares)
-        vanishing = self._resolution * at.problem.largest_in_point(sizes) * at.diagonal
+        vanishing = at.problem.largest_in_point(steps) * at.diagonal
         return np.maximum(orthogonal, vanishing)

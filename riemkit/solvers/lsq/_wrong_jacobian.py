@@ -17,8 +17,9 @@ def require_right_jacobians(at: Point) -> None:
     sizes = np.maximum(at.sizes, at.typical_steps)
     _check_along(at, sizes)
     effects = sizes * np.sqrt(at.diagonal)
-    if np.any(is_large := effects > 1e3 * np.median(effects)):  # Their slopes hide the others'.
-        _check_along(at, np.where(is_large, 0, sizes))
+    if np.any(is_large := effects > 1e3 * np.median(effects)):
+        # Their slopes hide the others', and their rounding calls for longer steps.
+        _check_along(at, np.where(is_large, 0, 4 * sizes))
 
 
 def _check_along(at: Point, sizes: Array) -> None:

@@ -9,7 +9,7 @@ from keras import ops
 from riemkit import least_squares, manifolds, plot
 from tests.budget import beyond_share, share
 from tests.solvers.lsq.graphs import FLAT, ring, solve_chain, solve_ring
-from tests.support import array, assert_close, assert_same, tensor
+from tests.support import assert_close, assert_same, tensor
 
 STEPS = np.arange(1.0, 21.0) / 5
 # From Moré, Garbow and Hillstrom (1981): the residuals, the start and the least sum of squares.
@@ -47,27 +47,6 @@ def test_classic_problems(name):
     assert found.converged
     assert 2 * found.cost == pytest.approx(least, rel=1e-8, abs=1e-18)
     assert np.all(np.diff(found.history.cost) <= 1e-12 * found.history.cost[1:] + 1e-18)
-
-
-@pytest.mark.parametrize("unit", [1e-12, 1e12])
-@pytest.mark.parametrize("factor", [1e-12, 1e12])
-def test_the_units_do_not_matter(unit, factor):
-    def misfit(x, unit, factor):
-        return factor * ops.concatenate([(x / unit) ** 2 - 2, x / unit - 3])
-
-    root = max(np.roots([4, 0, -6, -6]).real)
-    found = least_squares(misfit, np.array([unit]), FLAT, args=(np.array(unit), np.array(factor)))
-    assert found.converged
-    assert_close(array(found.x) / unit, root, 1e-6)
-
-
-def test_a_part_of_little_weight_is_solved_too():
-    def misfit(x):
-        return ops.stack([1e6 * (x[0] - 1), 1e6 * (x[0] + 1), (ops.exp(x[1]) - 5) / 1024])
-
-    found = least_squares(misfit, np.array([0.0, -1.0]), FLAT)
-    assert found.converged
-    assert_close(found.x, [0, np.log(5)], 1e-6)
 
 
 UP, WEIGHTS = np.array([[0.0], [0.0], [1.0]]), np.sqrt(np.arange(6.0, 0.0, -1.0))

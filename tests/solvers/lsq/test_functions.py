@@ -12,6 +12,7 @@ from riemkit import least_squares, manifolds
 from riemkit.solvers import Residuals
 from riemkit.solvers.lsq.problem import _compile, _groups
 from riemkit.solvers.lsq.problem._derivatives import Derivative
+from riemkit.solvers.running import _cache
 from tests.solvers.lsq.graphs import (
     FLAT,
     SE,
@@ -56,11 +57,25 @@ def test_a_group_sees_its_data_as_it_is_now_and_nothing_keeps_it():
 
 @only_on("tensorflow")
 def test_ever_new_shapes_are_not_all_compiled(compiles, monkeypatch):  # noqa: F811
+    """A group that stays the same, as a prior does, must not reset the count of another."""
     monkeypatch.setattr(_compile, "_MOST_NEW_GRAPHS", 1)
     for count in (4, 5, 6):
-        found = solve_chain(x0=np.zeros((count, 2)))
-        assert_close(points(found)[:4], chain_solution(np.arange(8.0).reshape(4, 2)), 1e-10)
-    assert len(compiles) == 2
+        prior = Residuals(lambda y: y - 1, [("y", 0)])
+        start = {"x": np.zeros((count, 2)), "y": np.zeros((1, 1))}
+        found = least_squares(
+            [prior, chain(DATA[0])], start, {"x": FLAT, "y": FLAT}, fixed={"x": 0}
+        )
+        assert_close(points(found)[:4], chain_solution(DATA[0]), 1e-10)
+    assert len(compiles) == 4
+
+
+@only_on("jax")
+def test_the_cache_holds_all_groups_of_a_problem(compiles, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(_cache, "_SIZE", 1)
+    groups = [Residuals(lambda x: x - 1, [("x", range(count))]) for count in (2, 3, 4)]
+    for _ in range(2):
+        assert_close(points(least_squares(groups, START, SPACES)), 1, 1e-12)
+        assert len(compiles) == 6
 
 
 @only_on("tensorflow", "jax")
@@ -166,6 +181,7 @@ BAD_CALLS = [
     (lambda: solve_chain(fixed={"x": [4]}), ValueError, r"fixed\['x'\]`: entry 0 has the index 4"),
     (lambda: solve_chain(fixed={"y": [0]}), ValueError, "`fixed` names the block 'y'"),
     (lambda: solve_chain(fixed={"x": [True]}), ValueError, r"a mask needs the shape \(4,\)"),
+    (lambda: solve_chain(fixed={"x": [1, 0, 0, 0]}), ValueError, "looks like a mask"),
     (lambda: solve_chain(fixed=[0]), TypeError, "must be a dict"),
     (lambda: solve_chain(loss="huber"), ValueError, "give `args`, `loss` and `scale` to each"),
     (lambda: solve_chain(tol=-1), ValueError, "`tol` must be"),

@@ -68,9 +68,12 @@ def test_a_problem_with_nothing_to_move_has_converged():
     assert (found.converged, found.iterations, found.cost) == (True, 0, np.sum(MEASURED**2) / 2)
 
 
-def test_an_empty_group_counts_for_nothing():
-    nothing = chain(np.zeros((0, 2)), [], [])
-    found = least_squares([nothing, chain()], {"x": np.zeros((4, 2))}, {"x": FLAT}, fixed={"x": 0})
+def test_empty_groups_and_blocks_count_for_nothing():
+    nothing = Residuals(abs, [("x", []), ("poses", [])])
+    start = {"poses": np.zeros((0, 4, 4)), "x": np.zeros((4, 2)), "lines": np.zeros((0, 2, 3))}
+    spaces = {"poses": SE, "x": FLAT, "lines": manifolds.Sphere()}
+    found = least_squares([nothing, chain()], start, spaces, fixed={"x": 0})
+    assert points(found, "poses").shape == (0, 4, 4)
     assert_close(points(found), chain_solution(MEASURED), 1e-10)
 
 

@@ -13,7 +13,7 @@ _CHUNK = 2**16  # So many products at a time stay in the cache.
 
 
 class NormalEquations:
-    """The upper triangle of JᵀJ in CSR form, with a dense block for each pair of points in a row.
+    """The upper triangle of JᵀJ in CSR form, dense where two points share a row.
 
     Args:
         columns: For each group and each of its variables, the `[n, dim]` columns of the points.
@@ -27,25 +27,25 @@ class NormalEquations:
         for variable in itertools.chain(*columns):
             widths[variable[:, 0]] = variable.shape[1]
         widths[size] = 0
-        # A block is named by its first row and column. Points that do not move make empty ones.
+        # Two points make a submatrix, named by its first row and column; empty if one is fixed.
         firsts = [np.stack([variable[:, 0] for variable in group], axis=1) for group in columns]
-        names = [_block_names(first, size) for first in firsts]
-        blocks, found = np.unique(np.concatenate(names, axis=None), return_inverse=True)
-        rows, starts = np.divmod(blocks, size + 1)
+        names = [_submatrix_names(first, size) for first in firsts]
+        distinct, found = np.unique(np.concatenate(names, axis=None), return_inverse=True)
+        rows, starts = np.divmod(distinct, size + 1)
         ends = np.cumsum(widths[starts])
         offsets = ends - widths[starts]
-        offsets -= offsets[np.searchsorted(rows, rows)]  # Of each block within its row.
+        offsets -= offsets[np.searchsorted(rows, rows)]  # Of each submatrix within its row.
 
         heads = np.maximum.accumulate(np.where(widths > 0, np.arange(size + 1), 0))
-        depths = np.arange(size + 1) - heads  # Of each row within its blocks.
+        depths = np.arange(size + 1) - heads  # Of each row within its submatrices.
         lengths = np.bincount(rows, widths[starts], size + 1).astype(int)[heads] - depths
         indptr = np.append(0, np.cumsum(lengths[:size]))
         self._count, self._diagonal = int(indptr[-1]), indptr[:-1]
 
         self._places, indices = [], np.empty(self._count + 1, np.int64)
         splits = np.cumsum([name.size for name in names])[:-1]
-        for group, name, block in zip(columns, names, np.split(found, splits), strict=True):
-            places = self._places_of(group, offsets[block].reshape(name.shape), indptr - depths)
+        for group, name, numbers in zip(columns, names, np.split(found, splits), strict=True):
+            places = self._places_of(group, offsets[numbers].reshape(name.shape), indptr - depths)
             indices[places] = np.concatenate(group, axis=1)[:, None, :]
             self._places.append(places)
         self._cholesky = make_cholesky(indptr, indices[:-1])
@@ -100,7 +100,7 @@ class NormalEquations:
         return places
 
 
-def _block_names(firsts: Array, size: int) -> Array:
-    """For each pair of the points of each row, a number that sorts their block in CSR order."""
+def _submatrix_names(firsts: Array, size: int) -> Array:
+    """For each pair of the points of a row, a number that sorts their submatrix in CSR order."""
     a, b = firsts[:, :, None], firsts[:, None, :]
     return np.minimum(a, b) * (size + 1) + np.maximum(a, b)
