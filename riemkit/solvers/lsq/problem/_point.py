@@ -94,12 +94,15 @@ class Point:
 
     @functools.cached_property
     def ridge(self) -> Array:
-        """A least curvature for each angle.
+        """A least curvature for each unknown, so that rounding errors of J drive no long step.
 
-        The column of one that has no effect, as a heading has none on a range, holds rounding
-        errors. Damping in proportion to that column would let the angle take any step.
+        Along a direction that nothing determines, they give a gradient of about ε |J| |r|. And the
+        column of an angle with no effect, as a heading has none on a range, holds nothing else.
         """
-        return math.sqrt(self.problem.epsilon) * self.problem.is_angle * self.local_squares
+        epsilon, squares = self.problem.epsilon, self.local_squares
+        noise = epsilon * np.sqrt(self.diagonal) * np.sqrt(squares)
+        angles = math.sqrt(epsilon) * self.problem.is_angle * squares
+        return 16 * noise / np.maximum(self.sizes, 1) + angles
 
     @functools.cached_property
     def typical_steps(self) -> Array:
