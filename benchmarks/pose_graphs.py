@@ -23,7 +23,10 @@ from poses.chordal import chordal_start
 from poses.g2o import read_g2o, write_g2o
 from poses.generated import grid, manhattan, torus
 from poses.graph import Floats, PoseGraph, PoseGraphError
-from poses.solve import solution, solve
+from poses.solve import between, solution, solve
+
+from riemkit.manifolds import SpecialEuclidean
+from riemkit.solvers.lsq.problem import _cholesky
 
 GENERATED: dict[str, Callable[[], PoseGraph]] = {
     "manhattan-3500": lambda: manhattan(3500)[0],
@@ -46,6 +49,14 @@ MOST_MEAN, MOST_EACH, AIM = 1.5, 3.0, 0.5  # Of riemkit's warm time over GTSAM's
 PAUSE = 0.25  # Seconds before a turn: the previous library's threads spin on for a while.
 
 
+def logarithm(a: Any, b: Any, measured: Any, root_weights: Any) -> Any:
+    """The twist from where an edge puts a pose to the pose, with about the chordal weights."""
+    se, d = SpecialEuclidean(), a.shape[-1] - 1
+    twist = se.group_log(se.compose(se.inverse(se.compose(a, measured)), b))
+    turn, shift = twist[:, :-d] * root_weights[:, :1], twist[:, -d:] * root_weights[:, -1:]
+    return keras.ops.concatenate([2**0.5 * turn, shift], axis=1)
+
+
 def gtsam_problem(graph: PoseGraph, start: Floats) -> tuple[Any, Any]:
     """GTSAM's factors and first values. As in its examples, a tight prior holds each anchor."""
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +75,7 @@ def gtsam_pose(graph: PoseGraph, values: Any, key: int) -> Any:
     return values.atPose3(key) if graph.dim == 3 else values.atPose2(key)
 
 
-def compare(name: str, graph: PoseGraph, rounds: int) -> float:
+def compare(name: str, graph: PoseGraph, residual: Callable[..., Any], rounds: int) -> float:
     """Print the times and results of both, and return the ratio of their warm times."""
     start = chordal_start(graph)
     factors, values = gtsam_problem(graph, start)
@@ -76,7 +87,7 @@ def compare(name: str, graph: PoseGraph, rounds: int) -> float:
     own_seconds: list[float] = []
     peer_seconds: list[float] = []
     for _ in range(1 + rounds):
-        result = timed(lambda: solve(graph, start), own_seconds)
+        result = timed(lambda: solve(graph, start, residual=residual), own_seconds)
         found, iterations = timed(with_gtsam, peer_seconds)
 
     cost = graph.cost(solution(result))
@@ -89,7 +100,7 @@ def compare(name: str, graph: PoseGraph, rounds: int) -> float:
     ]:
         print(f"  {library:28}{first:9.3f}{warm:9.3f}{steps:12}{end:15.7g}")
     remarks = f"{own / peer:.2f} of GTSAM's time: {verdict(own / peer, MOST_EACH)}"
-    if least := MINIMA.get((name, len(graph.edges))):
+    if residual is between and (least := MINIMA.get((name, len(graph.edges)))):
         error = abs(cost / least - 1)
         remarks += f"; {error:.0e} from the global minimum: {verdict(error, ACCURACY)}"
     print(f"  {remarks}" + "; NOT CONVERGED" * (not result.converged), flush=True)
@@ -113,6 +124,8 @@ def main() -> None:
     add = parser.add_argument
     add("folder", type=Path, nargs="?", help="a folder of .g2o files (generated graphs)")
     add("--rounds", type=int, default=3, help="warm solves of each, whose median counts (3)")
+    add("--qdldl", action="store_true", help="factorise as on a machine that is not x86-64")
+    add("--logarithms", action="store_true", help="use `group_log` residuals, as GTSAM does")
     add("--here", action="store_true", help="run on KERAS_BACKEND alone")
     add_choices(parser)
     arguments = parser.parse_args()
@@ -125,13 +138,15 @@ def main() -> None:
     if ran_on_each_backend(arguments):
         return
     keras.config.set_x64_mode("explicit_x64")
+    _cholesky.HAS_PARDISO &= not arguments.qdldl
+    residual = logarithm if arguments.logarithms else between
     setting = f"{keras.backend.backend()}, {os.cpu_count()} cores"
     print(f"\n{setting:30}{'first s':>9}{'warm s':>9}{'iterations':>12}{'chordal cost':>15}")
     ratios = []
     for name in names:
         try:
             graph = read_g2o(files[name]) if files else GENERATED[name]()
-            ratios.append(compare(name, graph, arguments.rounds))
+            ratios.append(compare(name, graph, residual, arguments.rounds))
         except PoseGraphError as error:
             print(f"\n{name} is left out: {error}")
     if ratios:

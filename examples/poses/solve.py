@@ -1,5 +1,7 @@
 """Minimise the chordal cost with `riemkit.least_squares`."""
 
+from collections.abc import Callable
+
 import keras
 import numpy as np
 
@@ -16,10 +18,16 @@ def between(a: Tensor, b: Tensor, measured: Tensor, root_weights: Tensor) -> Ten
     return keras.ops.reshape(error, (-1, error.shape[1] * error.shape[2]))
 
 
-def solve(graph: PoseGraph, start: Floats, loss: str = "linear", scale: float = 1.0) -> Result:
+def solve(
+    graph: PoseGraph,
+    start: Floats,
+    loss: str = "linear",
+    scale: float = 1.0,
+    residual: Callable[..., Tensor] = between,
+) -> Result:
     """Move all poses but the anchors."""
     edges = Residuals(
-        between,
+        residual,
         [("poses", graph.edges[:, 0]), ("poses", graph.edges[:, 1])],
         args=(graph.measured, np.sqrt(graph.weights)),
         loss=loss,

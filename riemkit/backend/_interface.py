@@ -14,7 +14,7 @@ from riemkit.backend._ops import ops
 from riemkit.backend._replicas import Replicas
 from riemkit.backend._shortcuts import Shortcuts
 from riemkit.backend._tables import Tables
-from riemkit.backend._tracing import Trace
+from riemkit.backend._tracing import Retracer, Trace
 from riemkit.backend._types import F, Function, Rule, Tensor, Variable
 from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.backend.keras_internals import assign_unchecked, set_constraint
@@ -291,6 +291,10 @@ class Backend(Tables, Shortcuts):
         The function that the trace rebuilds can only be called within `compile_constant`.
         """
         raise NotImplementedError("This backend compiles nothing.")
+
+    def retracer(self, memory: dict[str, Any]) -> Retracer:
+        """For one call and trace of a function. `memory` is kept for that function alone."""
+        return Retracer()
 
     def trace_differentiable(self, function: Callable[..., Any], *args: Tensor) -> Trace:
         """A `trace` whose function may be differentiated, unless it `has_custom_derivative`."""

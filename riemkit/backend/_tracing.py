@@ -29,12 +29,29 @@ class Trace(NamedTuple):
         arrays: The data, as a pytree of tensors.
         detach: Builds the `Binder`, which refers neither to the function nor to its data.
         has_custom_derivative: Whether the function may have a derivative rule that the graph lacks.
+        captured: On TensorFlow, for each of `arrays`, the function's own tensor that it is, if any.
     """
 
     key: Hashable | None
     arrays: Any
     detach: Callable[[], Binder]
     has_custom_derivative: bool = False
+    captured: Sequence[Tensor | None] = ()
+
+
+class Retracer:
+    """Calls a function once, and then traces it, unless the call shows its last trace to hold.
+
+    Only TensorFlow, whose tracing is slow, ever spares one.
+    """
+
+    def call(self, function: Callable[..., Tensor], *xs: Tensor) -> Tensor:
+        """`function(*xs)`, uncompiled."""
+        return function(*xs)
+
+    def trace(self, make: Callable[[], Trace]) -> Trace:
+        """What `make()` gives, which traces that function for arguments like those."""
+        return make()
 
 
 def digest(data: Any) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_variadic_reduce_v2
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, forwardprop_util, record
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.framework.ops import gradient_registry
 from tensorflow.python.ops.control_flow_ops import get_enclosing_xla_context
@@ -72,6 +73,28 @@ def call_flat(concrete: Any, tensors: list[Tensor]) -> Any:
 def eager_constant(array: Any) -> Tensor:
     """`tf.constant` of a NumPy array, in a fifth of its time."""
     return convert_to_eager_tensor(array, context.context())
+
+
+@contextlib.contextmanager
+def watching_operations(note: Callable[..., None]) -> Iterator[None]:
+    """Call `note(kind, inputs, attributes, outputs)` after each eager operation of this thread."""
+
+    def callback(
+        kind: Any,
+        inputs: Any,
+        attributes: Any,
+        outputs: Any,
+        op_name: Any = None,
+        graph: Any = None,
+    ) -> None:
+        if graph is None:
+            note(kind, inputs, attributes, outputs)
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
 
 
 def add_function(definition: Any) -> None:

@@ -23,7 +23,9 @@ from riemkit.backend._tensorflow._internals import (
     stop_recording,
     variadic_reduce,
 )
+from riemkit.backend._tensorflow._retracing import TensorFlowRetracer
 from riemkit.backend._tensorflow._strategies import Strategies
+from riemkit.backend._tracing import Retracer
 from riemkit.backend._types import F, Function, Rule, SparseRows, Tensor, Variable
 from riemkit.backend._xla import Xla, fusing, is_fusing, is_own_trace, unrolling_from
 from riemkit.backend.keras_internals import backing
@@ -256,6 +258,9 @@ class Native(Xla):
             return keras.tree.pack_sequence_as(traces[shapes].structured_outputs, results)
 
         return call
+
+    def retracer(self, memory: dict[str, Any]) -> Retracer:
+        return TensorFlowRetracer(memory)
 
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         return tf.constant(array)

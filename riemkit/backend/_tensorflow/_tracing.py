@@ -4,6 +4,7 @@ The data are the tensors and variables that a concrete function captures, and it
 TensorFlow inlines NumPy arrays, Python numbers and tensors of at most 128 numbers as constants.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -59,13 +60,20 @@ def trace(function: Callable[..., Any], *args: Tensor) -> Trace:
             node.attr.pop(name, None)
 
     data = _hoist(concrete, graph)
-    arrays, unpack = pack_arrays(list(data.values()), tf.constant)
+    packed, unpack = pack_arrays(list(data.values()), tf.constant)
+    own = {tensor.ref() for tensor in data.values() if tf.is_tensor(tensor)}
+    captured = [array if array.ref() in own else None for array in packed]
+    # Stopped, or a tape that is open around the caller would differentiate the compiled code.
+    arrays = [
+        a if c is None else tf.stop_gradient(c) for a, c in zip(packed, captured, strict=True)
+    ]
     inputs = [*data, *(tensor.op.name for tensor in concrete.inputs[: len(args)])]
     outputs = [(tensor.name, tensor.shape) for tensor in concrete.outputs]
     results = tf.nest.map_structure(lambda t: t if t is None else 0, concrete.structured_outputs)
     described = _describe(graph.node, inputs, [name for name, _ in outputs], bodies)
     key = described, repr(results), tuple(map(tf.is_tensor, data.values()))
-    return Trace(key, arrays, lambda: _Replay(graph, inputs, outputs, results, unpack), has_rules)
+    detach = functools.partial(_Replay, graph, inputs, outputs, results, unpack)
+    return Trace(key, arrays, detach, has_rules, captured)
 
 
 def require_compilable(graph: Any) -> None:
@@ -85,8 +93,7 @@ def _hoist(concrete: Any, graph: Any) -> dict[str, Any]:
     """Turn the constants of `graph` that are data into placeholders. Returns all data, by name."""
     first = len(concrete.inputs) - len(concrete.captured_inputs)
     captures = zip(concrete.inputs[first:], concrete.captured_inputs, strict=True)
-    # Stopped, or a tape that is open around the caller would differentiate the compiled code.
-    data = {t.op.name: tf.stop_gradient(v) for t, v in captures if t.op.type != "Const"}
+    data = {t.op.name: v for t, v in captures if t.op.type != "Const"}
     static = _static_nodes(concrete.graph, concrete.inputs[:first])
     for node in graph.node:
         if node.op == "Const" and node.name not in static:

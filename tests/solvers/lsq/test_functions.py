@@ -9,6 +9,7 @@ import pytest
 from keras import ops
 
 from riemkit import least_squares, manifolds
+from riemkit.backend import Native
 from riemkit.solvers import Residuals
 from riemkit.solvers.lsq.problem import _compile, _groups
 from riemkit.solvers.lsq.problem._derivatives import Derivative
@@ -41,6 +42,57 @@ def test_new_data_and_new_indices_compile_nothing(compiles):  # noqa: F811
     backwards = chain(None, (1, 2, 3, 3), (0, 1, 2, 0), closure(-DATA[2]), loss="huber", scale=99)
     assert_close(points(solve_chain(backwards)), chain_solution(DATA[2]), 1e-9)
     assert not compiles
+
+
+@pytest.mark.parametrize(
+    "count", [4, 100]
+)  # TensorFlow inlines small tensors, and captures others.
+def test_one_function_sees_each_change_of_what_it_reads(count, monkeypatch):
+    rng, traces, trace = np.random.default_rng(0), [], Native.trace_differentiable
+    monkeypatch.setattr(Native, "trace_differentiable", lambda *a: traces.append(1) or trace(*a))
+    first, second = rng.normal(size=(2, count, 2))
+    read = {"factor": 2.0, "column": 0, "tensors": (tensor(first), tensor(second)), "array": None}
+
+    def misfit(x, given):
+        a, b = read["tensors"]
+        extra = 0 if read["array"] is None else ops.convert_to_tensor(read["array"], "float64")
+        return x * read["factor"] - given - a + 2 * b[:, read["column"], None] - extra
+
+    def check(given):
+        start = {"x": np.zeros((count, 2))}  # There the factor has no effect.
+        found = least_squares(Residuals(misfit, [("x", range(count))], given), start, SPACES)
+        a, b = map(array, read["tensors"])
+        extra = 0 if read["array"] is None else read["array"]
+        expected = (given + a - 2 * b[:, read["column"], None] + extra) / read["factor"]
+        assert_close(points(found), expected, 1e-11)
+
+    check(first)
+    traces.clear()
+    check(second)
+    read["tensors"] = read["tensors"][::-1]
+    check(second)
+    assert len(traces) == {"jax": 2, "tensorflow": 2 * (count == 4), "torch": 0}[BACKEND]
+    changes = [("factor", 4.0), ("column", 1), ("tensors", read["tensors"][:1] * 2)]
+    for key, value in [*changes, ("array", first), ("array", second)]:
+        read[key] = value
+        check(second)
+
+
+@only_on("tensorflow")
+def test_a_branch_that_the_start_does_not_take_and_a_variable_are_read_anew():
+    goal, weight = [3.0], keras.Variable(1.0, dtype="float64")
+
+    def branching(x):
+        return ops.cond(x[0] < 1, lambda: x - 2, lambda: x - goal[0])
+
+    def weighted(x):
+        return x * weight - 1
+
+    for value in (1.5, 2.5):
+        goal[0] = value
+        weight.assign(value)
+        assert_close(least_squares(branching, np.zeros(1), FLAT).x, value, 1e-12)
+        assert_close(least_squares(weighted, np.zeros(1), FLAT).x, 1 / value, 1e-12)
 
 
 def test_a_group_sees_its_data_as_it_is_now_and_nothing_keeps_it():

@@ -1,6 +1,5 @@
 """Check the arguments of `least_squares`, and make a `Problem` of them."""
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -98,14 +97,13 @@ def _dense_problem(
     unknowns.require_concrete()
     factors, like = unknowns.space.factors, unknowns.parts[0]
 
-    @functools.wraps(function)
     def of_one_row(*arguments: Any) -> Any:
         points = [x[0] for x in arguments[: len(factors)]]
         return function(unknowns.unflatten(points), *arguments[len(factors) :])
 
     blocks = [make_block(factor.manifold, (1, *factor.shape), like) for factor in factors]
     variables = [(i, np.zeros(1, int)) for i in range(len(blocks))]
-    group = Group("`residuals`", of_one_row, args, loss, variables, True, like, 1)
+    group = Group("`residuals`", function, of_one_row, args, loss, variables, True, like, 1)
     return Problem(unknowns, blocks, [group], [np.zeros(1, bool) for _ in blocks])
 
 
@@ -142,6 +140,7 @@ def _sparse_problem(
         function = _with_complex(group.function, [unknowns.is_complex[i] for i, _ in variables])
         return Group(
             label,
+            group.function,
             function,
             group.args,
             (group.loss, group.scale),
@@ -158,7 +157,6 @@ def _sparse_problem(
 def _with_complex(function: Callable[..., Any], is_complex: list[bool]) -> Callable[..., Any]:
     """`function`, given complex tensors for the variables whose blocks the user gave so."""
 
-    @functools.wraps(function)
     def converted(*arguments: Tensor) -> Any:
         points = (as_complex(x) if c else x for x, c in zip(arguments, is_complex, strict=False))
         return function(*points, *arguments[len(is_complex) :])

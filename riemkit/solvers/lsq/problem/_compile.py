@@ -4,7 +4,9 @@ Compiled code takes the data that the function reads as arguments, and so serves
 the same graph and shapes.
 """
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -19,6 +21,8 @@ from riemkit.solvers.running._numpy_space import on_numpy
 from riemkit.solvers.running._oracles import first_line
 
 _MOST_NEW_GRAPHS = 32  # In a row. Beyond that TensorFlow, which frees no code, runs them eagerly.
+# For each function that is alive and each label, what its retracer keeps.
+_last_traces: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 class Compiler:
@@ -29,6 +33,7 @@ class Compiler:
 
     Args:
         label: That of the group.
+        origin: The user's function.
         function: From a tensor of points for each variable to the residuals.
         blocks: For each variable, which of a kernel's blocks it is in.
         indices: For each variable, a tensor of the points of that block that the rows take.
@@ -42,6 +47,7 @@ class Compiler:
     def __init__(
         self,
         label: str,
+        origin: Function,
         function: Function,
         blocks: tuple[int, ...],
         indices: list[Tensor],
@@ -50,9 +56,17 @@ class Compiler:
     ) -> None:
         self._label, self._function, self._like = label, function, like
         self._blocks, self._indices, self._room = blocks, indices, 2 * group_count
-        self._compiles = native.compiles
+        self._compiles, memory = native.compiles, {}
+        with contextlib.suppress(TypeError):  # Not every callable can be a weak key.
+            memory = _last_traces.setdefault(origin, {}).setdefault(label, {})
+        self._retracer = native.retracer(memory)
         self._value: Trace | None = None
         self.failure: str | None = None
+
+    def call(self, points: Sequence[Tensor]) -> Tensor:
+        """The function's result, uncompiled. This must come before the first `kernel`."""
+        self._points = points
+        return self._retracer.call(self._function, *points)
 
     def kernel(
         self, derivatives: Sequence[Derivative], arrays: Sequence[Array]
@@ -97,8 +111,8 @@ class Compiler:
     def _trace_value(self, arrays: Sequence[Array]) -> None:
         """Trace the function, and find the cache's entry for its graph and these shapes."""
         shapes = tuple(arrays[block].shape for block in self._blocks)
-        self._points = [self._zeros(self._indices[0].shape[0], *shape[1:]) for shape in shapes]
-        self._value = native.trace_differentiable(self._function, *self._points)
+        make = functools.partial(native.trace_differentiable, self._function, *self._points)
+        self._value = self._retracer.trace(make)
         key = self._value.key and ("residuals", self._blocks, shapes, self._value.key)
         if native.keeps_compiled_code:
             novelty = cached(self._label, lambda: Novelty(_MOST_NEW_GRAPHS), self._room)

@@ -1,6 +1,5 @@
 """A group of residuals within a problem: checks it against the blocks, and evaluates it."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -53,7 +52,8 @@ class Group:
 
     Args:
         label: What errors call it.
-        function: The user's, from a tensor of points for each variable, and `args`.
+        origin: The user's function.
+        function: That, from a tensor of points for each variable, and `args`.
         variables: For each argument that is a point, the number of its block and its indices.
         is_dense: Whether there is one row of points, from which `function` makes all residuals.
         like: A tensor of the points' dtype, on their device.
@@ -63,6 +63,7 @@ class Group:
     def __init__(
         self,
         label: str,
+        origin: Callable[..., Any],
         function: Callable[..., Any],
         args: tuple[Any, ...],
         loss: tuple[str, float],
@@ -72,15 +73,17 @@ class Group:
         group_count: int,
     ) -> None:
         self.label, self.variables, self.is_dense = label, variables, is_dense
-        self._function, self._like, self.origin = function, like, inspect.unwrap(function)
+        self._function, self._like, self.origin = function, like, origin
         with native.constant_folding():  # Out of PyTorch's inference mode.
             self._args = arrays_as_tensors(args, dtype_of(like), like)
         self._loss, self._scale = loss
+        self._is_checked = False  # Whether the function has worked once.
         self._blocks = sorted({block for block, _ in variables})
         self._kernels: dict[str, Callable[..., Any]] = {}
         self.compiler = Compiler(
             label,
-            lambda *xs: self._as_rows(function(*xs, *self._args)),
+            origin,
+            self._residuals,
             tuple(self._blocks.index(block) for block, _ in variables),
             [native.from_numpy(index.astype(np.int32), like) for _, index in variables],
             like,
@@ -111,18 +114,7 @@ class Group:
         xs = [
             native.from_numpy(points[block][index], self._like) for block, index in self.variables
         ]
-        try:
-            result = self._function(*xs, *self._args)
-        except Exception as error:
-            if self.is_dense:
-                raise
-            arrays = [a for a in keras.tree.flatten(self._args) if ops.is_tensor(a)]
-            raise ValueError(
-                f"{self.label} failed on {len(xs[0])} rows of points with the shapes "
-                f"{_shapes(xs)}{f' and `args` with the shapes {_shapes(arrays)}' * bool(arrays)}. "
-                f"{type(error).__name__}: {error}"
-            ) from error
-        residuals = self._as_rows(result)
+        residuals = self.compiler.call(xs)
         require_concrete(residuals, f"Data that {self.label} reads")
         return native.to_numpy(residuals)
 
@@ -157,6 +149,21 @@ class Group:
                 f"{JACOBIAN_REMEDY}"
             ) from error
         return result
+
+    def _residuals(self, *xs: Tensor) -> Tensor:
+        try:
+            result = self._function(*xs, *self._args)
+        except Exception as error:
+            if self.is_dense or self._is_checked:
+                raise
+            arrays = [a for a in keras.tree.flatten(self._args) if ops.is_tensor(a)]
+            raise ValueError(
+                f"{self.label} failed on {len(xs[0])} rows of points with the shapes "
+                f"{_shapes(xs)}{f' and `args` with the shapes {_shapes(arrays)}' * bool(arrays)}. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+        self._is_checked = True
+        return self._as_rows(result)
 
     def _as_rows(self, result: Any) -> Tensor:
         """What the function has returned, as a real `[n, r]` tensor."""

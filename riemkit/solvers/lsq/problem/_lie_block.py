@@ -9,6 +9,7 @@ from riemkit.backend.dtypes import dtype_of
 from riemkit.manifolds import Manifold, SpecialEuclidean, SpecialOrthogonal
 from riemkit.solvers.lsq.problem._blocks import Block
 from riemkit.solvers.lsq.problem._vectors import Array
+from riemkit.solvers.running._cache import cached
 
 _TURN = 2 * math.pi
 
@@ -23,7 +24,9 @@ class LieBlock(Block):
 
     def __init__(self, manifold: Manifold, shape: tuple[int, ...], like: Tensor) -> None:
         super().__init__(manifold, shape, like)
-        self._generators = super().basis(np.eye(shape[-1], dtype=dtype_of(like))[None])[:, 0]
+        identity = np.eye(shape[-1], dtype=dtype_of(like))[None]
+        key = "generators", manifold.static_config(), identity.shape, identity.dtype
+        self._generators = cached(key, lambda: Block.basis(self, identity)[:, 0])
         self._n = shape[-1] - isinstance(manifold, SpecialEuclidean)
         # Each generator takes a column of x to another place, or two columns.
         self._entries = np.argwhere(self._generators).tolist()
