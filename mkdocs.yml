@@ -21,6 +21,7 @@ nav:
       - Low rank: low-rank.md
       - Training: training.md
       - Layers: layers.md
+      - Distributions: distributions.md
       - Optimizers: optimizers.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md
@@ -45,6 +46,7 @@ nav:
   - API reference:
       - riemkit: reference/index.md
       - riemkit.manifolds: reference/manifolds.md
+      - riemkit.distributions: reference/distributions.md
       - riemkit.variable: reference/variable.md
       - riemkit.layers: reference/layers.md
       - riemkit.optimizers: reference/optimizers.md

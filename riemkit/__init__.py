@@ -3,7 +3,17 @@
 import importlib as _importlib
 import types as _types
 
-from riemkit import _pickles, layers, manifolds, numerics, optimizers, plot, solvers, variable
+from riemkit import (
+    _pickles,
+    distributions,
+    layers,
+    manifolds,
+    numerics,
+    optimizers,
+    plot,
+    solvers,
+    variable,
+)
 from riemkit.backend import SparseRows
 from riemkit.manifolds import frechet_mean
 from riemkit.solvers import (
@@ -29,6 +39,7 @@ __all__ = [
     "check_gradient",
     "check_hessian",
     "check_retraction",
+    "distributions",
     "frechet_mean",
     "get_manifold",
     "layers",

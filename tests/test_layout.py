@@ -13,6 +13,7 @@ TIERS = [
     ["backend"],
     ["numerics"],
     ["manifolds"],
+    ["distributions"],
     ["updates"],
     ["variable"],
     ["optimizers", "torch", "optax", "solvers", "layers"],

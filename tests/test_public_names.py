@@ -11,7 +11,16 @@ import pkgutil
 import riemkit
 from tests.support import ROOT
 
-FOLDERS = ["layers", "manifolds", "numerics", "optimizers", "plot", "solvers", "variable"]
+FOLDERS = [
+    "distributions",
+    "layers",
+    "manifolds",
+    "numerics",
+    "optimizers",
+    "plot",
+    "solvers",
+    "variable",
+]
 MODULES = [riemkit, *(importlib.import_module(f"riemkit.{name}") for name in FOLDERS)]
 
 

@@ -30,6 +30,7 @@ square, sqrt, rsqrt, power, relu = torch.square, torch.sqrt, torch.rsqrt, torch.
 exp, expm1, log, log1p = torch.exp, torch.expm1, torch.log, torch.log1p
 sin, cos, arctan, arctan2 = torch.sin, torch.cos, torch.arctan, torch.arctan2
 sinh, tanh, arcsinh = torch.sinh, torch.tanh, torch.asinh
+erfc = torch.erfc
 isinf, isnan = torch.isinf, torch.isnan
 equal, not_equal, bitwise_and = torch.eq, torch.ne, torch.bitwise_and
 where, clip, copy, stop_gradient = torch.where, torch.clamp, torch.clone, torch.detach
