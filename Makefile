@@ -17,7 +17,7 @@ TESTS := .venv/has-dev $(BACKEND) $(PEERS_$(KERAS_BACKEND))
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 GEOOPT := geoopt==0.5.1
 
-.PHONY: demo poses vowels fashion digits transformer notebooks docs dist test test-slow test-install lint bench accuracy
+.PHONY: demo poses links vowels fashion digits transformer notebooks docs dist test test-slow test-install lint bench accuracy
 .PRECIOUS: .venv/has-%
 
 demo: .venv/has-examples $(BACKEND)
@@ -25,6 +25,9 @@ demo: .venv/has-examples $(BACKEND)
 
 poses: .venv/has-examples $(BACKEND)
 	$(BIN)/python examples/pose_graph.py $(ARGS)
+
+links: .venv/has-examples $(BACKEND)
+	$(BIN)/python examples/links.py $(ARGS)
 
 vowels fashion digits transformer: .venv/has-data $(BACKEND)
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/$@.py $(ARGS)

@@ -26,8 +26,13 @@ def _argument_names(method: Callable[..., None]) -> tuple[str, ...]:
 
 
 def config_of(instance: Any, names: Iterable[str]) -> dict[str, Any]:
-    """The attributes `names` of `instance`, with Keras objects, functions and arrays serialized."""
-    return {name: _serialize_tree(getattr(instance, name)) for name in names}
+    """The attributes `names` of `instance`, `serialized`."""
+    return serialized({name: getattr(instance, name) for name in names})
+
+
+def serialized(arguments: dict[str, Any]) -> dict[str, Any]:
+    """`arguments`, with Keras objects, functions and arrays serialized."""
+    return {name: _serialize_tree(value) for name, value in arguments.items()}
 
 
 def _serialize_tree(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-# {a module that holds these classes now: the modules of release 0.1 that defined them}
+# {a module that holds these classes now: the modules of earlier releases that defined them}
 _MOVED = {
     "riemkit.manifolds": (
         "_cholesky _doubly_stochastic _grassmannian _hyperboloid _mean _poincare _simplex "
@@ -11,6 +11,7 @@ _MOVED = {
         "_special_euclidean _special_orthogonal _stiefel"
     ),
     "riemkit.optimizers": "_adadelta _adagrad _adam _lars _novograd _rmsprop _rule _sgd",
+    "riemkit.layers": "_hyperbolic",
     "riemkit.numerics": "_symmetric",
     "riemkit.variable": "_stock",
 }

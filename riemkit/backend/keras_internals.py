@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -180,6 +181,7 @@ def call_counter(optimizer: keras.optimizers.Optimizer) -> Variable:
     return optimizer._iterations
 
 
+_DESERIALIZERS = (serialization_lib, saving_lib, keras.saving, keras.utils)
 _SWAP = keras.callbacks.SwapEMAWeights
 _WITH_LORA = (keras.layers.Dense, keras.layers.EinsumDense, keras.layers.Embedding, BaseConv)
 TORCH_PARAMETERS = "_torch_params"  # On PyTorch, the submodule that holds a layer's weights.
@@ -200,6 +202,13 @@ WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
         (saving_lib, "_load_model_from_fileobj"),
         (saving_lib, "_load_model_from_dir"),
         (legacy_h5_format, "load_model_from_hdf5"),
+    ],
+    "rebuild_layers": [
+        (keras.Model, "from_config"),
+        (keras.Sequential, "from_config"),
+        (cloning, "_clone_sequential_model"),
+        (cloning, "_clone_functional_model"),
+        *((module, "deserialize_keras_object") for module in _DESERIALIZERS),
     ],
     "enable_lora": [(layer, "enable_lora") for layer in _WITH_LORA],
     "load_with_lora": [(layer, "load_own_variables") for layer in _WITH_LORA],
@@ -225,12 +234,14 @@ WRAPPABLE: dict[str, list[tuple[Any, str]]] = {
 def wrap(action: str, wrapper: Callable[..., Any]) -> None:
     """Have Keras call `wrapper(original, *args, **kwargs)` for each function of `action`.
 
-    Of a property, the setter is wrapped.
+    Of a property, the setter is wrapped. A class method gets its class as the first argument.
     """
 
     def wrapped(original: Any) -> Any:
         if isinstance(original, property):
             return original.setter(wrapped(original.fset))
+        if inspect.ismethod(original):
+            return classmethod(wrapped(original.__func__))
         return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
     for owner, name in WRAPPABLE[action]:
@@ -324,7 +335,7 @@ def extend_layer_configs(key: str, record: Record, restore: Restore) -> None:
         return layer
 
     serialization_lib.get_build_and_compile_config = add_configs_and_record
-    for module in (serialization_lib, saving_lib, keras.saving, keras.utils):
+    for module in _DESERIALIZERS:
         module.deserialize_keras_object = deserialize_and_restore
 
 

@@ -7,21 +7,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from riemkit._config import config_of, constructor_arguments, is_builtin_class
+from riemkit._config import constructor_arguments, is_builtin_class, serialized
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float, working_dtype
 from riemkit.layers._masks import full_mask
 from riemkit.layers._precision import is_rounded_by_policy, unrounded
 from riemkit.manifolds import Manifold
-from riemkit.manifolds.protocol import Shape, as_manifold, static_shape
-from riemkit.numerics._batches import masked
+from riemkit.manifolds.protocol import Shape, static_shape
 from riemkit.numerics._norms import every
 from riemkit.numerics._refusal import refuse_where
 from riemkit.variable import ManifoldInitializer, OnManifold
 from riemkit.variable._initializer import Projected
 
 InputShape: TypeAlias = Sequence[int | None]
-ManifoldOrConfig: TypeAlias = Manifold | dict[str, Any]
 
 
 class GeometricLayer(keras.layers.Layer):
@@ -69,10 +67,13 @@ class GeometricLayer(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this layer."""
-        # A user's subclass adds its own arguments, as it does to any Keras layer.
-        own = next(filter(is_builtin_class, type(self).__mro__))
         config = super().get_config()
-        return config | config_of(self, (n for n in constructor_arguments(own) if n not in config))
+        return config | serialized({n: v for n, v in self._arguments().items() if n not in config})
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments. A user's subclass adds its own, as to any Keras layer."""
+        own = next(filter(is_builtin_class, type(self).__mro__))
+        return {name: getattr(self, name) for name in constructor_arguments(own)}
 
     def _full_precision(self, dtype_or_policy: Any) -> str:
         policy = keras.dtype_policies.get(dtype_or_policy)
@@ -143,44 +144,4 @@ class GeometricLayer(keras.layers.Layer):
         )
 
 
-class ManifoldLayer(GeometricLayer):
-    """A layer that is given a manifold."""
-
-    def __init__(self, manifold: ManifoldOrConfig, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.manifold = as_manifold(manifold, constant=False)
-        if self.manifold.has_tensor_parameters:
-            raise ValueError(
-                f"{type(self).__name__} could neither train nor save the curvature of "
-                f"{self.manifold!r}. Call the manifold's methods in a layer that owns it."
-            )
-
-    @property
-    def _needs_32_bits(self) -> bool:  # type: ignore[override]
-        return self.manifold.needs_32_bits
-
-    def _expect_points(self, input_shape: Any, leading: Sequence[str] = ("batch",)) -> Shape:
-        """`_expect` for an input that holds points, after at least the axes named `leading`."""
-        manifold, ndims = self.manifold, self.manifold.ndims
-        pair = ["2"] * manifold.is_complex
-        point = _POINT_AXES.get(ndims - len(pair), ["*point"])
-        wanted = f"({', '.join([*leading, '...', *point, *pair])})"
-        wanted += ", the real pairs of `numerics.as_real`" * manifold.is_complex
-        shape = self._expect(input_shape, wanted, rank=len(leading) + ndims, known=ndims)
-        if not manifold.check_shape(shape):
-            self._refuse(shape, f"{wanted}, and {manifold!r} needs {manifold.shape_requirement}")
-        return shape
-
-    def _points(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
-        """The input on the manifold. A point that `mask` keeps must have a projection."""
-        x = self._refuse_outside(self.manifold, self._floats(inputs), mask)
-        return self.manifold.unchecked().project_input(x)
-
-    def _kept_points(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
-        """`_points`, and finite where `mask`, a `full_mask`, leaves a point out."""
-        x = self._floats(inputs)
-        return self._points(x if mask is None else masked(x, mask, ops.zeros_like(x)), None)
-
-
 _NO_QUANTIZATION = "refuses quantization, which would take points off their manifold."
-_POINT_AXES = {0: [], 1: ["coordinates"], 2: ["rows", "columns"]}

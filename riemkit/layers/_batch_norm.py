@@ -10,7 +10,8 @@ from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
 from riemkit.backend.keras_internals import assign_unchecked
 from riemkit.layers._arguments import checked_axis, checked_fraction, checked_positive
-from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
+from riemkit.layers._base import InputShape
+from riemkit.layers._manifold_layer import ManifoldArgument, ManifoldLayer
 from riemkit.layers._masks import full_mask
 from riemkit.manifolds import SPDAffineInvariant
 from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_mean, shape_of
@@ -49,7 +50,7 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def __init__(
         self,
-        manifold: ManifoldOrConfig,
+        manifold: ManifoldArgument,
         *,
         axis: int | None = None,
         momentum: float = 0.9,
@@ -76,7 +77,7 @@ class ManifoldBatchNorm(ManifoldLayer):
             )
         points = (*channels, *shape[len(shape) - self.manifold.ndims :])
         add_points = functools.partial(
-            self._add_points, self.manifold, shape=points, initializer=self._at_origin
+            self._add_own_points, shape=points, initializer=self._at_origin
         )
         add_numbers = functools.partial(self.add_weight, shape=channels, initializer="ones")
         if self.center:
@@ -96,14 +97,14 @@ class ManifoldBatchNorm(ManifoldLayer):
         if training and self.trainable:
             mean, variance = self._batch_statistics(x, mask)
         else:
-            mean = self._floats(self.moving_mean)
+            mean = self._read_points(self.moving_mean)
             variance = self._floats(self.moving_variance) if self.scale else None
         x = masked(x, mask, mean)
         factor = None
         if self.scale:
             spread = ops.sqrt(variance + constant(self.epsilon, x))
             factor = expand_like(self._floats(self.gamma) / spread, mean)
-        centre = self._floats(self.beta) if self.center else manifold.origin_like(mean)
+        centre = self._read_points(self.beta) if self.center else manifold.origin_like(mean)
         outputs = manifold.unchecked().recenter(x, mean, centre, factor)
         return outputs if axis_index is None else ops.moveaxis(outputs, last, axis_index)
 
@@ -117,7 +118,7 @@ class ManifoldBatchNorm(ManifoldLayer):
 
     def _batch_statistics(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return the batch's mean and variance, and move the running ones towards them."""
-        manifold, shape = self.manifold, tuple(self.moving_mean.shape)
+        manifold, shape = self.manifold, tuple(self._read_points(self.moving_mean).shape)
         x = native.replicas.all_gather(ops.reshape(x, (-1, *shape)))
         weights = ones_for(x, manifold.ndims)
         if mask is not None:
@@ -143,7 +144,7 @@ class ManifoldBatchNorm(ManifoldLayer):
     def _update_moving_mean(self, mean: Tensor, has_points: Tensor) -> None:
         if self.momentum == 1:
             return
-        manifold, old = self.manifold.unchecked(), self._floats(self.moving_mean)
+        manifold, old = self.manifold.unchecked(), self._read_points(self.moving_mean)
 
         def finite_or(fallback: Tensor, x: Tensor) -> Tensor:
             return ops.where(every(ops.isfinite(x), manifold.ndims), x, fallback)
@@ -151,7 +152,7 @@ class ManifoldBatchNorm(ManifoldLayer):
         new = manifold.exp(old, constant(1 - self.momentum, old) * manifold.log(old, mean))
         # A mean that `log` cannot reach, as on the Stiefel manifold, is taken over whole.
         new = finite_or(old, ops.where(self._is_untrained(old), mean, finite_or(mean, new)))
-        assign_unchecked(self.moving_mean, masked(new, has_points, old))
+        assign_unchecked(self.moving_mean, self._as_stored(masked(new, has_points, old)))
 
     def _is_untrained(self, moving_mean: Tensor) -> Tensor:
         """Whether the statistics still have the values of `build`, which say nothing of the data.

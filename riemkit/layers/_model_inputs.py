@@ -20,7 +20,9 @@ from riemkit.backend.keras_internals import consumers, holds_layer
 from riemkit.layers._base import GeometricLayer
 from riemkit.layers._embedding import ManifoldEmbedding
 from riemkit.layers._precision import is_16_bit, rounded_reversibly, unrounded
+from riemkit.layers.hyperbolic._graph import HyperbolicGraphConv
 
+_TAKE_IDS = (ManifoldEmbedding, HyperbolicGraphConv)
 _TAKE_DATA = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 
 
@@ -34,7 +36,7 @@ def extend_models() -> None:
 def _guarding_call(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def guarded(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        if args and holds_layer(model, ManifoldEmbedding):
+        if args and holds_layer(model, _TAKE_IDS):
             args = (_checked_ids(model, args[0], is_call=True), *args[1:])
         if is_16_bit(model.compute_dtype) and holds_layer(
             model, (GeometricLayer, ManifoldEmbedding)
@@ -49,7 +51,7 @@ def _guarding_call(call: Callable[..., Any]) -> Callable[..., Any]:
 def _checking_data(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def checked(model: keras.Model, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if holds_layer(model, ManifoldEmbedding):
+        if holds_layer(model, _TAKE_IDS):
             if inspect.isgenerator(x):
                 x = (_checked_batch(model, batch) for batch in x)
             else:
@@ -78,7 +80,7 @@ def _checked_batch(model: keras.Model, batch: Any) -> Any:
 
 
 def _checked_ids(model: keras.Model, x: Any, *, is_call: bool = False) -> Any:
-    """The input `x` of a model that has a table, unless converting it would change a number.
+    """The input `x` of a model that takes ids, unless converting it would change a number.
 
     In a direct call, unlike in `fit`, a tensor is converted only to the type of its `Input`.
     """
@@ -124,7 +126,7 @@ def _require_exact(values: np.ndarray, dtype: str, model: keras.Model) -> None:
     if changes.any():
         raise ValueError(
             f"The input of model {model.name!r} holds {values[changes][0]}, which Keras would turn "
-            f"into another number as {dtype}, and so into another id of its ManifoldEmbedding. "
+            f"into another number as {dtype}, and so into another id of a row or node. "
             "Number the ids from 0, with whole numbers."
         )
 
@@ -132,7 +134,7 @@ def _require_exact(values: np.ndarray, dtype: str, model: keras.Model) -> None:
 def _marked(x: Tensor, declared: keras.KerasTensor) -> Tensor:
     """Traced ids, with one that no table has in place of each that their `Input` would change."""
     if not any(
-        not isinstance(operation, keras.Layer) or holds_layer(operation, ManifoldEmbedding)
+        not isinstance(operation, keras.Layer) or holds_layer(operation, _TAKE_IDS)
         for operation in consumers(declared)
     ):
         return x

@@ -7,7 +7,8 @@ from keras import ops
 
 from riemkit.backend import Tensor
 from riemkit.layers._arguments import checked_axis
-from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
+from riemkit.layers._base import InputShape
+from riemkit.layers._manifold_layer import ManifoldArgument, ManifoldLayer
 from riemkit.layers._masks import full_mask, mask_without, point_mask
 from riemkit.manifolds.protocol import Shape, batch_axis, masked_mean, require_mean
 
@@ -33,7 +34,7 @@ class FrechetPooling(ManifoldLayer):
 
     _has_weights = False
 
-    def __init__(self, manifold: ManifoldOrConfig, axis: int = 1, **kwargs: Any) -> None:
+    def __init__(self, manifold: ManifoldArgument, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(manifold, **kwargs)
         require_mean(self.manifold, type(self).__name__)
         self.axis = checked_axis(axis)

@@ -8,7 +8,8 @@ from keras import ops
 from riemkit.backend import Tensor
 from riemkit.backend.dtypes import constant
 from riemkit.layers._arguments import checked_positive, checked_size
-from riemkit.layers._base import InputShape, ManifoldLayer, ManifoldOrConfig
+from riemkit.layers._base import InputShape
+from riemkit.layers._manifold_layer import ManifoldArgument, ManifoldLayer
 from riemkit.layers._masks import full_mask, point_mask
 from riemkit.manifolds import Product
 from riemkit.manifolds.protocol import Shape, require_mean
@@ -39,7 +40,7 @@ class ManifoldPrototypes(ManifoldLayer):
     def __init__(
         self,
         classes: int,
-        manifold: ManifoldOrConfig,
+        manifold: ManifoldArgument,
         *,
         temperature: float = 1.0,
         squared: bool = False,
@@ -61,8 +62,7 @@ class ManifoldPrototypes(ManifoldLayer):
             shape = self._expect_points(input_shape)
         else:
             shape = self._expect(input_shape, "(batch, ..., coordinates)", rank=2, known=1)
-        self.prototypes = self._add_points(
-            self.manifold,
+        self.prototypes = self._add_own_points(
             name="prototypes",
             shape=(self.classes, *shape[-self._point_axes :]),
             initializer=self.prototypes_initializer,
@@ -70,10 +70,11 @@ class ManifoldPrototypes(ManifoldLayer):
 
     def call(self, inputs: Tensor, mask: Tensor | None = None) -> Tensor:
         """The logits of points, `[..., *point]`."""
-        point = tuple(self.prototypes.shape)[1:]
+        prototypes = self._read_points(self.prototypes)
+        point = tuple(prototypes.shape)[1:]
         x = self._kept_points(inputs, full_mask(mask, inputs, self._point_axes))
         space = self.manifold if self.manifold.ndims else Product((self.manifold, point))
-        table = space.pairwise_dist(ops.reshape(x, (-1, *point)), self.prototypes)
+        table = space.pairwise_dist(ops.reshape(x, (-1, *point)), prototypes)
         logits = (ops.square(table) if self.squared else table) / constant(-self.temperature, x)
         return ops.reshape(logits, (*ops.shape(x)[: -self._point_axes], self.classes))
 

@@ -690,6 +690,11 @@ def as_manifold(manifold: Any, *, constant: bool = True) -> Manifold:
     """The argument `manifold`, given as an object or as the config that Keras saves for it."""
     if isinstance(manifold, dict) and "class_name" in manifold:
         manifold = keras.saving.deserialize_keras_object(manifold)
+    if isinstance(manifold, keras.Layer) and hasattr(manifold, "curvature"):
+        raise TypeError(
+            "A LearnedCurvature is no manifold; its `.manifold` is. To store points under it, keep "
+            "plain features, as keras.layers.Embedding does, and pass them through ExpMap0."
+        )
     if not isinstance(manifold, Manifold):
         raise TypeError(
             "`manifold` must be a Manifold object, such as Poincare(), or the result of "

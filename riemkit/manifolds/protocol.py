@@ -10,12 +10,15 @@ from riemkit.manifolds._origin import fixed_shape, from_features, require_geodes
 from riemkit.manifolds._symbolic import is_symbolic
 from riemkit.manifolds._validation import Shape, convert, shape_of, static_shape
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.manifolds.hyperbolic._learned import LEARNED, Learned
 from riemkit.manifolds.statistics._mean import batch_axis, masked_mean, require_mean
 
 __all__ = [
     "BOUND",
+    "LEARNED",
     "FusedKernel",
     "Hyperbolic",
+    "Learned",
     "LinearCombination",
     "Shape",
     "TangentCoefficients",

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import scipy.signal
+import scipy.special
 from numpy.linalg import inv, norm
 from scipy.linalg import expm, fractional_matrix_power, logm, sqrtm
 
@@ -188,3 +189,53 @@ def recurrence(xs, kernel, recurrent, bias, activation):
 
 def modrelu(z, bias):
     return np.sign(z) * np.maximum(np.abs(z) + bias, 0)
+
+
+def each(function, points):
+    return np.apply_along_axis(function, -1, points)
+
+
+def graph_convolution(space, points, neighbours, kernel, bias):
+    """Chami et al. (2019), with tanh. `neighbours[i]` lists those of node `i`."""
+    moved = [space.log0(space.add(space.exp0(space.log0(x) @ kernel), bias)) for x in points]
+    means = [np.mean([moved[j] for j in [i, *near]], axis=0) for i, near in enumerate(neighbours)]
+    return each(space.exp0, np.tanh(means))
+
+
+def hyperbolic_convolution(space, image, kernel, bias):
+    """Shimizu et al. (2021): a dense layer on the joined points of each window."""
+    windows = np.lib.stride_tricks.sliding_window_view(each(space.log0, image), kernel.shape[:3])
+    joined = each(space.exp0, windows.reshape(*windows.shape[:2], -1))
+    matrix = kernel.reshape(-1, kernel.shape[-1])
+    return each(lambda x: hyperbolic_dense(space, x, matrix, bias), joined)
+
+
+def einstein_midpoint(space, weights, points):
+    """Gulcehre et al. (2019): the mean in the Klein model, weighted by the Lorentz factors."""
+    c, is_ball = space.c, isinstance(space, Ball)
+    klein = np.array(
+        [2 * x / (1 + c * x @ x) if is_ball else x[1:] / x[0] / c**0.5 for x in points]
+    )
+    weights = weights / np.sqrt(1 - c * np.sum(klein**2, axis=1))
+    m = weights @ klein / np.sum(weights)
+    root = np.sqrt(1 - c * m @ m)
+    return m / (1 + root) if is_ball else np.append(c**-0.5, m) / root
+
+
+def attention(space, x, *weights, value=None, key=None, visible=None, heads=2):
+    value = x if value is None else value
+    queries, keys, values = (
+        each(space.exp0, (each(space.log0, points) @ kernel + bias).reshape(len(points), heads, -1))
+        for points, kernel, bias in zip(
+            (x, value if key is None else key, value), weights[:6:2], weights[1:6:2], strict=True
+        )
+    )
+    visible = np.ones((len(x), len(value))) if visible is None else visible
+    joined = np.zeros((len(x), heads, len(weights[6]) // heads))
+    for i, head in np.ndindex(len(x), heads):
+        if visible[i].any():
+            distances = np.array([space.dist(queries[i, head], k) for k in keys[:, head]])
+            scores = -(distances**2) / (2 * np.sqrt(len(weights[1]) / heads))
+            shares = scipy.special.softmax(np.where(visible[i], scores, -np.inf))
+            joined[i, head] = space.log0(einstein_midpoint(space, shares, values[:, head]))
+    return each(space.exp0, joined.reshape(len(x), -1) @ weights[6] + weights[7])

@@ -1,4 +1,4 @@
-"""Three small networks that hold every geometric layer, in each style of model."""
+"""Small networks that hold every geometric layer, in each style of model."""
 
 import keras
 import numpy as np
@@ -43,6 +43,22 @@ def orthogonal():
 
 
 NETWORKS = {network.__name__: network for network in (spd, hyperbolic, orthogonal)}
+
+
+def learned(start):
+    """From images of any size, and edges between their pixels. Two models share one curvature."""
+    space = layers.LearnedCurvature(start)
+    images, edges = keras.Input((None, 3, 2)), keras.Input((None, 2), dtype="int32")
+    pixels = keras.Sequential(
+        [
+            layers.ExpMap0(space),
+            layers.HyperbolicConv2D(3, (1, 3), space),
+            keras.layers.Reshape((-1, 3 + start.time_coordinates), dtype="float32"),
+        ]
+    )(images)
+    nodes = layers.HyperbolicGraphConv(2, space, "tanh", dropout=0.1)([pixels, edges])
+    nodes = layers.HyperbolicAttention(2, 2, space, dropout=0.1)(nodes, use_causal_mask=True)
+    return keras.Model([images, edges], layers.HyperbolicMLR(3, space)(nodes))
 
 
 @keras.saving.register_keras_serializable(package="tests")

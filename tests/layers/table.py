@@ -89,6 +89,19 @@ def hyperbolic(geometry):
     ]
 
 
+def attention(geometry):
+    formula = functools.partial(formulas.attention, SPACES[geometry])
+    return case(
+        layers.HyperbolicAttention, [2, 3, geometry.manifold], formula, geometry, (3,), value_dim=2
+    )
+
+
+def convolution(geometry):
+    formula = functools.partial(formulas.hyperbolic_convolution, SPACES[geometry])
+    arguments = [3, (2, 3), geometry.manifold, "tanh"]
+    return case(layers.HyperbolicConv2D, arguments, formula, geometry, (3, 4))
+
+
 def pooling(geometry):
     mean = functools.partial(formulas.mean, SPACES[geometry])
     return case(layers.FrechetPooling, [geometry.manifold], mean, geometry, (3,))
@@ -122,6 +135,8 @@ def dense(x, kernel, bias):
     return np.tanh(x @ kernel + bias)
 
 
+# These take no single array of points, and have test files of their own.
+ELSEWHERE = {"HyperbolicGraphConv", "LearnedCurvature", "ManifoldEmbedding"}
 ONE_OF_EACH = [
     *hyperbolic(BALL),
     pooling(SPHERE),
@@ -135,10 +150,14 @@ ONE_OF_EACH = [
     case(layers.OrthogonalDense, [3, "tanh"], dense, axes=(2,)),
     case(layers.OrthogonalConv2D, [3, (2, 3)], formulas.convolution, axes=(4, 5, 2)),
     recurrent("modrelu", formulas.modrelu),
+    attention(SHEET),
+    convolution(BALL),
 ]
 CASES = [
     *ONE_OF_EACH,
     *hyperbolic(SHEET),
+    attention(BALL),
+    convolution(SHEET),
     *map(pooling, (BALL, SHEET, SPD)),
     *(batch_norm(geometry) for geometry in (BALL, SHEET, SPHERE)),
     prototypes(BALL, squared=True),

@@ -9,7 +9,7 @@ from riemkit import layers
 from riemkit.manifolds import Hyperboloid, Poincare
 from tests.budget import beyond_jax_share, dtypes, jax_share, share, slow_except
 from tests.layers import formulas
-from tests.layers.table import BALL, CASES, FOR_THIS_BACKEND, ONE_OF_EACH, SHEET, SPD
+from tests.layers.table import BALL, CASES, ELSEWHERE, FOR_THIS_BACKEND, ONE_OF_EACH, SHEET, SPD
 from tests.support import BACKEND, array, assert_close, compiled, dtype_of, gradient, tensor
 
 dtype = dtypes(tensorflow="float64", jax="float64")
@@ -36,7 +36,7 @@ def pullback(layer):
 
 
 def test_the_table_has_every_layer():
-    assert {repr(c).split("-")[0] for c in ONE_OF_EACH} == {*layers.__all__} - {"ManifoldEmbedding"}
+    assert {repr(c).split("-")[0] for c in ONE_OF_EACH} == {*layers.__all__} - ELSEWHERE
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ import pytest
 
 import riemkit
 from riemkit import layers
+from riemkit.backend.keras_internals import all_layers
 from riemkit.layers._base import GeometricLayer
+from riemkit.manifolds import Poincare
 from tests.budget import beyond_jax_share, jax_share, share, slow_to_compile
-from tests.layers.networks import NETWORKS, build, fit, samples
+from tests.layers.networks import NETWORKS, build, fit, learned, samples
 from tests.layers.table import CASES, FOR_THIS_BACKEND
 from tests.support import array, assert_close, assert_same, dtype_of
 
@@ -41,7 +43,8 @@ def geometric(stack):
 
 
 def test_the_networks_hold_every_layer():
-    stacks = itertools.chain(*(network()[1] for network in NETWORKS.values()))
+    stacks = [network()[1] for network in NETWORKS.values()]
+    stacks = itertools.chain(*stacks, all_layers(learned(Poincare())))
     names = {type(layer).__name__ for layer in geometric(stacks)}
     assert names == {*layers.__all__} - {"ManifoldEmbedding"}
 

@@ -18,6 +18,7 @@ from riemkit.backend._torch._weights import (
     UNBUILT,
     adopt,
     follow_parameters,
+    parameters_of,
     rename_paths,
     track,
     wait,
@@ -87,6 +88,8 @@ def _join_module(layer: keras.Layer, has_unbuilt_weights: bool) -> None:
     weights = weights_of(layer)
     if has_unbuilt_weights and not (weights is not None and weights.is_waiting):
         wait(layer)
+    elif weights is None and layer.variables:  # It has none to build, but holds a curvature.
+        track(layer)
 
 
 def _change_parameters(_: Original, layer: keras.Layer, _variable: keras.Variable) -> None:
@@ -108,6 +111,9 @@ def _load(
             key: torch.nn.Parameter(torch.empty_like(x, device=device), x.is_floating_point())
             for key, x in given.items()
         }
+        # A weight that exists already, as a curvature does, may be shared with another layer.
+        existing = parameters_of(layer).items()
+        parameters |= {k: p for k, p in existing if k in given and p.shape == given[k].shape}
         wait(layer, parameters)
     original(layer, state, prefix, *rest)
 
@@ -241,8 +247,8 @@ def rebuild(
     if in_module:
         _join_module(layer, has_unbuilt_weights=False)
         layer.train(training)
+    if parameters is not None:
+        adopt(layer, parameters)
     if is_waiting:
         wait(layer, parameters)
-    elif parameters is not None:
-        adopt(layer, parameters)
     return layer

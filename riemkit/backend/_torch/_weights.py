@@ -46,6 +46,11 @@ def weights_of(layer: keras.Layer) -> Weights | None:
     return weights if isinstance(weights, Weights) else None
 
 
+def parameters_of(layer: keras.Layer) -> dict[str, torch.nn.Parameter]:
+    """What holds each weight that `layer` has so far, by its key."""
+    return {key: backing(variable) for key, variable in _by_key(layer).items()}
+
+
 def track(layer: keras.Layer) -> None:
     """List the weights that `layer` has now. If it was waiting for them, that ends."""
     old = weights_of(layer)
@@ -76,9 +81,7 @@ def wait(layer: keras.Layer, loaded: dict[str, torch.nn.Parameter] | None = None
     """Note that `layer` has weights yet to build, and the values that they are to take, if any."""
     _watch_optimizers()
     if loaded is None:
-        variables = _by_key(layer)
-        parameters = {key: backing(variable) for key, variable in variables.items()}
-        weights = Weights(parameters | {UNBUILT: torch.empty(0)}, variables)
+        weights = Weights(parameters_of(layer) | {UNBUILT: torch.empty(0)}, _by_key(layer))
     else:
         _replace_placeholder(layer, list(loaded.values()))
         weights = Weights(loaded, {})
@@ -130,8 +133,7 @@ _TAKEN = {UNBUILT, *dir(Weights({}, {}))}
 
 
 def _list_variables(layer: keras.Layer) -> None:
-    variables = _by_key(layer)
-    _install(layer, Weights({key: backing(v) for key, v in variables.items()}, variables))
+    _install(layer, Weights(parameters_of(layer), _by_key(layer)))
 
 
 def _install(layer: keras.Layer, weights: Weights) -> None:

@@ -53,7 +53,8 @@ class Hyperbolic(Curved):
             return super()._mean(points, weights, solve)
         # The search needs a constant manifold, and a change of units gives it one.
         radius = ops.rsqrt(self._broadcast_c({"points": points[0]}, "p"))
-        return radius * type(self)().unchecked()._mean(points / radius, weights, solve)
+        unit = self._from_arguments({"curvature": -1.0})
+        return radius * unit.unchecked()._mean(points / radius, weights, solve)
 
     def _mean_hessian(self, mean: Tensor, points: Tensor, weights: Tensor) -> Linear:
         """Each point adds 1 along its geodesic, and θ coth θ across it, where θ = √c dist."""

@@ -20,10 +20,10 @@ from riemkit.manifolds.hyperbolic._conformal import Conformal
 from riemkit.manifolds.hyperbolic._saturation import MARGIN, inside_rim, slack
 from riemkit.numerics._ball import pairwise_squares, rim_gap
 from riemkit.numerics._close_pairs import refined_sqrt
-from riemkit.numerics._matrix import transpose
+from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._memoize import memoized
-from riemkit.numerics._norms import clip_length, dot, length
-from riemkit.numerics._scalar import asinhc_sqrt, nan_where, sech2_sqrt, tanhc_sqrt
+from riemkit.numerics._norms import clip_length, dot, length, total
+from riemkit.numerics._scalar import asinhc_sqrt, nan_where, nonzero, sech2_sqrt, tanhc_sqrt
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -140,6 +140,26 @@ class Poincare(Conformal):
     def fused_kernel(self, x: Tensor, g: Tensor, v: Tensor | None) -> FusedKernel:
         """`egrad2rgrad`, `inner` and `retr_transp` from the dot products of each row."""
         return _BallKernel(-self.curvature, x, g, v)
+
+    def pairwise_dist2(self, xs: Tensor, ys: Tensor) -> Tensor:
+        """The table of `dist2`, from matrix products alone, and smooth where points coincide."""
+        squares = pairwise_squares(xs, ys, self._exact_c(xs))[0]
+        return self._dist2(squares / self._gap(xs) / transpose(self._gap(ys)))
+
+    def log0_of_midpoints(self, weights: Tensor, points: Tensor) -> Tensor:
+        """`log0` of the weighted midpoint of `points` for each row of `weights`; 0 for zeros.
+
+        The midpoint is `Σ wᵢ xᵢ` on the hyperboloid, scaled to the sheet. That sum's Minkowski
+        square cancels to nothing for close points far out. It equals `W² + c L Σ wᵢ λᵢ |xᵢ − m|²`,
+        where `W = Σ wᵢ`, `L = Σ wᵢ λᵢ` and `m = Σ wᵢ λᵢ xᵢ / L` in the ball.
+        """
+        scaled = weights * transpose(2 / self._gap(points))
+        mass, spatial, count = total(scaled), matmul(scaled, points), total(weights)
+        is_empty = ops.equal(mass, 0)
+        squares = pairwise_squares(spatial / nonzero(mass, is_empty), points, self._exact_c(points))
+        size2 = count * count + mass * self._c_dot(scaled, squares[0])
+        spatial = spatial * ops.rsqrt(nonzero(size2, is_empty))
+        return asinhc_sqrt(self._c_dot(spatial, spatial)) * spatial / 2
 
     @memoized
     def _gap(self, x: Tensor) -> Tensor:

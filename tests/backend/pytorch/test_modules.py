@@ -197,3 +197,51 @@ def test_a_keras_model_in_a_module_is_copied_and_loaded():
     other.load_state_dict(module.state_dict())
     for each in (other, copy.deepcopy(module)):
         assert_same(each(POINTS), module(POINTS))
+
+
+class GraphNetwork(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.space = layers.LearnedCurvature(Poincare())
+        self.ball, self.lift = self.space.manifold, layers.ExpMap0(self.space)
+        self.graph = layers.HyperbolicGraphConv(3, self.space, dropout=0.5)
+        self.attend = layers.HyperbolicAttention(1, 2, self.space)
+
+    def forward(self, x):
+        points = self.graph(self.lift(x), torch.tensor([[0, 1], [1, 2]]))
+        points = self.attend(points[None])[0]
+        return self.ball.dist2(points[0], points)
+
+
+def loaded_into_a_new_one(module):
+    twin = GraphNetwork()
+    twin.load_state_dict(module.state_dict())
+    return twin
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda module: module,
+        copy.deepcopy,
+        lambda module: saved(module, weights_only=False),
+        loaded_into_a_new_one,
+        lambda module: module.double(),
+    ],
+)
+@pytest.mark.parametrize("is_built", [True, False])
+def test_a_learned_curvature_stays_one_parameter(make, is_built):
+    x, module = torch.arange(8.0).reshape(4, 2) / 8, GraphNetwork().eval()
+    module.space.set_weights([np.array(0.5)])
+    expected = module(x).detach() if is_built else None
+    module = called(make(module).eval(), x)
+    if is_built:
+        assert_close(module(x), expected, 1e-6)
+    assert [float(p.detach()) for p in module.parameters() if not p.shape] == [0.5]
+    optimizer = torch.optim.Adam(module.parameters(), 0.1)
+    module(x).sum().backward()
+    optimizer.step()
+    users = module.lift, module.graph, module.attend
+    manifolds = [module.ball, module.space.manifold, *(layer.manifold for layer in users)]
+    (curvature,) = {float(manifold.curvature.detach()) for manifold in manifolds}
+    assert_close(abs(np.log(-curvature) - 0.5), 0.1, 1e-3)

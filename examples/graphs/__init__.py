@@ -1,0 +1,1 @@
+"""The parts of `links.py`: files, samples of pairs, and the network."""
