@@ -22,6 +22,7 @@ nav:
       - Training: training.md
       - Layers: layers.md
       - Distributions: distributions.md
+      - Hyperbolic networks: hyperbolic.md
       - Optimizers: optimizers.md
       - Sampling: sampling.md
       - PyTorch: pytorch.md
@@ -36,6 +37,7 @@ nav:
       - Performance: performance.md
   - Examples:
       - The WordNet example: wordnet.md
+      - Link prediction: links.md
       - Pose graphs: pose-graphs.md
       - Networks on real data: examples.md
       - Notebooks: notebooks.md
@@ -97,6 +99,7 @@ plugins:
               - "!^(check_each_point|ensure_on_manifold|cast_point|origin_like|recenter)$"
               - "!^(factor_shape|map_factors|fused_kernel|tiled|has_tensor_parameters)$"
               - "!^(has_complete_exp|quick_dist|frame_shape|map_frame)$"
+              - "!^(pairwise_dist2|log0_of_midpoints)$"
               - "!^(has_ambient_metric|needs_transport|damp_step|coordinate_units)$"
               - "!^(static_config|array_parameters|with_array_parameters)$"
             members_order: source

@@ -367,6 +367,7 @@ def extend_cloning(record: Record, restore: Restore) -> None:
     """
 
     def extended(clone_model: Callable[..., keras.Model]) -> Callable[..., keras.Model]:
+        @functools.wraps(clone_model)
         def clone_and_restore(model: keras.Model, clone_function: Any, **kwargs: Any) -> Any:
             pending = []
 
