@@ -48,14 +48,14 @@ class Distribution:
             x = refuse_where(is_off, x, lambda index: manifold.off_message(name, index))
         return manifold.project_input(x)
 
-    def _in_range(self, name: str, value: Tensor, is_low: Tensor, wanted: str) -> Tensor:
-        """`value`, unless an entry `is_low` or is infinite."""
+    def _in_range(self, name: str, value: Tensor, is_out: Tensor, wanted: str) -> Tensor:
+        """`value`, unless an entry `is_out` of the range that is `wanted`."""
 
         def message(index: tuple[int, ...]) -> str:
             entry = ops.convert_to_numpy(ops.stop_gradient(value))[index]
-            return f"{self!r}: `{name}` must be {wanted} and finite; got {entry:g}."
+            return f"{self!r}: `{name}` must be {wanted}; got {entry:g}."
 
-        return refuse_where(is_low | ops.isinf(value), value, message)
+        return refuse_where(is_out, value, message)
 
     def _noise(self, n: int, loc: Tensor, size: int, seed: Any) -> Tensor:
         """Standard normal numbers, `[n, *batch, size]`. A seed gives the same in each dtype."""

@@ -6,12 +6,15 @@ from typing import Any
 import keras
 
 from riemkit.backend import Tensor, native, ops
-from riemkit.backend.dtypes import constant
+from riemkit.backend.dtypes import constant, dtype_of
 from riemkit.distributions._bessel import moments
 from riemkit.distributions._distribution import Distribution, per_point
 from riemkit.distributions._polar_angle import polar_angle
 from riemkit.manifolds import Sphere
 from riemkit.numerics._norms import dot, normalize
+
+# The largest concentration. Derivatives pass through the inverse of its cube.
+_LARGEST = {"float32": 1e12, "float64": 1e100}
 
 
 class VonMisesFisher(Distribution):
@@ -22,12 +25,13 @@ class VonMisesFisher(Distribution):
 
     Args:
         loc: The mean directions, `[*batch, d]`: unit vectors of at least 2 coordinates.
-        concentration: A number from 0 up, where 0 is the uniform distribution; or one for each
-            direction, as `[*batch]` or `[*batch, 1]`. It broadcasts with the batch of `loc`.
+        concentration: A number from 0, the uniform distribution, up to 1e12, or 1e100 in float64;
+            or one for each direction, as `[*batch]` or `[*batch, 1]`. It broadcasts with the batch
+            of `loc`.
 
     Raises:
-        ValueError: If a point is off the sphere, a concentration is negative or infinite, or the
-            shapes do not fit. Compiled code gives NaN for the first two.
+        ValueError: If a point is off the sphere, a concentration is out of range, or the shapes
+            do not fit. Compiled code gives NaN for the first two.
 
     Examples:
         >>> cap = VonMisesFisher([0.0, 0.0, 1.0], [1.0, 50.0])
@@ -98,7 +102,9 @@ class VonMisesFisher(Distribution):
         self._require_shapes(sphere, points, concentration=kappa)
         if tensors[0].shape[-1] < 2:
             raise ValueError(f"{self!r}: `loc` needs at least 2 coordinates on its last axis.")
-        kappa = self._in_range("concentration", kappa, kappa < 0, "at least 0")
+        most = _LARGEST[dtype_of(kappa)]
+        is_out = (kappa < 0) | (kappa > constant(most, kappa))
+        kappa = self._in_range("concentration", kappa, is_out, f"from 0 to {most:g}")
         loc, *rest = (self._on_manifold(sphere, name, x, dtype) for name, x in points.items())
         # A product, so that the NaN of a refused `loc` reaches the results that ignore it.
         return [kappa + 0 * loc[..., :1], loc + ops.zeros_like(kappa), *rest]

@@ -118,7 +118,10 @@ class WrappedNormal(Distribution):
         if manifold.has_tensor_parameters:  # A last axis of 1 would pass for a batch of samples.
             manifold = dataclasses.replace(manifold, curvature=curvature[..., 0])
             points = {name: x + ops.zeros_like(curvature) for name, x in points.items()}
-        scale = self._in_range("scale", scale, scale <= 0, "positive") + native.full((dim,), 0, loc)
+        scale = self._in_range(
+            "scale", scale, (scale <= 0) | ops.isinf(scale), "positive and finite"
+        )
+        scale = scale + native.full((dim,), 0, loc)
         loc, *rest = (self._on_manifold(manifold, name, x, dtype) for name, x in points.items())
         return _Parameters(manifold, curvature, scale, loc + ops.zeros_like(scale[..., :1])), rest
 

@@ -29,7 +29,7 @@ from tests.support import (
 
 dtype = dtypes(tensorflow="float32", jax="float64")
 SIZES = share([2, 3, 10, 41, 128, 768], [3])
-KAPPAS = np.array([0, 1e-3, 0.125, 1, 6, 40, 300, 768, 2000, 1e5, 2.0**40], "float32").astype(float)
+KAPPAS = np.array([0, 1e-3, 0.125, 1, 6, 40, 300, 768, 2000, 1e5, 1e12], "float32").astype(float)
 
 
 def unit(*shape, seed=0):
@@ -232,7 +232,7 @@ def test_variables_are_read_at_each_call():
     assert_same(found.sample(3, seed=0), fresh.sample(3, seed=0))
     assert_same(found.log_prob([0, 0, 1]), fresh.log_prob([0, 0, 1]))
     kappa.assign(-1)
-    with pytest.raises(ValueError, match="at least 0"):
+    with pytest.raises(ValueError, match="from 0 to"):
         found.kl_to_uniform()
 
 
@@ -242,10 +242,10 @@ def test_variables_are_read_at_each_call():
         [
             ([2, 0], 1, [1, 0], "`loc` is not on the manifold"),
             ([1, 0], 1, [0, 0], "`x` is not on the manifold"),
-            ([1, 0], -0.5, [1, 0], "`concentration` must be at least 0 and finite; got -0.5"),
-            ([1, 0], np.inf, [1, 0], "finite; got inf"),
+            ([1, 0], -0.5, [1, 0], "`concentration` must be from 0 to 1e.12; got -0.5"),
+            ([1, 0], 1e16, [1, 0], "got 1e.16"),
         ],
-        [([1, 0], -0.5, [1, 0], "at least 0")],
+        [([1, 0], -0.5, [1, 0], "from 0 to")],
     ),
 )
 def test_bad_values_are_refused(loc, kappa, x, match):

@@ -34,6 +34,13 @@ curved, flat = (scores[name, 2].mean_average_precision for name in spaces)
 assert curved > 0.4 > flat > 0.1, scores
 """,
     ),
+    "autoencoder": (
+        "SPACES, DEPTH, EPOCHS, SEEDS = {'hyperbolic': Poincare()}, 2, 3, 1",
+        """
+((likelihood, correlation),) = scores["hyperbolic"]
+assert likelihood > -65 and correlation > 0.7, scores
+""",
+    ),
     "pca": (
         "METHODS, RATES, STEPS = ['lbfgs'], [1.0], 40",
         """
