@@ -95,7 +95,8 @@ def test_the_density_integrates_to_1(size, dtype):
     found = VonMisesFisher(tensor(np.eye(size)[0], dtype), KAPPAS[:-2]).log_prob(tensor(x, dtype))
     rings = log_area(size - 1) + (size - 2) * np.log(np.sin(angles))
     mass = np.pi / 2 * weights @ np.exp(array(found) + rings[:, None])
-    assert_close(mass, 1, atol=max(1e-10, eps(dtype) * (50 + 3 * size)))
+    # The normaliser is a difference of logarithms, which reach 50 in a few dimensions.
+    assert_close(mass, 1, atol=max(1e-10, eps(dtype) * (100 + 3 * size)))
 
 
 def quantile_of(angle, kappa, size):
