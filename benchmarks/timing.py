@@ -52,10 +52,10 @@ class Contestant:
         del self.seconds[kept:-1]
 
     def warm_up(self) -> None:
-        before = _reset_peak()
+        before = reset_peak()
         for _ in range(WARM_UP):
             self.run()
-        self.peak = _resident("VmHWM") - before
+        self.peak = resident("VmHWM") - before
 
     @property
     def median(self) -> float:
@@ -88,7 +88,7 @@ def heading() -> None:
     print(f"\n{setting:32}{COLUMNS}")
 
 
-def _reset_peak() -> float:
+def reset_peak() -> float:
     """Hand free memory back, and start the record anew from here. Linux alone allows it."""
     gc.collect()
     try:
@@ -96,10 +96,10 @@ def _reset_peak() -> float:
         Path("/proc/self/clear_refs").write_text("5")
     except (AttributeError, OSError, TypeError):
         return float("nan")
-    return _resident("VmRSS")
+    return resident("VmRSS")
 
 
-def _resident(field: str) -> float:
+def resident(field: str) -> float:
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * float(found[1]) if found else float("nan")

@@ -15,7 +15,7 @@ from riemkit import (
     variable,
 )
 from riemkit.backend import SparseRows
-from riemkit.manifolds import frechet_mean
+from riemkit.manifolds import frechet_mean, nearest
 from riemkit.solvers import (
     Solver,
     check_gradient,
@@ -46,6 +46,7 @@ __all__ = [
     "least_squares",
     "manifolds",
     "minimize",
+    "nearest",
     "numerics",
     "optimizers",
     "plot",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import keras
+import numpy as np
 
 from riemkit.backend._calls import Calls
 from riemkit.backend._ops import ops
@@ -382,6 +383,10 @@ class Backend(Tables, Shortcuts):
     def to_numpy(self, tensor: Tensor) -> Any:
         """The values of `tensor`, in an array that may share its memory."""
         return ops.convert_to_numpy(tensor)
+
+    def view_as_numpy(self, tensor: Tensor) -> Any:
+        """`to_numpy` for a large table that is only read: on a CPU it makes no copy."""
+        return np.asarray(tensor)
 
     @abc.abstractmethod
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:

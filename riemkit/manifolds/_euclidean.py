@@ -4,11 +4,13 @@ import dataclasses
 import math
 
 import keras
+import numpy as np
 
 from riemkit.backend import Tensor, ops
 from riemkit.backend.dtypes import is_integer
 from riemkit.manifolds._manifold import Manifold, MeanSolver
 from riemkit.numerics._batches import broadcast, weighted_sum
+from riemkit.numerics._chords import Array, Chords, chords, squared_lengths
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -70,6 +72,10 @@ class Euclidean(Manifold):
 
     def _chart(self, x: Tensor) -> Tensor:
         return x
+
+    def _chords(self, x: Array) -> Chords:
+        squares = squared_lengths(x)
+        return chords(x, squares, np.full_like(squares, 2), is_on=True, curvature=0.0)
 
     def _mean(self, points: Tensor, weights: Tensor, solve: MeanSolver) -> Tensor:
         return weighted_sum(weights, points)

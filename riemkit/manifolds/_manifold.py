@@ -35,6 +35,7 @@ from riemkit.manifolds._validation import (
 )
 from riemkit.manifolds._value import Value
 from riemkit.numerics._batches import expand_like, ones_for, weighted_sum
+from riemkit.numerics._chords import Array, Chords
 from riemkit.numerics._complex import PART_DTYPES, as_complex
 from riemkit.numerics._norms import dot, every, length, range_scale
 from riemkit.numerics._pairwise import all_pairs, pairwise_flat, wants_products
@@ -587,6 +588,10 @@ class Manifold(Value, abc.ABC):
 
     def _chart(self, x: Tensor) -> Tensor | None:
         """On a flat manifold, coordinates of the shape of `x` whose distances are Euclidean."""
+        return None
+
+    def _chords(self, x: Array) -> Chords | None:
+        """Where the curvature is one number, rows of flattened points as `nearest` screens them."""
         return None
 
     def _pairwise_directly(self, xs: Tensor, ys: Tensor) -> Tensor:

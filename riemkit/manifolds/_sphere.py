@@ -12,6 +12,7 @@ from riemkit.manifolds._fused import FusedKernel, LinearCombination, TangentCoef
 from riemkit.manifolds._manifold import SLACK, Manifold
 from riemkit.numerics._arc import Arc
 from riemkit.numerics._batches import prepend_zero
+from riemkit.numerics._chords import Array, Chords, chords, squared_lengths
 from riemkit.numerics._circle import planar_mean
 from riemkit.numerics._matrix import matmul, transpose
 from riemkit.numerics._norms import clip_angle, dot, length, normalize
@@ -86,6 +87,12 @@ class Sphere(Manifold):
     def _pairwise_by_products(self, xs: Tensor, ys: Tensor) -> Tensor:
         cos = matmul(self.projx(xs), transpose(self.projx(ys)))
         return ops.arctan2(pairwise_sine(cos, self.dist, xs, ys, 1), cos)
+
+    def _chords(self, x: Array) -> Chords:
+        squares = squared_lengths(x)
+        x = x * (1 / np.sqrt(squares))[:, None]
+        off = abs(squares - 1)  # `dist` errs by a fraction of this.
+        return chords(x, np.ones_like(off), 2 + 4 * off, is_on=off < SLACK, curvature=1.0)
 
     def _is_far_off(self, x: Tensor, rounding: float) -> Tensor:
         return ops.abs(ops.norm(x, axis=-1, keepdims=True) - 1) > SLACK

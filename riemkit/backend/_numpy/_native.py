@@ -59,6 +59,20 @@ class Native(Shortcuts):
     def generic(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         return np.random.default_rng(0).uniform(-1, 1, shape).astype(like.dtype)
 
+    # Rows of tables
+
+    def take_rows(self, table: Tensor, ids: Tensor) -> Tensor:
+        return table[ids]
+
+    def put_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+        table[ids] = rows
+        return table
+
+    def sum_rows(self, rows: Tensor, positions: Tensor, size: int) -> Tensor:
+        sums = np.zeros((size, *rows.shape[1:]), rows.dtype)
+        np.add.at(sums, positions[positions >= 0], rows[positions >= 0])
+        return sums
+
     # Factorisations
 
     def factorize(self, function: Callable[..., Any], *matrices: Tensor) -> Any:
@@ -101,6 +115,9 @@ class Native(Shortcuts):
 
     def is_on_cpu(self, like: Tensor | None) -> bool:
         return True
+
+    def host_arrays(self, *arrays: Tensor) -> list[Tensor]:
+        return list(arrays)
 
     def is_tracing_python(self) -> bool:
         return False

@@ -283,6 +283,8 @@ class Native(Kernels):
         except (RuntimeError, TypeError):  # Within `torch.func.grad`, or for bfloat16.
             return np.array(tensor.tolist())
 
+    view_as_numpy = to_numpy
+
     def from_numpy(self, array: Any, like: Tensor | None = None) -> Tensor:
         device = ops.default_device() if like is None else like.device
         return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)

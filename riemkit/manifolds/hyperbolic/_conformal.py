@@ -6,6 +6,7 @@ import dataclasses
 from riemkit.backend import Tensor
 from riemkit.manifolds._validation import validated
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
+from riemkit.numerics._chords import Array, Chords, chords, rounding, squared_lengths
 from riemkit.numerics._norms import dot, length
 
 
@@ -50,6 +51,12 @@ class Conformal(Hyperbolic):
 
     def _in_ball(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return x, 2 / self._gap(x)
+
+    def _chords(self, x: Array) -> Chords:
+        squares = squared_lengths(x)
+        gaps = 1 + self.curvature * squares
+        # Where it cancels, its terms are at most 1.
+        return chords(x, squares, gaps + rounding(x), is_on=gaps > 0, curvature=self.curvature)
 
     @abc.abstractmethod
     def _gap(self, x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import keras
+import numpy as np
 
 from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant, dtype_of, epsilon
@@ -15,6 +16,7 @@ from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._saturation import DEEPEST, FARTHEST, inside_rim, slack, within
 from riemkit.numerics._ball import pairwise_squares
 from riemkit.numerics._batches import weighted_sum
+from riemkit.numerics._chords import Array, Chords, chords, squared_lengths
 from riemkit.numerics._close_pairs import refined_sqrt
 from riemkit.numerics._compensated import split_mantissa
 from riemkit.numerics._derivatives import straight_through
@@ -185,6 +187,15 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
         squares, bound = pairwise_squares(a, b, self._exact_c(xs))
         offsets = refined_sqrt(squares, bound + ROUNDED * dot(a, a), offset, xs, ys, 1, self._c(xs))
         return self._dist(offsets * (ops.sqrt(x_factor) / 2) * transpose(ops.sqrt(y_factor)))
+
+    def _chords(self, x: Array) -> Chords:
+        """In the ball, whose gap is `2 / (1 + τ)`."""
+        s, c = x[:, 1:], -self.curvature
+        squares = squared_lengths(s)
+        tau = np.sqrt(1 + c * squares)
+        shrink, is_on = 1 / (1 + tau), abs(x[:, 0] / tau * c**0.5 - 1) < SLACK / 2
+        s = s * shrink[:, None]
+        return chords(s, squares * shrink * shrink, 2 * shrink, is_on, self.curvature)
 
     # From spatial parts to ambient coordinates
 
