@@ -17,6 +17,7 @@ nav:
   - Guide:
       - Manifolds: manifolds.md
       - Statistics: statistics.md
+      - Using a trained embedding: embeddings.md
       - Complex numbers: complex.md
       - Low rank: low-rank.md
       - Training: training.md

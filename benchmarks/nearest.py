@@ -15,7 +15,7 @@ from riemkit import manifolds, nearest
 LEAST = 3  # Times as fast as geoopt.
 K = 10
 CHUNKS = (2**17, 2**19, 2**21)  # Coordinates in all pairs of a chunk. geoopt gets its best.
-PEER_WORK = 5e7  # Coordinates in all pairs. Beyond it geoopt is timed on the first queries alone.
+PEER_WORK = 2e7  # Coordinates in all pairs. Beyond it geoopt is timed on the first queries alone.
 CHECKED = 2  # Queries.
 Array = Any
 

@@ -15,7 +15,7 @@ from riemkit import (
     variable,
 )
 from riemkit.backend import SparseRows
-from riemkit.manifolds import frechet_mean, nearest
+from riemkit.manifolds import frechet_mean, frechet_median, nearest
 from riemkit.solvers import (
     Solver,
     check_gradient,
@@ -41,6 +41,7 @@ __all__ = [
     "check_retraction",
     "distributions",
     "frechet_mean",
+    "frechet_median",
     "get_manifold",
     "layers",
     "least_squares",

@@ -1,24 +1,36 @@
 """An embedding table on a manifold."""
 
+import functools
 import numbers
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
 
 import keras
 import numpy as np
 from keras import ops
 
 from riemkit._config import config_of
-from riemkit.backend import Tensor, native
-from riemkit.backend.dtypes import dtype_of, epsilon, is_integer, require_float
+from riemkit.backend import Tensor, Variable, native
+from riemkit.backend import ops as backend_ops
+from riemkit.backend.dtypes import (
+    as_tensor,
+    dtype_of,
+    epsilon,
+    is_integer,
+    require_float,
+    working_dtype,
+)
 from riemkit.backend.keras_internals import set_embedding_table
 from riemkit.layers._precision import unrounded
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold, fixed_shape
+from riemkit.numerics._batches import expand_like
 from riemkit.numerics._complex import pairs_of
+from riemkit.numerics._refusal import raise_if_any
 from riemkit.variable import ManifoldInitializer, OnManifold
 from riemkit.variable._initializer import Projected
-from riemkit.variable._tags import mark_table
+from riemkit.variable._projection import unchecked_assignments
+from riemkit.variable._tags import is_unchecked, mark_table, mark_unchecked
 
 
 @keras.saving.register_keras_serializable(package="riemkit")
@@ -41,6 +53,8 @@ class ManifoldEmbedding(keras.layers.Embedding):
         weights: A table to start from, which is projected likewise. A complex one has no axis of 2.
         sparse: On PyTorch, whether the table's gradient is sparse in a training loop of your own,
             as with `torch.nn.Embedding`. `fit` needs no such option.
+        frozen_rows: How many of the first rows are never trained. They are a weight of their own,
+            `frozen_embeddings`, which no optimizer sees. `embeddings` is then a tensor of all rows.
 
     The other arguments are those of `keras.layers.Embedding`, except that constraints, LoRA and
     quantization would leave the manifold and are refused.
@@ -61,6 +75,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         embeddings_initializer: Any = None,
         weights: Any = None,
         sparse: bool = False,
+        frozen_rows: int = 0,
         **kwargs: Any,
     ) -> None:
         manifold = Euclidean() if manifold is None else as_manifold(manifold)
@@ -84,8 +99,12 @@ class ManifoldEmbedding(keras.layers.Embedding):
                 f"the real and imaginary parts, such as {(*row_shape, 2)}; got {output_dim}. To "
                 f"make the whole table one point, use Reshaped({manifold!r}, {table_shape})."
             )
-        self._given_table = None if weights is None else self._checked_table(weights)
+        self.frozen_rows = _checked_frozen_rows(frozen_rows, self.input_dim)
+        if self.frozen_rows:
+            self._require_separate_rows("`frozen_rows`")
+        self._given_table = None
         if weights is not None:
+            self._given_table = self._checked_rows(weights, self.input_dim, "weights")
             self.build()
 
     def build(self, input_shape: Any = None) -> None:
@@ -94,18 +113,91 @@ class ManifoldEmbedding(keras.layers.Embedding):
         # `weights` are set in this way too, because Keras discards assignments as it infers shapes.
         given = self._given_table
         initializer = self.embeddings_initializer if given is None else lambda *_, **__: given
+        initializer, frozen = Projected(self.manifold, initializer), self.frozen_rows
         with native.outside_trace():
             table = self.add_weight(
                 name="embeddings",
-                shape=(self.input_dim, *self._row_shape),
-                initializer=Projected(self.manifold, initializer),
+                shape=(self.input_dim - frozen, *self._row_shape),
+                initializer=self._rows_of(initializer, slice(frozen, None))
+                if frozen
+                else initializer,
                 regularizer=self.embeddings_regularizer,
                 constraint=OnManifold(self.manifold),
                 autocast=False,
             )
+            if frozen:  # With no constraint, so that neither loading nor `fit` projects them.
+                self.frozen_embeddings = self.add_weight(
+                    name="frozen_embeddings",
+                    shape=(frozen, *self._row_shape),
+                    initializer=self._rows_of(initializer, slice(frozen)),
+                    trainable=False,
+                    autocast=False,
+                )
         mark_table(table)
         set_embedding_table(self, table)
         self._given_table = None
+
+    @property
+    def embeddings(self) -> Any:
+        """The table: its variable, or under `frozen_rows` a new tensor of all the rows."""
+        if not self.frozen_rows:
+            return self._table
+        return backend_ops.concatenate(
+            list(map(native.read, (self.frozen_embeddings, self._table)))
+        )
+
+    def resized(
+        self, input_dim: int, new_points: Any = None, *, frozen_rows: int | None = None
+    ) -> Self:
+        """A built copy of this layer with another number of rows. The old ones keep every bit.
+
+        A smaller table keeps the first rows. The copy has this layer's name and other arguments,
+        and shares no memory with it.
+
+        Args:
+            input_dim: The new number of ids.
+            new_points: A point for each added row. By default they come from the initializer.
+            frozen_rows: That of the copy; by default this layer's. Give the old `input_dim` to
+                train only the new rows, or 0 to train all.
+
+        Raises:
+            ValueError: If this layer is not built, its whole table is one point, or `new_points`
+                have the wrong shape, are not finite or are off the manifold.
+
+        Examples:
+            >>> from riemkit.manifolds import Poincare
+            >>> old = ManifoldEmbedding(2, 1, Poincare(), weights=[[0.0], [0.25]])
+            >>> new = old.resized(3, [[0.5]], frozen_rows=2)
+            >>> keras.ops.convert_to_numpy(new.embeddings).tolist()
+            [[0.0], [0.25], [0.5]]
+        """
+        if not self.built:
+            raise ValueError(
+                f"ManifoldEmbedding {self.name!r} has no rows yet: call `build` first."
+            )
+        self._require_separate_rows("`resized`")
+        if not is_integer(input_dim, least=1):
+            raise ValueError(f"`input_dim` must be a positive integer; got {input_dim!r}.")
+        frozen_rows = self.frozen_rows if frozen_rows is None else frozen_rows
+        config = self.get_config() | self._objects() | {"input_dim": input_dim}
+        if _checked_frozen_rows(frozen_rows, input_dim) or self.frozen_rows:
+            config["frozen_rows"] = frozen_rows
+        layer = type(self).from_config(config)
+        kept = min(self.input_dim, layer.input_dim)
+        added = None if new_points is None else self._checked_points(new_points, input_dim - kept)
+        layer.build()
+        added = native.read(layer.embeddings)[kept:] if added is None else added
+        rows = backend_ops.concatenate([native.read(self.embeddings)[:kept], added])
+        rows = backend_ops.stop_gradient(rows)
+        table = layer._table
+        with unchecked_assignments():
+            table.assign(backend_ops.copy(rows[layer.frozen_rows :]))
+        if layer.frozen_rows:
+            layer.frozen_embeddings.assign(rows[: layer.frozen_rows])
+        # Rows that were never compared with the manifold still are, before they are trained.
+        mark_unchecked(table, is_unchecked(self._table) or layer.frozen_rows < self.frozen_rows)
+        table.trainable = self._table.trainable
+        return layer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args:
@@ -154,15 +246,68 @@ class ManifoldEmbedding(keras.layers.Embedding):
         raise NotImplementedError(_refusal("quantization", self.manifold))
 
     def get_config(self) -> dict[str, Any]:
-        return super().get_config() | config_of(
-            self, ["manifold", "sparse"] if self.sparse else ["manifold"]
+        options = [name for name in ("sparse", "frozen_rows") if getattr(self, name)]
+        return super().get_config() | config_of(self, ["manifold", *options])
+
+    def save_own_variables(self, store: Any) -> None:
+        """Store the table, or under `frozen_rows` its two parts."""
+        (keras.Layer if self.frozen_rows else keras.layers.Embedding).save_own_variables(
+            self, store
         )
 
+    def load_own_variables(self, store: Any) -> None:
+        """Load what `save_own_variables` stored."""
+        (keras.Layer if self.frozen_rows else keras.layers.Embedding).load_own_variables(
+            self, store
+        )
+
+    @property
+    def _table(self) -> Variable:
+        """The variable of the rows that are not frozen."""
+        return super().embeddings
+
     def _rows(self, ids: Tensor) -> Tensor:
+        if not self.frozen_rows:
+            return self._lookup(ids)
+        if hasattr(ids, "flat_values"):
+            return ids.with_flat_values(self._rows(ids.flat_values))
+        places = native.row_ids(ids, self.input_dim)
+        is_trained = (places >= self.frozen_rows) & (places < self.input_dim)
+        trained = self._lookup(places - self.frozen_rows)
+        frozen = native.lookup(self.frozen_embeddings, ids)  # Or padding, or NaN.
+        return backend_ops.where(expand_like(is_trained, trained), trained, frozen)
+
+    def _lookup(self, ids: Tensor) -> Tensor:
         if not self.sparse:
-            return native.lookup(self.embeddings, ids)
+            return native.lookup(self._table, ids)
         with native.sparse_lookups():
-            return native.lookup(self.embeddings, ids)
+            return native.lookup(self._table, ids)
+
+    def _rows_of(self, initializer: Projected, rows: slice) -> Callable[..., Tensor]:
+        """An initializer of some rows, which are those that the whole table would have."""
+        shape = (self.input_dim, *self._row_shape)
+        return lambda _shape, dtype=None: backend_ops.copy(initializer(shape, dtype)[rows])
+
+    def _objects(self) -> dict[str, Any]:
+        """Arguments for `resized` as objects, since their classes may not be registered."""
+        names = ("manifold", "embeddings_regularizer", "activity_regularizer")
+        initializer = self.embeddings_initializer
+        if np.ndim(getattr(initializer, "value", 0)) > len(self._row_shape):
+            initializer = None  # A constant table fits the old size alone.
+        elif type(initializer) is ManifoldInitializer:  # Without a seed, a copy draws other rows.
+            initializer = ManifoldInitializer(initializer.manifold, seed=initializer.seed)
+        elif type(initializer).__module__.startswith("keras."):
+            initializer = initializer.clone()
+        return {name: getattr(self, name) for name in names} | {
+            "embeddings_initializer": initializer
+        }
+
+    def _require_separate_rows(self, feature: str) -> None:
+        if len(self._row_shape) < self.manifold.ndims:
+            raise ValueError(
+                f"{feature} needs a point for each id, but the whole table of ManifoldEmbedding "
+                f"{self.name!r} is one point of {self.manifold!r}."
+            )
 
     def _require_rows(self, ids: np.ndarray, dtype: str) -> None:
         """Raise unless each of `ids`, which a tensor of `dtype` held, is a row's or is −1."""
@@ -185,18 +330,26 @@ class ManifoldEmbedding(keras.layers.Embedding):
                 "Correct the id, or raise `input_dim`."
             )
 
-    def _checked_table(self, weights: Any) -> Any:
-        shape = (self.input_dim, *self._row_shape)
-        table = ops.convert_to_numpy(weights)
+    def _checked_rows(self, rows: Any, count: int, name: str) -> Any:
+        shape = (count, *self._row_shape)
+        table = ops.convert_to_numpy(rows)
         if np.iscomplexobj(table):
             if not self.manifold.is_complex:
-                require_float(table.dtype, "`weights`")
+                require_float(table.dtype, f"`{name}`")
             table = pairs_of(table)
         if table.shape not in (shape, (1, *shape)):  # Keras also takes a list of one table.
-            raise ValueError(f"`weights` must have shape {shape}; got {table.shape}.")
+            raise ValueError(f"`{name}` must have shape {shape}; got {table.shape}.")
         if not np.isfinite(table).all():
-            raise ValueError("`weights` must be finite; got NaN or infinity.")
+            raise ValueError(f"`{name}` must be finite; got NaN or infinity.")
         return table.reshape(shape)
+
+    def _checked_points(self, new_points: Any, count: int) -> Tensor:
+        """`new_points` as rows of the table. Only one that is slightly off is projected."""
+        rows, dtype = self._checked_rows(new_points, count, "new_points"), self.variable_dtype
+        rows = as_tensor(rows, working_dtype(dtype), native.read(self._table))
+        if (is_off := self.manifold.is_far_off(rows, dtype)) is not None:
+            raise_if_any(is_off, functools.partial(self.manifold.off_message, "new_points"))
+        return self.manifold.ensure_on_manifold(self.manifold.cast_point(rows, dtype))
 
 
 _REFUSED = {
@@ -205,6 +358,15 @@ _REFUSED = {
     "lora_alpha": "LoRA",
     "quantization_config": "quantization",
 }
+
+
+def _checked_frozen_rows(count: Any, input_dim: int) -> int:
+    if not (is_integer(count, least=0) and count < input_dim):
+        raise ValueError(
+            f"`frozen_rows` must be an integer from 0 to {input_dim - 1}, below `input_dim`; got "
+            f"{count!r}. To freeze every row, set `trainable` to False."
+        )
+    return int(count)
 
 
 def _exact_below(dtype: str) -> float:

@@ -32,6 +32,7 @@ from riemkit.manifolds.spd._correlation import Correlation
 from riemkit.manifolds.spd._log_cholesky import SPDLogCholesky
 from riemkit.manifolds.spd._log_euclidean import SPDLogEuclidean
 from riemkit.manifolds.statistics._mean import frechet_mean
+from riemkit.manifolds.statistics._median import frechet_median
 from riemkit.manifolds.statistics._nearest import nearest
 
 __all__ = [
@@ -70,5 +71,6 @@ __all__ = [
     "SymplecticStiefel",
     "Unitary",
     "frechet_mean",
+    "frechet_median",
     "nearest",
 ]

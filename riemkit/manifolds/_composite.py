@@ -199,6 +199,26 @@ class Composite(Manifold):
         ]
         return self._join_point(means)
 
+    # A median does not go factor by factor.
+
+    def _mean_guess(self, points: Tensor, weights: Tensor) -> Tensor:
+        guesses = [
+            part.manifold.unchecked()._mean_guess(piece, weights[(..., *[None] * part.copy_axes)])
+            for part, piece in zip(self._parts, self._split(points), strict=True)
+        ]
+        return self._join_point(guesses)
+
+    def _mean_resolution(self, mean: Tensor) -> Tensor:
+        pairs = zip(self._parts, self._map_parts("_mean_resolution", mean), strict=True)
+        return self._root_sum([_squeeze_last(r, p.manifold.ndims) for p, r in pairs], keepdims=True)
+
+    def _aligned(self, anchor: Tensor, x: Tensor) -> Tensor:
+        return self._join_point(self._map_parts("_aligned", anchor, x))
+
+    def _convexity_radius(self, shape: tuple[int, ...]) -> float:
+        pairs = zip(self._parts, self._part_shapes(shape), strict=True)
+        return min(m._convexity_radius(own[copies:]) * w**0.5 for (m, copies, w), own in pairs)
+
     def project_input(self, x: Tensor) -> Tensor:
         return self._join_point(self._map_parts("project_input", x))
 

@@ -628,6 +628,10 @@ class Manifold(Value, abc.ABC):
         """The point at which that iteration starts."""
         return self.projx(weighted_sum(weights, points))
 
+    def _aligned(self, anchor: Tensor, x: Tensor) -> Tensor:
+        """On a quotient, the representative of `x` that is nearest to `anchor`."""
+        return x
+
     def _convexity_radius(self, shape: tuple[int, ...]) -> float:
         """A distance such that, if all points lie within it of the start, no saddle is met.
 

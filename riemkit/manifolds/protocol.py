@@ -11,7 +11,8 @@ from riemkit.manifolds._symbolic import is_symbolic
 from riemkit.manifolds._validation import Shape, convert, shape_of, static_shape
 from riemkit.manifolds.hyperbolic._base import Hyperbolic
 from riemkit.manifolds.hyperbolic._learned import LEARNED, Learned
-from riemkit.manifolds.statistics._mean import batch_axis, masked_mean, require_mean
+from riemkit.manifolds.statistics._centre import batch_axis, require_mean
+from riemkit.manifolds.statistics._mean import masked_mean
 
 __all__ = [
     "BOUND",

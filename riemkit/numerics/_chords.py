@@ -71,12 +71,13 @@ def excess(queries: Chords, points: Chords, limits: Array, centre: Array) -> Arr
     kept = 1 - error - moved
     allowed = (1 + 2 * (margin + error)) * queries.gaps * _half_sine(limits, queries.curvature) ** 2
     own = kept * queries.squares - (moved * (centre @ centre) + _LEAST[a.itemsize])
-    left = np.column_stack([-2 * a, np.full_like(own, kept), -allowed, own]).astype(a.dtype)
-    numbers = np.stack([points.squares, points.gaps, np.ones_like(points.gaps)])
-    if len(a) > 8 + a.shape[-1]:  # Then a copy of the points costs less than a second table.
-        return left @ np.concatenate([b.T, numbers])
-    table = left[:, :-3] @ b.T
-    table += left[:, -3:] @ numbers
+    allowed, own = (z.astype(a.dtype)[:, None] for z in (allowed, own))
+    if len(a) > 4:  # Then a copy of the points costs less than more passes over the table.
+        left = np.hstack([-2 * a, np.full_like(own, kept), -allowed, own])
+        return left @ np.column_stack([b, points.squares, points.gaps, np.ones_like(points.gaps)]).T
+    table = np.stack([b @ row for row in -2 * a])
+    table += kept * points.squares + own
+    table -= allowed * points.gaps
     return table
 
 

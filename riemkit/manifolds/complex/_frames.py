@@ -205,6 +205,9 @@ class ComplexGrassmannian(_TallFrames):
 
         return from_form(self._twin._mean(form(points), weights, search))
 
+    def _aligned(self, anchor: Tensor, x: Tensor) -> Tensor:
+        return from_form(self._twin._aligned(form(anchor), form(x)))
+
 
 def _on_column(method: Callable[..., Tensor], *matrices: Tensor, **options: Any) -> Tensor:
     """A method of vectors, for matrices of one column."""

@@ -179,8 +179,10 @@ class PSDFixedRank(Manifold):
         aligned = matmul(points, ops.stop_gradient(_alignment(anchor, points)))
         # In units that keep the squares of the search's steps in range.
         unit = 1 / range_scale(weighted_sum(weights, aligned), 2)
-        mean = unit * super()._mean(aligned / unit, weights, solve)
-        return matmul(mean, _alignment(anchor, mean))
+        return self._aligned(anchor, unit * super()._mean(aligned / unit, weights, solve))
+
+    def _aligned(self, anchor: Tensor, x: Tensor) -> Tensor:
+        return matmul(x, _alignment(anchor, x))
 
     def _convexity_radius(self, shape: tuple[int, ...]) -> float:
         return 0.0  # The curvature has no bound near a lower rank.

@@ -123,8 +123,10 @@ class Grassmannian(Frames):
         """In the basis nearest to that of the heaviest point, as are the bases it starts from."""
         anchor = max_weight_entry(weights, points)
         aligned = matmul(points, ops.stop_gradient(self._alignment(anchor, points)))
-        mean = super()._mean(aligned, weights, solve)
-        return matmul(mean, self._alignment(anchor, mean))
+        return self._aligned(anchor, super()._mean(aligned, weights, solve))
+
+    def _aligned(self, anchor: Tensor, x: Tensor) -> Tensor:
+        return matmul(x, self._alignment(anchor, x))
 
     def _distance(self, x: Tensor, y: Tensor, *, squared: bool) -> Tensor:
         """Its gradient needs no derivative of the alignment, which blows up at the cut locus."""

@@ -1,1 +1,1 @@
-"""Statistics of points on any manifold: the Fréchet mean."""
+"""Statistics of points on any manifold: the Fréchet mean and median, and nearest neighbours."""

@@ -55,7 +55,7 @@ def karcher_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Tens
     first = _State(
         start, ops.zeros_like(start), zero, zero + math.inf, zero + 0.25, count, zero > 0
     )
-    aside = _PERTURBATION * _generic_direction(manifold, start) if radius < math.inf else None
+    aside = _PERTURBATION * generic_direction(manifold, start) if radius < math.inf else None
 
     converged2, noise2, higher, lower = (
         constant(z, start)
@@ -136,7 +136,7 @@ def _step(
     return new, inner(direction, transported) if radius < math.inf else None
 
 
-def _generic_direction(manifold: Manifold, x: Tensor) -> Tensor:
+def generic_direction(manifold: Manifold, x: Tensor) -> Tensor:
     """A unit tangent, or 0 if there is none, that does not depend on the rest of the batch."""
     noise = np.random.RandomState(0).standard_normal(manifold._point_shape(x))
     u = manifold.proju(x, constant(noise, x) + ops.zeros_like(x))

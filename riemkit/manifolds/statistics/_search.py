@@ -7,6 +7,7 @@ points and near ties. Elsewhere the table is `pairwise_dist`.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from riemkit.backend.dtypes import working_dtype
 from riemkit.manifolds._manifold import Manifold
 from riemkit.numerics._chords import Array, Chords, centred, excess
 
-_CHUNK = 2**19  # The most coordinates in a chunk of points, or in the pairs measured at a time.
+_CHUNK = 2**20  # The most coordinates in a chunk of points. An eighth are measured at a time.
 _TABLE = 2**20  # The most entries in a table from chords.
 _PAIRS = 2**21  # The most coordinates in all pairs of a table from `pairwise_dist`.
 _BLOCK = 256  # The most queries in a block.
@@ -39,6 +40,7 @@ class _Neighbours:
     def __init__(self, count: int, k: int) -> None:
         self.distances = np.full((count, k), math.inf)
         self.indices = np.full((count, k), np.iinfo("int32").max, "int32")
+        self.waiting = np.zeros(0, "int32")  # Points that are still to be compared with these.
 
     def offer(self, rows: Array, indices: Array, distances: Array) -> None:
         """Keep each of these pairs of a query's row and a point's index that is among the best."""
@@ -81,29 +83,43 @@ class Search:
         per_block = max(1, min(len(queries), _BLOCK, math.isqrt(entries), entries // (4 * k)))
         per_chunk = max(k, min(_CHUNK // (size + 6), entries // per_block))
         # Few enough queries at a time that their chords take little memory too.
-        per_pass = per_block * max(1, 4 * _CHUNK // (per_block * size))
-        found = []
+        per_pass = per_block * max(1, _CHUNK // (per_block * size))
+        # No pair of the first chunk is ruled out, so where a cheap table follows, it is short.
+        is_short = sample is not None and len(points) > per_chunk
+        opening = max(k, per_chunk // 8) if is_short else per_chunk
+        bounds, found = [0, *range(opening, len(points), per_chunk), len(points)], []
         for first in range(0, len(queries), per_pass):
             starts = range(first, min(first + per_pass, len(queries)), per_block)
             blocks = [read_queries(start, per_block) for start in starts]
             best = [_Neighbours(len(block.values), k) for block in blocks]
-            for start in range(0, len(points), per_chunk):
-                chunk = self._read("points", points.shape[:1], points, start, per_chunk)
+            for start, end in itertools.pairwise(bounds):
+                chunk = self._read("points", points.shape[:1], points, start, end - start)
                 for block, neighbours in zip(blocks, best, strict=True):
-                    self._visit(block, chunk, neighbours)
+                    if chunk.chords is None or self.dtype == "float64":
+                        self._visit(block, chunk, neighbours)
+                    else:
+                        due = opening if end < len(points) else 1
+                        self._shortlist(block, chunk, neighbours, points, due)
             found += best
         distances, indices = [n.distances for n in found], [n.indices for n in found]
         return np.concatenate(distances), np.concatenate(indices)
 
+    def _shortlist(
+        self, block: _Rows, chunk: _Rows, best: _Neighbours, points: Array, due: int
+    ) -> None:
+        """Note the points that float32 cannot rule out. Once `due` wait, visit them in float64."""
+        limits, left = best.distances[:, -1], chunk.indices
+        if limits.max() < math.inf:
+            left = left[~(self._table(block, chunk)(limits).min(axis=0) > 0)]
+        best.waiting = np.concatenate([best.waiting, left])
+        if len(best.waiting) >= due:
+            values = points[best.waiting].astype("float32", copy=False)
+            wide = self._rows(block.indices, block.values.astype("float64"))
+            self._visit(wide, self._rows(best.waiting, values.astype("float64")), best)
+            best.waiting = best.waiting[:0]
+
     def _visit(self, block: _Rows, chunk: _Rows, best: _Neighbours) -> None:
-        """Offer `best` every pair that no table rules out."""
-        if chunk.chords is not None and chunk.values.dtype == "float32":
-            table = self._table(block, chunk)(best.distances[:, -1])
-            left = np.flatnonzero(~(table.min(axis=0) > 0))
-            if not len(left):
-                return
-            block = self._rows(block.indices, block.values.astype("float64"))
-            chunk = self._rows(chunk.indices[left], chunk.values[left].astype("float64"))
+        """Offer `best` every pair that the table does not rule out."""
         (count, k), width = best.distances.shape, len(chunk.values)
         excess_over = self._table(block, chunk)
 
@@ -118,7 +134,8 @@ class Search:
             is_out[(limits == 0) & (best.indices[:, -1] < chunk.indices[0])] = True  # Later ties.
             return is_out
 
-        is_out = are_out()
+        is_first = best.distances[0, -1] == math.inf
+        is_out = np.zeros((count, width), bool) if is_first else are_out()
         if is_out.size - np.count_nonzero(is_out) > 4 * count * k:
             # The limits are loose, as they are at first. The likeliest pairs tighten them.
             gaps = 1 if chunk.chords is None else chunk.chords.gaps
@@ -139,11 +156,11 @@ class Search:
         return lambda limits: (1 - _TABLE_ERROR) * table - limits[:, None]
 
     def _measure(self, block: _Rows, chunk: _Rows, rows: Array, columns: Array) -> Array:
-        """The distances of pairs. A point that has rounded to a rim needs its own dtype for that."""
+        """The distances of pairs. A point that has rounded to a rim keeps its own dtype."""
         distances, is_wide = np.empty(len(rows)), np.zeros(len(rows), bool)
         if block.chords is not None and chunk.chords is not None:
             is_wide = ~np.isnan(block.chords.gaps[rows] + chunk.chords.gaps[columns])
-        step = max(1, _CHUNK // (4 * block.values[0].size))
+        step = max(1, _CHUNK // (8 * block.values[0].size))
         for dtype, chosen in (("float64", is_wide), (working_dtype(self.dtype), ~is_wide)):
             places = np.flatnonzero(chosen)
             for part in (places[i : i + step] for i in range(0, len(places), step)):
@@ -192,7 +209,7 @@ class Search:
         return rows
 
     def _call(self, method: Callable[..., Tensor], *arrays: Array) -> Any:
-        """A method of the manifold, on arrays. It runs in NumPy where a backend would compile it."""
+        """A method of the manifold, on arrays. It runs in NumPy if the backend would compile it."""
         if native.compiles and self.manifold.is_builtin:
             return in_numpy(method, *arrays)
         result = method(*(native.from_numpy(array, self.like) for array in arrays))
