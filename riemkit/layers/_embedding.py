@@ -12,15 +12,9 @@ from keras import ops
 from riemkit._config import config_of
 from riemkit.backend import Tensor, Variable, native
 from riemkit.backend import ops as backend_ops
-from riemkit.backend.dtypes import (
-    as_tensor,
-    dtype_of,
-    epsilon,
-    is_integer,
-    require_float,
-    working_dtype,
-)
+from riemkit.backend.dtypes import as_tensor, dtype_of, is_integer, require_float, working_dtype
 from riemkit.backend.keras_internals import set_embedding_table
+from riemkit.layers._ids import as_integers, require_ids, visible_ids
 from riemkit.layers._precision import unrounded
 from riemkit.manifolds import Euclidean, Manifold
 from riemkit.manifolds.protocol import as_manifold, fixed_shape
@@ -141,9 +135,9 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def embeddings(self) -> Any:
         """The table: its variable, or under `frozen_rows` a new tensor of all the rows."""
         if not self.frozen_rows:
-            return self._table
+            return self._trained_rows
         return backend_ops.concatenate(
-            list(map(native.read, (self.frozen_embeddings, self._table)))
+            list(map(native.read, (self.frozen_embeddings, self._trained_rows)))
         )
 
     def resized(
@@ -189,41 +183,31 @@ class ManifoldEmbedding(keras.layers.Embedding):
         added = native.read(layer.embeddings)[kept:] if added is None else added
         rows = backend_ops.concatenate([native.read(self.embeddings)[:kept], added])
         rows = backend_ops.stop_gradient(rows)
-        table = layer._table
+        table = layer._trained_rows
         with unchecked_assignments():
             table.assign(backend_ops.copy(rows[layer.frozen_rows :]))
         if layer.frozen_rows:
             layer.frozen_embeddings.assign(rows[: layer.frozen_rows])
         # Rows that were never compared with the manifold still are, before they are trained.
-        mark_unchecked(table, is_unchecked(self._table) or layer.frozen_rows < self.frozen_rows)
-        table.trainable = self._table.trainable
+        mark_unchecked(
+            table, is_unchecked(self._trained_rows) or layer.frozen_rows < self.frozen_rows
+        )
+        table.trainable = self._trained_rows.trainable
         return layer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args:
             args = (unrounded(args[0]), *args[1:])
         ids = args[0] if args else kwargs.get("inputs")
-        ids = getattr(ids, "flat_values", ids)
-        # Before Keras converts them, which may cut them to 32 bits.
-        if ops.is_tensor(ids):
-            if native.is_concrete(ids):
-                self._require_rows(native.to_numpy(ids), dtype_of(ids))
-        elif hasattr(ids, "__array__") and not isinstance(ids, keras.KerasTensor):
-            self._require_rows(np.asarray(ids), "float64")
+        if seen := visible_ids(getattr(ids, "flat_values", ids)):
+            remedy = "or -1 for padding. Correct the id, or raise `input_dim`"
+            require_ids(seen, self.input_dim, seen.values == -1, self, "inputs", remedy)
         return super().__call__(*args, **kwargs)
 
     def call(self, inputs: Tensor) -> Tensor:
-        if "int" in dtype_of(inputs):
-            return self._rows(inputs)
-        if dtype_of(inputs) == "bool":
-            return self._rows(ops.cast(inputs, "int32"))
-        if hasattr(inputs, "flat_values"):
+        if hasattr(inputs, "flat_values") and "int" not in dtype_of(inputs):
             return inputs.with_flat_values(self.call(inputs.flat_values))
-        is_id = ops.equal(ops.floor(inputs), inputs) & (
-            ops.abs(inputs) < _exact_below(dtype_of(inputs))
-        )
-        ids = ops.where(is_id, inputs, -2 * ops.ones_like(inputs))
-        return self._rows(ops.cast(ids, "int32"))
+        return self._rows(as_integers(inputs))
 
     def compute_output_shape(self, input_shape: Sequence[int | None]) -> tuple[int | None, ...]:
         return (*input_shape, *self._row_shape)
@@ -262,7 +246,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
         )
 
     @property
-    def _table(self) -> Variable:
+    def _trained_rows(self) -> Variable:
         """The variable of the rows that are not frozen."""
         return super().embeddings
 
@@ -279,9 +263,9 @@ class ManifoldEmbedding(keras.layers.Embedding):
 
     def _lookup(self, ids: Tensor) -> Tensor:
         if not self.sparse:
-            return native.lookup(self._table, ids)
+            return native.lookup(self._trained_rows, ids)
         with native.sparse_lookups():
-            return native.lookup(self._table, ids)
+            return native.lookup(self._trained_rows, ids)
 
     def _rows_of(self, initializer: Projected, rows: slice) -> Callable[..., Tensor]:
         """An initializer of some rows, which are those that the whole table would have."""
@@ -309,27 +293,6 @@ class ManifoldEmbedding(keras.layers.Embedding):
                 f"{self.name!r} is one point of {self.manifold!r}."
             )
 
-    def _require_rows(self, ids: np.ndarray, dtype: str) -> None:
-        """Raise unless each of `ids`, which a tensor of `dtype` held, is a row's or is −1."""
-        if ids.dtype.kind in "iu":
-            is_valid = (ids >= -1) & (ids < self.input_dim)
-        else:
-            ids = ids.astype("float64")
-            is_valid = (ids >= -1) & (ids < self.input_dim) & (ids == np.floor(ids))
-            if "float" in dtype and np.any(is_valid & (ids >= _exact_below(dtype))):
-                raise ValueError(
-                    f"ManifoldEmbedding {self.name!r} got ids as {dtype}, which may have rounded "
-                    f"those from {_exact_below(dtype):.0f} on. Pass integers, through "
-                    "keras.Input(..., dtype='int32') in a model."
-                )
-        if not is_valid.all():
-            index = np.argwhere(~is_valid)[0].tolist()
-            raise ValueError(
-                f"ManifoldEmbedding {self.name!r}: `inputs{index}` is {ids[tuple(index)]}, but an "
-                f"id must be a whole number from 0 to {self.input_dim - 1}, or -1 for padding. "
-                "Correct the id, or raise `input_dim`."
-            )
-
     def _checked_rows(self, rows: Any, count: int, name: str) -> Any:
         shape = (count, *self._row_shape)
         table = ops.convert_to_numpy(rows)
@@ -346,7 +309,7 @@ class ManifoldEmbedding(keras.layers.Embedding):
     def _checked_points(self, new_points: Any, count: int) -> Tensor:
         """`new_points` as rows of the table. Only one that is slightly off is projected."""
         rows, dtype = self._checked_rows(new_points, count, "new_points"), self.variable_dtype
-        rows = as_tensor(rows, working_dtype(dtype), native.read(self._table))
+        rows = as_tensor(rows, working_dtype(dtype), native.read(self._trained_rows))
         if (is_off := self.manifold.is_far_off(rows, dtype)) is not None:
             raise_if_any(is_off, functools.partial(self.manifold.off_message, "new_points"))
         return self.manifold.ensure_on_manifold(self.manifold.cast_point(rows, dtype))
@@ -367,11 +330,6 @@ def _checked_frozen_rows(count: Any, input_dim: int) -> int:
             f"{count!r}. To freeze every row, set `trainable` to False."
         )
     return int(count)
-
-
-def _exact_below(dtype: str) -> float:
-    """The least id that a float type cannot tell from the next, or that int32 cannot hold."""
-    return min(2 / epsilon(dtype), 2.0**31)
 
 
 def _refusal(feature: str, manifold: Manifold) -> str:
