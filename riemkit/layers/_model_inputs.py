@@ -126,8 +126,8 @@ def _require_exact(values: np.ndarray, dtype: str, model: keras.Model) -> None:
     if changes.any():
         raise ValueError(
             f"The input of model {model.name!r} holds {values[changes][0]}, which Keras would turn "
-            f"into another number as {dtype}, and so into another id of a row or node. "
-            "Number the ids from 0, with whole numbers."
+            f"into another number as {dtype}, and so into another id of a ManifoldEmbedding "
+            "or a graph layer. Number the ids from 0, with whole numbers."
         )
 
 
