@@ -98,7 +98,9 @@ class VonMisesFisher(Distribution):
         """The concentration and `loc`, each with the whole batch, and then any other points."""
         given, sphere = {"loc": self.loc} | others, Sphere()
         (*tensors, kappa), dtype = self._convert(given, concentration=self.concentration)
-        points, kappa = dict(zip(given, tensors, strict=True)), per_point(kappa, tensors[0])
+        points = dict(zip(given, tensors, strict=True))
+        # A vector runs along the batch, even if that has a single entry.
+        kappa = kappa[:, None] if len(kappa.shape) == 1 else per_point(kappa, tensors[0])
         self._require_shapes(sphere, points, concentration=kappa)
         if tensors[0].shape[-1] < 2:
             raise ValueError(f"{self!r}: `loc` needs at least 2 coordinates on its last axis.")
