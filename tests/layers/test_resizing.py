@@ -6,7 +6,7 @@ from riemkit import get_manifold, optimizers
 from riemkit.layers import ManifoldEmbedding
 from riemkit.manifolds import ComplexSphere, Euclidean, Hyperboloid, Poincare, Sphere, Stiefel
 from riemkit.variable._projection import unchecked_assignments
-from tests.budget import share, slow_except, slow_to_compile
+from tests.budget import beyond_jax_share, jax_share, share, slow_except, slow_to_compile
 from tests.layers.test_embedding import fit, model_of
 from tests.support import array, assert_close, assert_same, compiled, dtype_of, only_on, tensor
 
@@ -24,7 +24,9 @@ def drifted(**options):
 
 
 @pytest.mark.parametrize("dtype", share(["float32", "float64", "bfloat16"], ["float32"]))
-@pytest.mark.parametrize(("size", "frozen"), [(6, None), (6, 4), (4, None), (2, 1)])
+@pytest.mark.parametrize(
+    ("size", "frozen"), jax_share([(6, None), (6, 4), (4, None), (2, 1)], [(6, None), (6, 4)])
+)
 def test_the_old_rows_and_arguments_stay(size, frozen, dtype):
     options = {"mask_zero": True, "sparse": True, "embeddings_regularizer": "l2", "name": "words"}
     old = drifted(dtype=dtype, trainable=False, **options)
@@ -43,6 +45,7 @@ def test_the_old_rows_and_arguments_stay(size, frozen, dtype):
     assert_same(old.embeddings, before)
 
 
+@beyond_jax_share
 @pytest.mark.parametrize(
     ("manifold", "row"),
     share([(Hyperboloid(), 3), (Stiefel(), (3, 2)), (Euclidean(), 2)], [(Hyperboloid(), 3)]),
@@ -58,6 +61,7 @@ def test_new_points_are_taken_as_they_are_and_a_frozen_table_grows_and_thaws(man
     assert_same(third.resized(6, frozen_rows=0).trainable_weights[0], rows)
 
 
+@beyond_jax_share
 def test_new_points_may_be_complex_or_rounded_and_a_constant_table_is_no_obstacle():
     start = keras.initializers.Constant(np.array([[[1.0, 0.0], [0.0, 0.0]]] * 2))
     old = ManifoldEmbedding(2, (2, 2), ComplexSphere(), embeddings_initializer=start)
