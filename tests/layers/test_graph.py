@@ -10,7 +10,16 @@ from riemkit.manifolds import Hyperboloid, Poincare, Stereographic
 from tests.budget import beyond_jax_share, beyond_share, share, slow_to_compile
 from tests.layers import formulas
 from tests.layers.table import BALL, SHEET, SPACES
-from tests.support import BACKEND, array, assert_close, assert_same, compiled, gradient, tensor
+from tests.support import (
+    BACKEND,
+    array,
+    assert_close,
+    assert_same,
+    compiled,
+    gradient,
+    only_on,
+    tensor,
+)
 
 # Node 4 is isolated. One edge is repeated, one is also reversed, and one is a loop.
 EDGES = np.array([[0, 1], [2, 1], [2, 1], [0, 3], [3, 0], [3, 3]])
@@ -49,7 +58,7 @@ def test_every_way_to_give_the_edges():
         edges = edges.copy()
         assert_close(layer(x, edges), expected, 1e-12)
     assert_close(layer([tensor(x), tensor(EDGES)]), expected, 1e-12)
-    for none in ([], EDGES[:0], padded[:1]):
+    for none in ([], np.array([]), EDGES[:0], padded[:1]):
         assert_close(layer(x, edges=none), formula(x, [[]] * 5), 1e-12)
     assert array(layer(x[:0], EDGES[:0])).shape == (0, 3)
 
@@ -87,6 +96,21 @@ def test_in_compiled_code_a_wrong_id_gives_nan_in_its_graph_alone():
     y = array(compiled(lambda *pair: layer(pair))(tensor(np.stack([x] * 3)), tensor(edges)))
     assert_close(y[0], formula(x, BOTH_WAYS), 1e-12)
     assert np.isnan(y[1:]).all()
+
+
+@only_on("tensorflow")
+def test_one_trace_serves_any_number_of_graphs_nodes_and_edges():
+    import tensorflow as tf
+
+    layer, x, formula = built()
+    signature = [
+        tf.TensorSpec((None, None, x.shape[1]), "float64"),
+        tf.TensorSpec((None, 2), "int64"),
+    ]
+    traced = tf.function(lambda *pair: layer(pair), input_signature=signature)
+    assert_close(traced(np.stack([x, x]), EDGES), [formula(x, BOTH_WAYS)] * 2, 1e-12)
+    assert_close(traced(x[None, :2], EDGES[:1]), [formula(x[:2], [[1], [0]])], 1e-12)
+    assert np.isnan(array(traced(x[None, :2], EDGES))).all()
 
 
 def test_a_model_does_not_wrap_a_long_id():

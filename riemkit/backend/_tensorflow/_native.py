@@ -339,9 +339,8 @@ class Native(Xla):
         return None
 
     def row_ids(self, ids: Tensor, count: int) -> Tensor:
-        ids = tf.cast(ids, tf.int64)
-        inside = (ids >= 0) & (ids < count)
-        return tf.cast(tf.where(inside, ids, tf.constant(count, tf.int64)), tf.int32)
+        ids, end = tf.cast(ids, tf.int64), tf.cast(count, tf.int64)  # `count` may be traced.
+        return tf.cast(tf.where((ids >= 0) & (ids < end), ids, end), tf.int32)
 
     def distinct_rows(self, ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
         # Not tf.unique, which would recompile the step for each new number of distinct rows.

@@ -97,7 +97,9 @@ class HyperbolicGraphConv(HyperbolicDense):
             raise ValueError(f"HyperbolicGraphConv {self.name!r} must be given {_WANTED}.")
         points, edges = inputs
         if isinstance(edges, list | tuple):
-            edges = np.array(edges) if edges else np.zeros((0, 2), "int32")
+            edges = np.array(edges)
+        if shape_of(edges) == (0,):
+            edges = np.zeros((0, 2), "int32")
         points, edges = self._full_precision_input(points), unrounded(edges)
         self._require_graphs([shape_of(points), shape_of(edges)])
         if (seen := visible_ids(edges)) and (nodes := shape_of(points)[-2]) is not None:
