@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from keras import ops
 
-from riemkit.layers import ExpMap0, HyperbolicAttention, LogMap0
+from riemkit.layers import ExpMap0, HyperbolicAttention, LearnedCurvature, LogMap0
 from riemkit.manifolds import Hyperboloid, Poincare, Stereographic
 from tests.budget import beyond_jax_share, beyond_share, slow_to_compile
 from tests.layers import formulas
@@ -47,7 +47,7 @@ def test_masked_steps_count_for_nothing_whatever_they_hold(parts):
     for y in (layer(masked), layer(masked, masked), layer(masked, attention_mask=np.ones((3, 3)))):
         assert_close(y, expected, 1e-12)
         assert_same(y._keras_mask, KEEP)
-    (grad,) = gradient(lambda x: layer(x, mask=KEEP), spoilt)
+    (grad,) = gradient(lambda x: layer(x, mask=KEEP), array(spoilt))
     assert np.all(grad[~KEEP] == 0)
     assert np.all(np.abs(grad[KEEP]) > 0)
 
@@ -71,6 +71,28 @@ def test_a_causal_mask_hides_later_steps(parts):
     assert_close(layer(x, use_causal_mask=True), formula(x, visible=[np.tri(3)] * 4), 1e-12)
 
 
+@beyond_jax_share
+def test_dropout_leaves_the_midpoint_of_the_other_keys_however_far_they_are():
+    ball = Poincare()
+    layer = HyperbolicAttention(1, 2, ball, dropout=0.5, kernel_initializer="identity")
+    x = ExpMap0(ball)(np.tile(np.array([[4, 0], [-4, 0]], "float32"), (200, 1, 1)))
+    # The far key's weight is e⁻⁹⁰. The first query is left with itself, that key, or nothing.
+    y = array(LogMap0(ball)(layer(x, training=True)))[:, 0]
+    assert_close(np.unique(y.round(2), axis=0), [[-4, 0], [0, 0], [4, 0]], 1e-6)
+    assert np.isfinite(gradient(lambda x: layer(x, training=True), array(x))[0]).all()
+    assert_close(layer(x), x, 1e-6)
+
+
+@beyond_share
+@pytest.mark.parametrize("shape", [(0, 3), (2, 0)], ids=str)
+def test_an_empty_batch_or_sequence(shape):
+    layer = HyperbolicAttention(2, 2, LearnedCurvature(Poincare()))
+    empty = np.zeros((*shape, 4), "float32")
+    assert array(layer(empty, use_causal_mask=True)).shape == empty.shape
+    queries = np.full((shape[0], 5, 4), 0.1, "float32")
+    assert_same(layer(queries, empty), 0 * queries)
+
+
 def test_symbolic_shapes():
     query, value = keras.Input((None, 5)), keras.Input((7, 3))
     y, scores = HyperbolicAttention(2, 4, Hyperboloid())(query, value, return_attention_scores=True)
@@ -86,6 +108,8 @@ def test_a_wrong_call_names_its_cause(parts):
         (lambda: layer(x, x[:2]), "as the value"),
         (lambda: layer(x[..., :2]), "as the query"),
         (lambda: layer(x, attention_mask=KEEP), "must broadcast"),
+        (lambda: layer(x, mask=np.ones((4, 3, 3))), "is an `attention_mask`"),
+        (lambda: layer(x, x[:, :2], value_mask=KEEP), r"must have the shape \(4, 2\)"),
         (lambda: layer(x, 100 * x), "lies outside"),
         (lambda: HyperbolicAttention(2, 2, Poincare())(x[0]), "batch, steps"),
         (lambda: HyperbolicAttention(2, 2, Poincare(), dropout=1), "`dropout`"),

@@ -32,9 +32,9 @@ class HyperbolicAttention(HyperbolicLayer):
     the query's space in the same way. All kernels and biases are plain weights.
 
     This is the attention of Gulcehre et al., "Hyperbolic attention networks" (2019), with their
-    Einstein midpoint. The distance is squared and scaled as in Chen et al., "Fully hyperbolic
-    neural networks" (2022). In flat space it is scaled dot-product attention, with `−|key|² / 2`
-    added to each product.
+    Einstein midpoint, but with the square of their distance. In flat space it is therefore scaled
+    dot-product attention, with `−|key|² / 2` added to each product. On the ball, where a feature
+    lands twice as far out, the scores are 4 times those.
 
     It is called as `keras.layers.MultiHeadAttention` is, and `layer(x)` is self-attention. A query
     that is masked, or has no key left, gives `exp0` of the output's bias. On either model, the
@@ -45,7 +45,7 @@ class HyperbolicAttention(HyperbolicLayer):
         key_dim: The dimensions of each head's space of queries and keys.
         manifold: A `Poincare` or a `Hyperboloid`, or a `LearnedCurvature` of one.
         value_dim: The dimensions of each head's space of values; `key_dim` by default.
-        dropout: The share of the attention weights that is dropped in training.
+        dropout: The chance that, in training, a head hides a key from a query.
         use_bias: Whether the four maps have biases.
         kernel_initializer: As in `keras.layers.Dense`.
         kernel_regularizer: As in `keras.layers.Dense`.
@@ -142,18 +142,18 @@ class HyperbolicAttention(HyperbolicLayer):
             query_mask: The steps of `query` that count. Keras fills in these masks.
             value_mask: The steps of `value` that count.
             key_mask: The steps of `key` that count.
-            attention_mask: Which keys each query may see. It broadcasts to `[batch, ..., T, S]`, or
-                with one more axis to `[batch, ..., num_heads, T, S]`.
+            attention_mask: True where a query may see a key. It broadcasts to `[batch, ..., T, S]`,
+                or with one more axis to `[batch, ..., num_heads, T, S]`.
             return_attention_scores: Whether to return the weights too, in that last shape.
             training: Whether to apply the dropout.
             use_causal_mask: Whether to hide later steps from each query.
         """
-        query_mask = _all_of(full_mask(m, query, 1) for m in (mask, query_mask))
+        query_mask = self._steps_kept(query, [mask, query_mask])
         key_masks = [value_mask, key_mask, query_mask if value is None else None]
         value = query if value is None else value
         key = value if key is None else key
         self._require_fitting(query, key, value)
-        key_mask = _all_of(full_mask(m, value, 1) for m in key_masks)
+        key_mask = self._steps_kept(value, key_masks)
 
         # Both models compute in the ball, whose features are half those of the hyperboloid.
         ball, unit = self.manifold, 1.0
@@ -170,8 +170,11 @@ class HyperbolicAttention(HyperbolicLayer):
         values = heads(value, key_mask, self.value_kernel, self.value_bias)
         scores = ball.pairwise_dist2(queries, keys) / constant(-2 * math.sqrt(self.key_dim), keys)
         visible = self._visible(scores, query_mask, key_mask, attention_mask, use_causal_mask)
-        weights = _softmax(scores, visible)
-        kept = self._drop(weights, training=training) if self.dropout else weights
+        weights = kept = _softmax(scores, visible)
+        if self.dropout and training:
+            # A midpoint ignores the weights' sum, but those left after a softmax may underflow.
+            is_kept = self._drop(ops.ones_like(scores), training=True) > 0
+            kept = _softmax(scores, _all_of([visible, is_kept]))
         joined = ops.reshape(
             ops.swapaxes(ball.log0_of_midpoints(kept, values), -3, -2) / unit,
             (*ops.shape(query)[:-1], self.num_heads * self.value_dim),
@@ -224,6 +227,17 @@ class HyperbolicAttention(HyperbolicLayer):
                 f"(batch, ..., S, {v}) as the value",
             )
 
+    def _steps_kept(self, x: Tensor, masks: list[Tensor | None]) -> Tensor | None:
+        """The steps of `x` that all of `masks` keep; None if there is no mask."""
+        given, steps = [ops.cast(m, "bool") for m in masks if m is not None], shape_of(x)[:-1]
+        for shape in map(shape_of, given):
+            if not _broadcasts(shape, steps[: len(shape)]):
+                raise ValueError(
+                    f"HyperbolicAttention {self.name!r}: a mask of steps must have the shape "
+                    f"{steps}; got {shape}. A table of queries and keys is an `attention_mask`."
+                )
+        return _all_of(full_mask(mask, x, 1) for mask in given)
+
     def _visible(
         self,
         scores: Tensor,
@@ -242,11 +256,10 @@ class HyperbolicAttention(HyperbolicLayer):
             queries, keys = map(ops.arange, ops.shape(scores)[-2:])
             masks.append(queries[:, None] >= keys)
         if attention_mask is not None:
-            given, full = shape_of(attention_mask), shape_of(scores)
             mask = ops.cast(attention_mask, "bool")
+            given, full = shape_of(mask), shape_of(scores)
             mask = mask[..., None, :, :] if 2 <= len(given) < len(full) else mask
-            sizes = tuple(None if size == 1 else size for size in shape_of(mask))
-            if len(given) < 2 or not _agree(sizes, full[-len(sizes) :]):
+            if len(given) < 2 or not _broadcasts(shape_of(mask), full[-len(mask.shape) :]):
                 raise ValueError(
                     f"HyperbolicAttention {self.name!r}: `attention_mask` must broadcast to "
                     f"{(*full[:-3], *full[-2:])}, or with the heads to {full}; got {given}."
@@ -262,6 +275,11 @@ def _agree(shape: Shape, other: Shape) -> bool:
     )
 
 
+def _broadcasts(shape: Shape, target: Shape) -> bool:
+    """`_agree`, where a size of 1 in `shape` fits any."""
+    return _agree(tuple(None if size == 1 else size for size in shape), target)
+
+
 def _all_of(masks: Any) -> Tensor | None:
     given = [mask for mask in masks if mask is not None]
     return functools.reduce(operator.and_, given) if given else None
@@ -273,7 +291,7 @@ def _softmax(scores: Tensor, visible: Tensor | None) -> Tensor:
     if visible is not None:
         scores = ops.where(visible, scores, constant(lowest, scores))
     # `ops.softmax` warns of a single key.
-    top = ops.max(ops.stop_gradient(scores), -1, keepdims=True, initial=lowest)
+    top = ops.max(ops.stop_gradient(scores), -1, keepdims=True, initial=-math.inf)
     weights = ops.exp(scores - top)
     weights = weights / total(weights)
     return weights if visible is None else weights * ops.cast(visible, dtype_of(scores))

@@ -144,7 +144,8 @@ class Poincare(Conformal):
     def pairwise_dist2(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The table of `dist2`, from matrix products alone, and smooth where points coincide."""
         squares = pairwise_squares(xs, ys, self._exact_c(xs))[0]
-        return self._dist2(squares / self._gap(xs) / transpose(self._gap(ys)))
+        chord2 = squares / self._gap(xs) / transpose(self._gap(ys))
+        return 4 * chord2 * ops.square(asinhc_sqrt(self._c(xs) * chord2))  # `ys` may be empty.
 
     def log0_of_midpoints(self, weights: Tensor, points: Tensor) -> Tensor:
         """`log0` of the weighted midpoint of `points` for each row of `weights`; 0 for zeros.
@@ -157,7 +158,7 @@ class Poincare(Conformal):
         mass, spatial, count = total(scaled), matmul(scaled, points), total(weights)
         is_empty = ops.equal(mass, 0)
         squares = pairwise_squares(spatial / nonzero(mass, is_empty), points, self._exact_c(points))
-        size2 = count * count + mass * self._c_dot(scaled, squares[0])
+        size2 = count * count + mass * self._c(points) * dot(scaled, squares[0])
         spatial = spatial * ops.rsqrt(nonzero(size2, is_empty))
         return asinhc_sqrt(self._c_dot(spatial, spatial)) * spatial / 2
 
