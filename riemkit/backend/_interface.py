@@ -33,6 +33,10 @@ class Backend(Tables, Shortcuts):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """`a @ b` at the dtype's full precision, also under autocast or a default of TF32."""
 
+    def unnarrowed(self, function: Function) -> Function:
+        """`function` of float tensors, which `torch.autocast` does not run in 16 bits."""
+        return function
+
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         """The type of a result for arguments of `dtype`: the same, but no 16 bits in autocast."""
         return dtype
@@ -379,6 +383,10 @@ class Backend(Tables, Shortcuts):
     def read(self, value: Any) -> Tensor:
         """The tensor that a variable holds; any other tensor as it is."""
         return value.value if isinstance(value, keras.Variable) else value
+
+    def read_weight(self, layer: keras.Layer, weight: keras.Variable) -> Tensor:
+        """`read` for a weight of `layer` that may be needed while no layer is being called."""
+        return self.read(weight)
 
     def to_numpy(self, tensor: Tensor) -> Any:
         """The values of `tensor`, in an array that may share its memory."""

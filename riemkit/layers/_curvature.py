@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import keras
-from keras import ops
 
-from riemkit.backend import Tensor, native
+from riemkit.backend import Tensor, native, ops
 from riemkit.backend.dtypes import constant
 from riemkit.backend.keras_internals import wrap
 from riemkit.layers._base import GeometricLayer
@@ -80,7 +79,7 @@ class LearnedCurvature(GeometricLayer):
     @property
     def curvature(self) -> Tensor:
         """The present curvature, as a scalar tensor."""
-        value = native.read(self._weight)
+        value = ops.cast(native.read_weight(self, self._weight), self.compute_dtype)
         if not self._is_negative:
             return value
         bound = constant(math.log(_LIMIT), value)

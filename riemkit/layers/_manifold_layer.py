@@ -25,7 +25,6 @@ class ManifoldLayer(GeometricLayer):
 
     Attributes:
         manifold: The manifold, with the present curvature if that is learned.
-        learned_curvature: The `LearnedCurvature` that the layer was given, or None.
     """
 
     def __init__(self, manifold: ManifoldArgument, **kwargs: Any) -> None:
@@ -35,13 +34,20 @@ class ManifoldLayer(GeometricLayer):
         if isinstance(manifold, LearnedCurvature):
             manifold = manifold.manifold
         self.manifold = as_manifold(manifold, constant=False)
-        self.learned_curvature = manifold.source if isinstance(manifold, Learned) else None
+        # In a list, Keras tracks it and PyTorch makes it no submodule: `torch.func.functional_call`
+        # does not give a module its parameters back if several others hold it.
+        self._curvatures = [manifold.source] if isinstance(manifold, Learned) else []
         if self.manifold.has_tensor_parameters and self.learned_curvature is None:
             raise ValueError(
                 f"{type(self).__name__} could neither train nor save the curvature of "
                 f"{self.manifold!r}. Give it a LearnedCurvature, or call the manifold's methods "
                 "in a layer that owns the curvature."
             )
+
+    @property
+    def learned_curvature(self) -> LearnedCurvature | None:
+        """The `LearnedCurvature` that the layer was given, or None."""
+        return self._curvatures[0] if self._curvatures else None
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | (

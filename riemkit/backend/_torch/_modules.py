@@ -180,6 +180,13 @@ def _module_scopes(layer: keras.Layer, first_input: Any) -> list[Callable[[], An
     return scopes
 
 
+def swapped_weight(layer: keras.Layer, weight: keras.Variable) -> torch.Tensor | None:
+    """What `torch.func.functional_call` was given for `weight`, unless `_call` has seen to it."""
+    if in_layer_call() or (weights := weights_of(layer)) is None:
+        return None
+    return None if weights[weight.name] is backing(weight) else weights[weight.name]
+
+
 def _device_of(layer: keras.Layer, first_input: Any) -> torch.device | None:
     weights: Any = weights_of(layer) or {}
     tensors = [*(weights[key] for key in weights if key != UNBUILT), first_input]

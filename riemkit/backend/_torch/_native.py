@@ -21,7 +21,7 @@ from riemkit.backend._torch._kernels import (
     batch_last_matmul,
     is_batch_last,
 )
-from riemkit.backend._torch._modules import extend_layers
+from riemkit.backend._torch._modules import extend_layers, swapped_weight
 from riemkit.backend._torch._parameters import Tag, extend_torch, watch_steps
 from riemkit.backend._torch._processes import Processes
 from riemkit.backend._torch._sparse import SparseLookup, sparse_lookups, wants_sparse
@@ -40,6 +40,9 @@ class Native(Kernels):
         if a.ndim == b.ndim and (is_batch_last(a) or is_batch_last(b)) and a.shape[-1]:
             return batch_last_matmul(a, b)
         return _autocast.matmul(a, b)
+
+    def unnarrowed(self, function: Function) -> Function:
+        return _autocast.unnarrowed(function)
 
     def result_dtype(self, dtype: str, like: Tensor) -> str:
         return "float32" if "16" in dtype and _autocast.is_on(like) else dtype
@@ -275,6 +278,10 @@ class Native(Kernels):
 
     def has_value(self, variable: Variable) -> bool:
         return not backing(variable).is_meta
+
+    def read_weight(self, layer: keras.Layer, weight: keras.Variable) -> Tensor:
+        swapped = swapped_weight(layer, weight)
+        return self.read(weight) if swapped is None else swapped
 
     def to_numpy(self, tensor: Tensor) -> Any:
         # Keras's conversion gives a DeprecationWarning on each call.

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from riemkit.backend import Tensor
+from riemkit.backend import Tensor, native
 from riemkit.layers._arguments import checked_pair, checked_size
 from riemkit.layers._base import InputShape
 from riemkit.layers._manifold_layer import ManifoldArgument
@@ -104,7 +104,11 @@ class HyperbolicConv2D(HyperbolicDense):
 
     def _linear(self, features: Tensor) -> Tensor:
         self.compute_output_shape(features.shape)  # A later image may be too small.
-        kernel = self._floats(self.kernel)
-        return ops.conv(
-            features, kernel, self.strides, self.padding, "channels_last", self.dilation_rate
+        return native.unnarrowed(ops.conv)(
+            features,
+            self._floats(self.kernel),
+            strides=self.strides,
+            padding=self.padding,
+            data_format="channels_last",
+            dilation_rate=self.dilation_rate,
         )

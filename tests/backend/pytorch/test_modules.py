@@ -245,3 +245,37 @@ def test_a_learned_curvature_stays_one_parameter(make, is_built):
     manifolds = [module.ball, module.space.manifold, *(layer.manifold for layer in users)]
     (curvature,) = {float(manifold.curvature.detach()) for manifold in manifolds}
     assert_close(abs(np.log(-curvature) - 0.5), 0.1, 1e-3)
+
+
+@pytest.mark.parametrize("make", [lambda module: module, copy.deepcopy])
+def test_functional_call_uses_the_given_curvature_and_gives_the_old_one_back(make):
+    x = torch.arange(8.0).reshape(4, 2) / 8
+    module, other = (make(called(GraphNetwork().eval(), x)) for _ in range(2))
+    other.space.set_weights([np.array(0.5)])
+    before = list(module.parameters())
+    given = {name: p for name, p in other.named_parameters() if p.requires_grad}
+    gradients = torch.func.grad(lambda p: torch.func.functional_call(module, p, x).sum())(given)
+    other(x).sum().backward()
+    for name, parameter in given.items():
+        assert_close(gradients[name], parameter.grad, 1e-6)
+    assert list(map(id, module.parameters())) == list(map(id, before))
+
+
+def test_a_curvature_is_read_in_the_precision_of_its_module():
+    module = GraphNetwork()
+    module.space.set_weights([np.array(0.5)])
+    assert_close(module.double().space.curvature, -np.exp(0.5), 1e-15)
+    assert_close(module.bfloat16().space.curvature, -np.exp(0.5), 1e-6)
+
+
+def test_autocast_does_not_narrow_a_convolution():
+    layer, x = layers.HyperbolicConv2D(3, 2, Poincare()), torch.rand(2, 3, 4, 2) / 2
+
+    def value_and_gradient():
+        y = layer(x)
+        return y, *torch.autograd.grad(y.sum(), layer.kernel.value)
+
+    expected = value_and_gradient()
+    with torch.autocast("cpu", torch.bfloat16):
+        for ours, theirs in zip(value_and_gradient(), expected, strict=True):
+            assert_close(ours, theirs, 1e-5)
