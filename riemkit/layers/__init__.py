@@ -1,9 +1,9 @@
 """Keras layers whose weights, inputs or outputs lie on manifolds."""
 
-from riemkit.layers import _model_inputs, _torch_modules
+from riemkit.layers import _curvature, _model_inputs, _torch_modules
 from riemkit.layers._batch_norm import ManifoldBatchNorm, SPDBatchNorm
 from riemkit.layers._covariance import Covariance
-from riemkit.layers._curvature import LearnedCurvature, keep_shared_in_copies
+from riemkit.layers._curvature import LearnedCurvature
 from riemkit.layers._embedding import ManifoldEmbedding
 from riemkit.layers._orthogonal import OrthogonalConv2D, OrthogonalDense, OrthogonalRNNCell
 from riemkit.layers._pooling import FrechetPooling
@@ -17,7 +17,7 @@ from riemkit.layers.hyperbolic._origin_maps import ExpMap0, LogMap0
 
 _torch_modules.extend_layers()  # First, as a model's call wraps a layer's.
 _model_inputs.extend_models()
-keep_shared_in_copies()
+_curvature.keep_shared_in_copies()
 
 __all__ = [
     "BiMap",

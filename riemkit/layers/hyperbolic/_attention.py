@@ -108,7 +108,7 @@ class HyperbolicAttention(HyperbolicLayer):
         value_shape = query_shape if value_shape is None else value_shape
         key_shape = value_shape if key_shape is None else key_shape
         query, key, value = (
-            self._expect_points(shape, ("batch", "steps"))[-1] - self.manifold.time_coordinates
+            self._dimensions(shape, ("batch", "steps"))
             for shape in (query_shape, key_shape, value_shape)
         )
         self.input_spec = None  # It would hold only the query to its shape. `call` checks all.

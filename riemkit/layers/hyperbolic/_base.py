@@ -1,6 +1,7 @@
 """What the hyperbolic layers share: the maps at the origin, and the sizes of points."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 from riemkit.backend import Tensor
 from riemkit.layers._base import InputShape
@@ -21,9 +22,10 @@ class HyperbolicLayer(ManifoldLayer):
                 f"Stereographic; got {self.manifold!r}."
             )
 
-    def _dimensions(self, input_shape: InputShape) -> int | None:
+    def _dimensions(self, input_shape: InputShape, leading: Sequence[str] = ("batch",)) -> int:
         """Check that the input holds points, and return the dimension of their space."""
-        return widened(self._expect_points(input_shape), -self.manifold.time_coordinates)[-1]
+        size = cast(int, self._expect_points(input_shape, leading)[-1])
+        return size - self.manifold.time_coordinates
 
     def _exp0(self, features: Tensor) -> Tensor:
         return from_features(self.manifold, features)

@@ -11,7 +11,6 @@ from keras import ops
 from riemkit.backend import Tensor, native
 from riemkit.backend.dtypes import dtype_of
 from riemkit.layers._arguments import checked_dropout
-from riemkit.layers._base import InputShape
 from riemkit.layers._ids import as_integers, require_ids, visible_ids
 from riemkit.layers._manifold_layer import ManifoldArgument
 from riemkit.layers._masks import full_mask
@@ -107,7 +106,7 @@ class HyperbolicGraphConv(HyperbolicDense):
             require_ids(seen, nodes, is_padding, self, "edges", "or a row must be (-1, -1)")
         return super().__call__([points, edges], **kwargs)
 
-    def build(self, input_shape: Sequence[InputShape]) -> None:
+    def build(self, input_shape: Sequence[Any]) -> None:
         """Add `kernel`, `[d, units]` for a space of `d` dimensions, and `bias` if `use_bias`."""
         self._require_graphs(input_shape)
         super().build(input_shape[0])
@@ -124,7 +123,7 @@ class HyperbolicGraphConv(HyperbolicDense):
         means = _neighbourhood_means(messages, as_integers(edges), keep, self.directed)
         return self._exp0(self.activation(means))
 
-    def compute_output_shape(self, input_shape: Sequence[InputShape]) -> Shape:
+    def compute_output_shape(self, input_shape: Sequence[Any]) -> Shape:
         """`[..., nodes, units]` in the ball, and `[..., nodes, units + 1]` on the hyperboloid."""
         return super().compute_output_shape(input_shape[0])
 
