@@ -24,6 +24,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--manifold", choices=MODELS, default="poincare", help="the model of space (poincare)")
     add("--dim", type=integer(2), default=5, help="dimensions of the space (5)")
     add("--epochs", type=integer(1), default=200, help="passes over the nodes (200)")
+    add(
+        "--start",
+        choices=["layout", "random"],
+        default="layout",
+        help="a rough layout of the hierarchy, or random points near the origin (layout)",
+    )
     add("--seed", type=integer(0), default=0, help="seed of the start and the samples (0)")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--wordnet", type=Path, metavar="DIR", help="an installed WordNet, with data.noun")
@@ -78,7 +84,12 @@ def embed(hierarchy: Hierarchy, arguments: argparse.Namespace, folder: Path) -> 
 
     space = getattr(manifolds, MODELS[arguments.manifold])()
     model = train(
-        hierarchy, dim=arguments.dim, epochs=arguments.epochs, seed=arguments.seed, space=space
+        hierarchy,
+        dim=arguments.dim,
+        epochs=arguments.epochs,
+        seed=arguments.seed,
+        start=arguments.start,
+        space=space,
     )
     points = model.get_layer("points").embeddings.numpy()
     model.save(folder / "model.keras")

@@ -1,6 +1,6 @@
-"""Where training starts: each branch in a region of its own.
+"""Where training starts by default: each branch in a region of its own.
 
-From points that know nothing of the hierarchy, a large one keeps some branches torn in two.
+From points that know nothing of the hierarchy, some branches end torn in two: see `random_start`.
 """
 
 import numpy as np

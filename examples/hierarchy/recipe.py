@@ -6,7 +6,7 @@ the rest.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ FEWEST_ROWS, FEWEST_STEPS, MOST_STEPS = 256, 16, 40  # Of a batch, and of an epo
 
 # Rows of (node, ancestors, other nodes), and which of the others are neither it nor an ancestor.
 Batch = tuple[NDArray[np.int32], NDArray[np.bool_]]
+# From the number of a step and the ancestors in its rows to the other nodes in them.
+DrawOthers = Callable[[int, Ids], Ids]
 
 
 def epoch_shape(hierarchy: Hierarchy) -> tuple[int, int]:
@@ -29,15 +31,17 @@ def epoch_shape(hierarchy: Hierarchy) -> tuple[int, int]:
     return max(FEWEST_STEPS, math.ceil(nodes / rows)), rows
 
 
-def batches(hierarchy: Hierarchy, rng: np.random.Generator) -> Iterator[Batch]:
-    """Endless batches of one shape."""
+def batches(
+    hierarchy: Hierarchy, rng: np.random.Generator, draw: DrawOthers | None = None
+) -> Iterator[Batch]:
+    """Endless batches of one shape. Without `draw`, the other nodes are drawn uniformly."""
     count, (lower, upper) = len(hierarchy.names), hierarchy.pairs.T
     related, is_inner = lower * count + upper, hierarchy.descendant_counts > 0
     depths = np.bincount(lower, minlength=count)
     firsts = np.cumsum(depths) - depths
-    for nodes in _shuffled(np.flatnonzero(depths), epoch_shape(hierarchy)[1], rng):
+    for step, nodes in enumerate(_shuffled(np.flatnonzero(depths), epoch_shape(hierarchy)[1], rng)):
         ancestors = upper[firsts[nodes] + rng.integers(depths[nodes], size=(len(nodes), ANCESTORS))]
-        others = rng.integers(count, size=(len(nodes), OTHERS))
+        others = draw(step, ancestors) if draw else rng.integers(count, size=(len(nodes), OTHERS))
         counts, inner = others != nodes, is_inner[others]  # Most are leaves, and need no search.
         keys = (nodes * count + others)[inner]
         counts[inner] &= related.take(np.searchsorted(related, keys), mode="clip") != keys

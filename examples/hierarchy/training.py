@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
 from keras import ops
+from keras.optimizers import schedules
 
-from hierarchy import recipe
+from hierarchy import random_start, recipe
 from hierarchy.graph import Hierarchy
 from hierarchy.layout import rough_layout
 from riemkit.layers import ManifoldEmbedding
@@ -27,6 +28,7 @@ def train(
     dim: int,
     epochs: int,
     seed: int,
+    start: Literal["layout", "random"] = "layout",
     space: Space = BALL,
     rate: float = recipe.RATE,
     optimizer: keras.Optimizer | None = None,
@@ -34,21 +36,30 @@ def train(
 ) -> keras.Model:
     """A trained model whose layer `"points"` holds the embedding.
 
-    An `optimizer` takes the place of the recipe's, which is Adam falling from `rate`.
+    An `optimizer` takes the place of the recipe's, which is Adam at a rate of at most `rate`.
     """
     rng = np.random.default_rng(seed)
     steps, rows = recipe.epoch_shape(hierarchy)
-    model = build_model(_from_ball(rough_layout(hierarchy, dim, rng), space), space)
-    rates = keras.optimizers.schedules.PolynomialDecay(rate, steps * epochs, recipe.LAST_RATE)
+    if start == "layout":
+        points, sharpness, draw = rough_layout(hierarchy, dim, rng), recipe.SHARPNESS, None
+        adam = RiemannianAdam(schedules.PolynomialDecay(rate, steps * epochs, recipe.LAST_RATE))
+    elif start == "random":
+        points = random_start.near_origin(len(hierarchy.names), dim, rng)
+        sharpness = random_start.sharpness(dim)
+        draw = random_start.coarse_to_fine(hierarchy, steps * epochs, rng)
+        adam = RiemannianAdam(_up_and_down(rate, steps * epochs), beta_2=random_start.BETA_2)
+    else:
+        raise ValueError(f"`start` must be 'layout' or 'random'; got {start!r}.")
+    model = build_model(_from_ball(points, space), space, sharpness)
     model.compile(
-        optimizer or RiemannianAdam(rates),
+        optimizer or adam,
         keras.losses.BinaryCrossentropy(from_logits=True),
         # The optimizer compiles its own step regardless; this fuses the distances as well.
         jit_compile=keras.backend.backend() != "torch",
     )
     ones = np.ones((rows, recipe.ANCESTORS), np.float32)
     model.fit(
-        ((batch, ones) for batch in recipe.batches(hierarchy, rng)),
+        ((batch, ones) for batch in recipe.batches(hierarchy, rng, draw)),
         epochs=epochs,
         steps_per_epoch=steps,
         shuffle=False,
@@ -56,6 +67,14 @@ def train(
         callbacks=[Progress()] if callbacks is None else list(callbacks),
     )
     return model
+
+
+def _up_and_down(rate: float, steps: int) -> schedules.LearningRateSchedule:
+    """A rise to `rate` in a straight line, and a fall along a cosine, from and to the last rate."""
+    rise, least = round(random_start.WARM_UP * steps), recipe.LAST_RATE
+    return schedules.CosineDecay(
+        least, steps - rise, alpha=least / rate, warmup_target=rate, warmup_steps=rise
+    )
 
 
 def _from_ball(points: Any, space: Space) -> Any:
@@ -67,13 +86,13 @@ def _from_ball(points: Any, space: Space) -> Any:
     return points if is_ball else Poincare(space.curvature).to_hyperboloid(points)
 
 
-def build_model(start: Any, space: Space) -> keras.Model:
+def build_model(start: Any, space: Space, sharpness: float = recipe.SHARPNESS) -> keras.Model:
     """From a batch to the log odds of each ancestor against the other nodes that count."""
     ids = keras.Input((1 + recipe.ANCESTORS + recipe.OTHERS,), dtype="int32", name="ids")
     counts = keras.Input((recipe.OTHERS,), dtype="bool", name="counts")
     nodes, width = start.shape
     points = ManifoldEmbedding(nodes, width, space, weights=start, name="points")(ids)
-    nearness = -recipe.SHARPNESS * space.dist(points[:, :1], points[:, 1:])
+    nearness = -sharpness * space.dist(points[:, :1], points[:, 1:])
     others = ops.where(counts, nearness[:, recipe.ANCESTORS :], -1e4)
     odds = nearness[:, : recipe.ANCESTORS] - ops.logsumexp(others, axis=1, keepdims=True)
     return keras.Model([ids, counts], odds)
