@@ -1,5 +1,6 @@
 """Score the WordNet example's defaults on made-up hierarchies of unlike shapes."""
 
+import argparse
 import time
 from collections.abc import Iterable
 
@@ -21,16 +22,20 @@ def shapes(rng: np.random.Generator) -> dict[str, Iterable[tuple[int, int | np.i
         "binary": ((i, (i - 1) // 2) for i in range(1, 4095)),
         "random": ((i, rng.integers(i)) for i in range(1, 5000)),
         "deep": ((i, rng.integers(i * 4 // 5, i)) for i in range(1, 3000)),
+        "400 trees of 25": ((i, i - 1 - rng.integers(i % 25)) for i in range(10000) if i % 25),
     }
 
 
 def main() -> None:
-    print(f"{'':20}{'nodes':>7}{'depth':>7}{'MAP at start':>14}{'MAP':>7}{'rank':>7}{'s':>6}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--start", choices=["layout", "random"], default="layout")
+    start = parser.parse_args().start
+    print(f"{'':20}{'nodes':>7}{'depth':>7}{'MAP of layout':>14}{'MAP':>7}{'rank':>7}{'s':>6}")
     for name, links in shapes(np.random.default_rng(1)).items():
         hierarchy = Hierarchy.from_links(Link(str(child), str(parent)) for child, parent in links)
         _, before = score(rough_layout(hierarchy, DIM, np.random.default_rng(0)), hierarchy.pairs)
         began = time.perf_counter()
-        model = train(hierarchy, dim=DIM, epochs=EPOCHS, seed=0, callbacks=[])
+        model = train(hierarchy, dim=DIM, epochs=EPOCHS, seed=0, start=start, callbacks=[])
         seconds, depth = time.perf_counter() - began, np.bincount(hierarchy.pairs[:, 0]).max()
         rank, after = score(model.get_layer("points").embeddings.numpy(), hierarchy.pairs)
         sizes = f"{len(hierarchy.names):7}{depth:7}"

@@ -8,6 +8,7 @@ import wordnet
 from hierarchy.edge_file import read_edges
 from hierarchy.graph import Hierarchy, Link
 from hierarchy.layout import rough_layout
+from hierarchy.random_start import coarse_to_fine
 from hierarchy.recipe import ANCESTORS, batches, epoch_shape
 from hierarchy.scores import score, to_ball
 from hierarchy.training import train
@@ -72,8 +73,9 @@ def test_the_start_keeps_the_trees_of_a_forest_apart(dim):
 
 @pytest.mark.slow
 @only_on("tensorflow")
-def test_the_demo_reaches_its_targets(tmp_path):
-    result = run_python("examples/wordnet.py", "--out", tmp_path)
+@pytest.mark.parametrize("options", [[], ["--start", "random"]], ids=["default", "random"])
+def test_the_demo_reaches_its_targets(tmp_path, options):
+    result = run_python("examples/wordnet.py", "--out", tmp_path, *options)
     assert result.returncode == 0, result.stderr
     printed = re.search(r"mean rank (\S+), MAP (\S+)", result.stdout).groups()
     saved = np.load(tmp_path / "embedding.npz")
@@ -116,15 +118,46 @@ def test_bad_input_ends_with_a_message_and_writes_nothing(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
-@only_on("torch")
-@pytest.mark.parametrize("model", [riemkit.manifolds.Poincare, riemkit.manifolds.Hyperboloid])
-def test_training_starts_from_the_same_layout_at_any_curvature(bears, model):
+def first_points(hierarchy, **options):
     class Start(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
             self.points = self.model.get_layer("points").embeddings.numpy().copy()
 
+    train(hierarchy, dim=2, epochs=1, seed=0, callbacks=[start := Start()], **options)
+    return start.points
+
+
+@only_on("torch")
+@pytest.mark.parametrize("model", [riemkit.manifolds.Poincare, riemkit.manifolds.Hyperboloid])
+def test_training_starts_from_the_same_layout_at_any_curvature(bears, model):
     def distances(space):
-        train(bears, dim=2, epochs=1, seed=0, space=space, callbacks=[start := Start()])
-        return space.dist(start.points[0], start.points)
+        points = first_points(bears, space=space)
+        return space.dist(points[0], points)
 
     assert_close(2 * distances(model(-4.0)), distances(model()), 1e-3)
+
+
+@only_on("torch")
+def test_a_random_start_is_near_the_origin_and_knows_nothing_of_the_links():
+    chain, star = (
+        first_points(
+            Hierarchy.from_links(Link(str(i), str(up(i))) for i in range(1, 9)), start="random"
+        )
+        for up in (lambda i: i - 1, lambda i: 0)
+    )
+    assert_same(chain, star)
+    assert 1e-5 < np.abs(chain).max() <= 1e-4
+
+
+def test_a_random_start_draws_large_branches_first_and_relatives_last(bears):
+    draw, sizes = coarse_to_fine(bears, 100, np.random.default_rng(0)), bears.descendant_counts
+    ancestors = np.repeat(bears.pairs[:, 1:], 50, axis=0)
+
+    def shares(step):
+        drawn = draw(step, ancestors).ravel()
+        return np.bincount(drawn, minlength=len(sizes)) / len(drawn)
+
+    assert np.abs(shares(0) - sizes / sizes.sum()).max() < 0.01
+    assert np.abs(shares(20) - 1 / len(sizes)).max() < 0.01
+    relatives = zip(draw(99, ancestors)[:, 0], ancestors[:, 0], strict=True)
+    assert set(relatives) == set(map(tuple, bears.pairs))
