@@ -10,6 +10,9 @@ import scipy.sparse
 
 from graphs.graph import Floats, GraphError, Pairs
 
+# A spreadsheet's error, such as #N/A or #REF!, is no comment: to drop its row would shift the rest.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*")
+
 
 def read_features(path: Path) -> Floats:
     """A row for each node, from `numpy.save`, or from `scipy.sparse.save_npz` for a `.npz`."""
@@ -17,8 +20,7 @@ def read_features(path: Path) -> Floats:
         if path.suffix == ".npz":
             features = scipy.sparse.load_npz(path).toarray()
         else:
-            with path.open("rb") as file:
-                features = np.lib.format.read_array(file)
+            features = np.asarray(np.load(path))
     except OSError as error:
         raise GraphError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError, KeyError, TypeError, zipfile.BadZipFile):
@@ -47,7 +49,7 @@ def read_pairs(path: Path, nodes: int) -> Pairs:
         raise GraphError(f"{path} is not UTF-8 text; save it as a CSV file in UTF-8") from None
     pairs: list[list[float]] = []
     for number, line in enumerate(lines, 1):
-        cells = re.findall(r"""[^\s,;|"']+""", line.partition("#")[0])
+        cells = re.findall(r"""[^\s,;|"']+""", _COMMENT.sub("", line))
         ids = [_number(cell) for cell in cells]
         if not cells or (not pairs and all(map(_is_title, cells))):
             continue
@@ -69,7 +71,8 @@ def read_pairs(path: Path, nodes: int) -> Pairs:
 
 def _is_title(cell: str) -> bool:
     """Whether a cell before the first pair is a word, and not a number or a missing one."""
-    return math.isnan(_number(cell)) and cell.lower() not in ("nan", "na", "null", "none")
+    is_missing = cell.lower() in ("nan", "na", "n/a", "null", "none") or cell.startswith("#")
+    return math.isnan(_number(cell)) and not is_missing
 
 
 def _number(cell: str) -> float:

@@ -87,7 +87,7 @@ def predict(graph: Graph, pairs: Pairs, space: Space, *, epochs: int, seed: int)
     rng, graph = np.random.default_rng(seed), Graph(reduced(graph.features), graph.edges)
     known, held_out = graph.hide(HELD_OUT, rng)
     checked = np.vstack([held_out, graph.absent_pairs(10 * len(held_out), rng)])
-    model = build(*graph.features.shape, space)
+    model = build(len(graph.features), graph.features.shape[1], space)
 
     def validate(epoch: int, logs: dict[str, float]) -> None:
         logs["auc"] = roc_auc(*np.split(scores_of(model, known, checked), [len(held_out)]))

@@ -44,6 +44,8 @@ def test_pairs_are_read_in_order_as_people_save_them(text, tmp_path):
         (b"0,1\n1,\n", "line 2: .* two whole numbers"),
         (b"0,x\n0,1\n", "line 1"),
         (b"nan,nan\n0,1\n", "line 1"),
+        (b"0,1\n#N/A,1\n", "line 2"),
+        (b"#REF!,#DIV/0!\n0,1\n", "line 1"),
         (b"0,1\n0.5,1\n", "line 2"),
         (b"0,1\nsource,target\n", "line 2"),
         (b"alice,bob\n", "no row of two integer ids"),
