@@ -11,7 +11,7 @@ from riemkit import frechet_mean, manifolds
 from riemkit.backend import Native, native
 from riemkit.manifolds import Manifold
 from riemkit.manifolds.spd.in_numpy import _means, _tables
-from riemkit.manifolds.statistics import _mean
+from riemkit.manifolds.statistics import _centre
 from tests.budget import beyond_share, share
 from tests.oracles import BY_NAME
 from tests.oracles.precise import exact, funcm
@@ -42,7 +42,7 @@ def numpy_only(monkeypatch):
     def fail(*_):
         pytest.fail("The general route ran.")
 
-    monkeypatch.setattr(_mean, "_general_mean", fail)
+    monkeypatch.setattr(_centre, "_general_centre", fail)
     monkeypatch.setattr(Manifold, "pairwise_dist", fail)
 
 
