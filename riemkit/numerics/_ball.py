@@ -63,7 +63,7 @@ def pairwise_squares(xs: Tensor, ys: Tensor, c: float | Tensor) -> tuple[Tensor,
 def _pairwise_dot(a: Sequence[Tensor], b: Sequence[Tensor]) -> Tensor:
     """The table of `(a[0][i] − a[1][j]) · (b[0][i] − b[1][j])`, for pairs of stacks of vectors."""
     a_b = matmul(a[0], transpose(b[1]))
-    b_a = a_b if a is b else matmul(b[0], transpose(a[1]))
+    b_a = a_b if a[0] is b[0] and a[1] is b[1] else matmul(b[0], transpose(a[1]))
     return (dot(a[0], b[0]) - a_b) + (transpose(dot(a[1], b[1])) - b_a)
 
 

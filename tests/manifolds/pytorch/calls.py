@@ -10,8 +10,8 @@ import riemkit
 from tests.support import device
 
 # The arguments of each method: points `x` and `y`, tangents `u` and `v` at `x`, a number `t`, a
-# matrix `m`, coordinates `c`, stacks of points `xs` and `ys`, and weights `w`; for groups, a
-# vector `a`, a quaternion `q` and a 3 x 3 rotation `r`.
+# matrix `m`, coordinates `c`, stacks of points `xs` and `ys`, weights `w` and rows of them `ws`;
+# for groups, a vector `a`, a quaternion `q` and a 3 x 3 rotation `r`.
 ARGUMENTS = {
     "projx": "rough",
     "proju": "x rough",
@@ -40,6 +40,8 @@ ARGUMENTS = {
     "mobius_add": "x y",
     "mobius_matvec": "m x",
     "mobius_scalar_mul": "t x",
+    "pairwise_dist2": "xs ys",
+    "log0_of_midpoints": "ws xs",
     "to_hyperboloid": "x",
     "to_poincare": "x",
     "to_sphere": "x",
@@ -110,6 +112,7 @@ def _arrays(geometry, count):
         "a": rng.standard_normal((count, x.shape[-1] - is_motion)),
         "q": rng.standard_normal((count, 4)),
         "r": Rotation.random(count, rng).as_matrix(),
+        "ws": rng.uniform(0, 1, (count, 2, 3)),
     }
 
 
