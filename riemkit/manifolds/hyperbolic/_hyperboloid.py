@@ -1,7 +1,7 @@
 """Hyperbolic space, as the upper sheet of a hyperboloid."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import numpy as np
@@ -190,11 +190,12 @@ class Hyperboloid(Hyperbolic, FactoredMetric):
 
     def _chords(self, x: Array) -> Chords:
         """In the ball, whose gap is `2 / (1 + τ)`."""
-        s, c = x[:, 1:], -self.curvature
+        order: Literal["F", "C"] = "F" if x.shape[1] <= 32 else "C"  # Short rows are slow.
+        s, c = np.array(x[:, 1:], order=order), -self.curvature
         squares = squared_lengths(s)
         tau = np.sqrt(1 + c * squares)
         shrink, is_on = 1 / (1 + tau), abs(x[:, 0] / tau * c**0.5 - 1) < SLACK / 2
-        s = s * shrink[:, None]
+        s *= shrink[:, None]
         return chords(s, squares * shrink * shrink, 2 * shrink, is_on, self.curvature)
 
     # From spatial parts to ambient coordinates
