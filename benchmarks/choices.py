@@ -23,6 +23,19 @@ def chosen_cases(parser: argparse.ArgumentParser, text: str, names: Collection[s
     return chosen
 
 
+def parse_cases(
+    parser: argparse.ArgumentParser, names: Collection[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The arguments and the chosen cases. Without `--here`, run each backend in turn and exit."""
+    parser.add_argument("--here", action="store_true", help="run on KERAS_BACKEND alone")
+    add_choices(parser)
+    arguments = parser.parse_args()
+    chosen = chosen_cases(parser, arguments.case, names)
+    if ran_on_each_backend(arguments):
+        parser.exit()
+    return arguments, chosen
+
+
 def ran_on_each_backend(arguments: argparse.Namespace) -> bool:
     """Unless given `--here`, run this command with that flag on each chosen backend."""
     if not arguments.here:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from choices import add_choices, chosen_cases, ran_on_each_backend
+from choices import parse_cases
 from contestants import Problem, with_riemkit
 from timing import heading, race
 
@@ -20,12 +20,7 @@ MOST = 5  # A complex product is four real ones.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30, help="timed steps of each contestant")
-    parser.add_argument("--here", action="store_true", help="run on KERAS_BACKEND alone")
-    add_choices(parser)
-    arguments = parser.parse_args()
-    names = chosen_cases(parser, arguments.case, CASES)
-    if ran_on_each_backend(arguments):
-        return
+    arguments, names = parse_cases(parser, CASES)
     heading()
     for name in names:
         manifold, shape = CASES[name]

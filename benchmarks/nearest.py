@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from choices import add_choices, chosen_cases, ran_on_each_backend
+from choices import parse_cases
 from timing import reset_peak, resident
 
 from riemkit import manifolds, nearest
@@ -121,12 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="timed calls after the first")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
-    parser.add_argument("--here", action="store_true", help="run on KERAS_BACKEND alone")
-    add_choices(parser)
-    arguments = parser.parse_args()
-    names = chosen_cases(parser, arguments.case, CASES)
-    if ran_on_each_backend(arguments):
-        return
+    arguments, names = parse_cases(parser, CASES)
     columns = f"{'ms':>9}{'geoopt':>10}{'ratio':>8}{'peak MB':>9}{'geoopt right':>15}"
     print(f"\n{keras.backend.backend():44}{columns}")
     clock = time.process_time if arguments.cpu_time else time.perf_counter

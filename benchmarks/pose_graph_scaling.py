@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 import scipy.sparse
-from choices import add_choices, chosen_cases, ran_on_each_backend
+from choices import parse_cases
 from poses.chordal import chordal_start
 from poses.generated import manhattan, torus
 from poses.graph import PoseGraph
@@ -75,12 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--poses", type=int, nargs="+", default=[3000, 10_000, 30_000, 100_000], metavar="N")
-    add("--here", action="store_true", help="run on KERAS_BACKEND alone")
-    add_choices(parser)
-    arguments = parser.parse_args()
-    names = chosen_cases(parser, arguments.case, GRAPHS)
-    if ran_on_each_backend(arguments):
-        return
+    arguments, names = parse_cases(parser, GRAPHS)
     keras.config.set_x64_mode("explicit_x64")
     for name in names:
         small, _ = GRAPHS[name](200)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from choices import add_choices, chosen_cases, ran_on_each_backend
+from choices import parse_cases
 
 from riemkit import frechet_mean, manifolds
 
@@ -177,12 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="timed calls after the first")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
-    parser.add_argument("--here", action="store_true", help="run on KERAS_BACKEND alone")
-    add_choices(parser)
-    arguments = parser.parse_args()
-    names = chosen_cases(parser, arguments.case, CASES)
-    if ran_on_each_backend(arguments):
-        return
+    arguments, names = parse_cases(parser, CASES)
     keras.config.set_x64_mode("explicit_x64")
     print(f"\n{keras.backend.backend():30}{'first ms':>10}{'ms':>10}{'NumPy':>10}{'ratio':>8}")
     clock = time.process_time if arguments.cpu_time else time.perf_counter
