@@ -112,8 +112,10 @@ class Hyperbolic(Curved):
             return 2 * native.asinh(chord)  # In a third of the operations.
         return 2 * chord * asinhc_sqrt(self._c(chord) * chord * chord)
 
-    def _dist2(self, chord2: Tensor) -> Tensor:
-        return 4 * chord2 * ops.square(asinhc_sqrt(self._c(chord2) * chord2))
+    def _dist2(self, chord2: Tensor, like: Tensor | None = None) -> Tensor:
+        """For a table, whose last axis may be empty, `like` gives the points of its rows."""
+        c = self._c(chord2 if like is None else like)
+        return 4 * chord2 * ops.square(asinhc_sqrt(c * chord2))
 
     def _noise_scale(self, noise: Tensor) -> Tensor:
         """The factor that makes standard normal vectors short steps from the origin."""

@@ -144,8 +144,7 @@ class Poincare(Conformal):
     def pairwise_dist2(self, xs: Tensor, ys: Tensor) -> Tensor:
         """The table of `dist2`, from matrix products alone, and smooth where points coincide."""
         squares = pairwise_squares(xs, ys, self._exact_c(xs))[0]
-        chord2 = squares / self._gap(xs) / transpose(self._gap(ys))
-        return 4 * chord2 * ops.square(asinhc_sqrt(self._c(xs) * chord2))  # `ys` may be empty.
+        return self._dist2(squares / self._gap(xs) / transpose(self._gap(ys)), like=xs)
 
     def log0_of_midpoints(self, weights: Tensor, points: Tensor) -> Tensor:
         """`log0` of the weighted midpoint of `points` for each row of `weights`; 0 for zeros.
