@@ -149,9 +149,10 @@ def weiszfeld_descent(manifold: Manifold, points: Tensor, weights: Tensor) -> Te
 
     infinite = ops.cast(false, dtype_of(start)) + math.inf
     first = native.full((), 0, start, "int32"), ~false, start, start + math.nan, infinite
-    return ops.while_loop(lambda count, is_due, *_: (count < 2) & ops.any(is_due), descend, first)[
-        3
-    ]
+    *_, best, _ = ops.while_loop(
+        lambda count, is_due, *_: (count < 2) & ops.any(is_due), descend, first
+    )
+    return best
 
 
 def _median_on_curve(manifold: Manifold, anchor: Tensor, points: Tensor, weights: Tensor) -> Tensor:
